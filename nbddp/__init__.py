@@ -1,0 +1,51 @@
+"""Multi-process PyTorch in a Jupyter notebook. Start with `%load_ext nbddp`."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from ._errors import NbddpError, RankDied, RankError, RankTimeout, SendError
+
+if _TYPE_CHECKING:
+    from ._group.group import Group, launch
+    from ._notebook.extension import load_ipython_extension as load_ipython_extension
+    from ._notebook.extension import unload_ipython_extension as unload_ipython_extension
+    from ._ship.stock import disable, enable
+    from ._training import device, local_rank, rank, reduce, world_size, wrap
+
+__all__ = [
+    "Group",
+    "NbddpError",
+    "RankDied",
+    "RankError",
+    "RankTimeout",
+    "SendError",
+    "device",
+    "disable",
+    "enable",
+    "launch",
+    "local_rank",
+    "rank",
+    "reduce",
+    "world_size",
+    "wrap",
+]
+
+# Every spawned worker imports this package, so a name costs nothing until it is used.
+_HOMES = {
+    "._group.group": ("Group", "launch"),
+    "._notebook.extension": ("load_ipython_extension", "unload_ipython_extension"),
+    "._ship.stock": ("disable", "enable"),
+    "._training": ("device", "local_rank", "rank", "reduce", "world_size", "wrap"),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _HOMES.items():
+        if name in names:
+            value = globals()[name] = getattr(_import_module(module, __name__), name)
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

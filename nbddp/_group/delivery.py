@@ -1,0 +1,103 @@
+"""Pack the values that a plan sends, each object once, with references to what the ranks already have."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from .._ship import parcel
+from .._ship.anchors import Token
+from .._ship.blobs import Blob
+from .._ship.pickler import Hasher, Style, Survey, survey
+from .._wire.messages import CALL
+from .ledger import Ledger
+from .names import Ranks
+from .plan import Item
+
+
+@dataclass
+class Packed:
+    item: Item
+    ranks: Ranks
+    entry: parcel.Entry
+    blobs: list[Blob]
+    # For the id of each anchor in the whole value, including those that it only refers to.
+    tokens: dict[int, Token]
+
+
+class Delivery:
+    """`missing` tells which of some tokens the ranks no longer have an object for."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        items: Mapping[str, Item],
+        targets: Mapping[str, Ranks],
+        missing: Callable[[set[Token], Ranks], set[Token]],
+    ) -> None:
+        self._ledger, self._items, self._targets, self._missing = ledger, items, targets, missing
+        self._fresh: dict[int, tuple[Token, Ranks]] = {}
+
+    def pack(self, key: str, version: str, hasher: Hasher, style: Style) -> Packed:
+        item, ranks = self._items[key], self._targets[key]
+        assert item.found
+        whole = item.found
+        known = self._known(whole, key, ranks)
+        found = self._with_references(whole, known, ranks, style) if known else whole
+        entry, blobs = parcel.pack(key, version, found, hasher, style.tick)
+        brought = {at: (version, position) for position, at in enumerate(found.anchors) if at in whole.anchors}
+        self._fresh.update({at: (token, ranks) for at, token in brought.items() if key != CALL})
+        return Packed(item, ranks, entry, blobs, known | brought)
+
+    def _known(self, whole: Survey, key: str, ranks: Ranks) -> dict[int, Token]:
+        usable = {holder for holder in self._ledger.holders(whole) if self._may_refer(whole, key, holder)}
+        known = {}
+        for at, (_, obj) in whole.anchors.items():
+            if at in self._fresh and ranks <= self._fresh[at][1]:
+                known[at] = self._fresh[at][0]
+            elif usable and (anchor := self._ledger.anchor(obj)) and not usable.isdisjoint(anchor.holders):
+                known[at] = anchor.token
+        return known
+
+    def _with_references(self, whole: Survey, known: dict[int, Token], ranks: Ranks, style: Style) -> Survey:
+        """Pickle again, referring to `known` objects. Those that the ranks have lost are taken out of it."""
+        confirmed = {self._fresh[at][0] for at in known.keys() & self._fresh.keys()}
+        while True:
+            used: set[Token] = set()
+
+            def refer(obj: object, used: set[Token] = used) -> Token | None:
+                if token := known.get(id(obj)):
+                    used.add(token)
+                return token
+
+            found = survey(whole.value, Style(refer=refer, tick=style.tick))
+            lost = self._missing(used - confirmed, ranks) if used - confirmed else set()
+            if not lost:
+                return found
+            confirmed |= used - lost
+            for at in [at for at, token in known.items() if token in lost]:
+                del known[at]
+
+    def _may_refer(self, whole: Survey, key: str, holder: str) -> bool:
+        """Whether the ranks' objects in `holder` can stand in for those that it shares with this value."""
+        other = self._items.get(holder)
+        if holder in self._targets or other is None or other.error:
+            return False
+        if other.edited and not self._ledger.is_followed(holder):
+            return False
+        if not is_resend(self._ledger, key, whole):
+            return True
+        # This value is to replace the ranks', so its own parts must go, even if another value holds
+        # them too. A model's weights are its own, and not its optimizer's.
+        theirs = self._ledger.records[holder]
+        if id(whole.value) in theirs.members:
+            return False
+        is_model = "torch" in sys.modules and isinstance(whole.value, sys.modules["torch"].nn.Module)
+        return not is_model or (theirs.original is not None and id(theirs.original.get()) in whole.anchors)
+
+
+def is_resend(ledger: Ledger, key: str, whole: Survey) -> bool:
+    """Whether the ranks have had this very object under this key before."""
+    record = ledger.records.get(key)
+    return bool(record and record.original and record.original.refers_to(whole.value))

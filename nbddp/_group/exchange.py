@@ -1,0 +1,241 @@
+"""One request to the ranks, from sending it until every rank has answered, died or been given up on.
+
+running ── failure, death, interrupt, time limit or deadlock ──> aborting ── all answer ──> over
+                                                                    ├─ second interrupt: kill the rest
+                                                                    └─ no answer in time: leave them stuck
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .._wire import messages as m
+from .._words import name_ranks
+from . import deadlock
+from .crew import Crew, Death
+from .interrupts import Interrupts
+from .transcript import Transcript
+from .view import View
+
+_TICK = 0.2
+_POLL_SECONDS = 1.0
+# Once a rank has finished or a deadlock is suspected.
+_QUICK_POLL_SECONDS = 0.25
+_POLL_PATIENCE = 2.0
+_SIGHTINGS = 3
+_STALL_SECONDS = 10.0
+# The others may be about to raise the same error, or to print what explains it.
+_GRACE_SECONDS = 0.25
+# A double click on the stop button must not cost the model.
+_KILL_AFTER_SECONDS = 2.0
+GIVE_UP_SECONDS = 10.0
+
+
+@dataclass
+class Outcome:
+    done: dict[int, m.Done] = field(default_factory=dict)
+    deaths: dict[int, Death] = field(default_factory=dict)
+    # Why the ranks were told to stop: "failure", "interrupt", "timeout" or "deadlock".
+    stopped: str | None = None
+    # For a timeout or a deadlock: where the ranks were, and the first that the others waited for.
+    places: list[str] = field(default_factory=list)
+    culprit: int = 0
+    killed: set[int] = field(default_factory=set)
+    stuck: set[int] = field(default_factory=set)
+
+    @property
+    def ok(self) -> bool:
+        return not (self.stopped or self.deaths or any(done.failure for done in self.done.values()))
+
+
+class Exchange:
+    def __init__(
+        self,
+        crew: Crew,
+        serial: int,
+        jobs: Mapping[int, m.Job],
+        view: View,
+        interrupts: Interrupts,
+        *,
+        output: str = "grouped",
+        timeout: float | None = None,
+        independent: bool = False,
+        doing: str = "",
+    ) -> None:
+        """With `independent`, one rank's failure does not stop the others. `doing` is shown if it takes long."""
+        self._crew, self._serial, self._jobs, self._view, self._interrupts = (crew, serial, jobs, view, interrupts)
+        self._timeout, self._independent, self._doing = timeout, independent, doing
+        self._transcript = Transcript(output, 0 if output == "rank0" else min(jobs), view.output)
+        self._outcome = Outcome()
+        self._awaited = set(jobs)
+        self._heard = interrupts.count if isinstance(jobs[min(jobs)], m.Recover) else 0
+        self._started = self._polled = self._moved = self._shown = self._stopped_at = time.monotonic()
+        self._give_up_at = float("inf")
+        self._poll = 0
+        self._positions: dict[int, m.Position] = {}
+        self._asked: set[int] = set()
+        self._finished_at_poll: set[int] = set()
+        self._last_state: object = None
+        self._sightings = 0
+        self._has_polled_at_end = False
+
+    def run(self) -> Outcome:
+        for member in self._crew.members:
+            member.loaders = ()
+        for rank, job in self._jobs.items():
+            member = self._crew.members[rank]
+            aside = member.owes is not None
+            member.owes = member.owes or self._serial
+            member.post(m.Request(self._serial, job, aside))
+        try:
+            while self._awaited or self._may_have_left_collectives():
+                with contextlib.suppress(queue.Empty):
+                    self._on_event(*self._crew.events.get(timeout=self._patience()))
+                self._on_time(time.monotonic())
+        finally:
+            self._show_progress()
+            self._view.status("")
+            self._transcript.finish()
+        return self._outcome
+
+    def _patience(self) -> float:
+        left = _TICK if self._timeout is None else self._started + self._timeout - time.monotonic()
+        return left if 0 < left < _TICK else _TICK
+
+    def _on_event(self, rank: int, event: object) -> None:
+        self._crew.note(rank, event)
+        if isinstance(event, m.Output):
+            self._transcript.add(rank, event)
+        elif isinstance(event, m.Progress):
+            self._show_progress()
+        elif isinstance(event, m.Position):
+            if event.poll == self._serial * 2**32 + self._poll:
+                self._on_position(rank, event)
+        elif isinstance(event, m.Done):
+            if event.serial == self._serial and rank in self._awaited:
+                self._awaited.remove(rank)
+                self._outcome.done[rank] = event
+                if event.failure and not self._independent:
+                    self._stop("failure", _GRACE_SECONDS)
+        elif isinstance(event, Death):
+            self._asked.discard(rank)
+            if rank not in self._outcome.killed and (rank in self._awaited or not self._independent):
+                self._outcome.deaths[rank] = event
+                self._stop("failure", _GRACE_SECONDS)
+            self._awaited.discard(rank)
+
+    def _on_time(self, now: float) -> None:
+        if self._interrupts.count > self._heard:
+            self._heard = self._interrupts.count
+            self._on_interrupt(now)
+        if now - self._shown >= _TICK:
+            self._show_progress()
+            if self._doing and now - self._started > 1:
+                self._view.status(self._doing)
+            if self._outcome.stopped and self._awaited and now - self._stopped_at > _KILL_AFTER_SECONDS:
+                self._view.status(
+                    f"Waiting for {name_ranks(self._awaited)} to stop. "
+                    "An interrupt now ends the process, and its variables are lost."
+                )
+        if now > self._give_up_at:
+            self._outcome.stuck, self._awaited = self._awaited, set()
+        elif self._is_overdue(now) and not self._outcome.stopped:
+            # One more poll, so that the error can say where the ranks were.
+            if not self._is_overdue(self._polled):
+                self._start_poll(now)
+            elif not self._asked or now - self._polled > 2 * _GRACE_SECONDS:
+                self._stop_at_positions("timeout")
+        elif now - self._polled > self._poll_interval():
+            self._start_poll(now)
+
+    def _on_interrupt(self, now: float) -> None:
+        if not self._outcome.stopped:
+            self._stop("interrupt", 0)
+        elif now - self._stopped_at > _KILL_AFTER_SECONDS:
+            self._outcome.killed |= self._awaited
+            for rank in self._awaited:
+                self._crew.members[rank].kill()
+
+    def _is_overdue(self, moment: float) -> bool:
+        return self._timeout is not None and bool(self._awaited) and moment - self._started >= self._timeout
+
+    def _stop(self, reason: str, delay: float) -> None:
+        if self._outcome.stopped:
+            return
+        self._outcome.stopped = reason
+        self._stopped_at = time.monotonic()
+        self._give_up_at = self._stopped_at + GIVE_UP_SECONDS
+        for rank in self._awaited:
+            self._crew.members[rank].post(m.Abort(self._serial, delay))
+
+    def _stop_at_positions(self, reason: str) -> None:
+        silent = sorted(self._asked & self._awaited)
+        self._outcome.places = deadlock.describe(self._positions, self._endings())
+        self._outcome.places += [f"{name_ranks(silent)}: busy in code that does not let Python run"] if silent else []
+        waited_for = [rank for wait in deadlock.waits(self._positions).values() for rank in wait.ranks]
+        self._outcome.culprit = min(waited_for or self._awaited or self._jobs)
+        self._stop(reason, 0)
+
+    def _endings(self) -> dict[int, str]:
+        endings = {}
+        for rank in self._finished_at_poll:
+            done = self._outcome.done.get(rank)
+            endings[rank] = (
+                "left out by `ranks`" if done is None else "left by sys.exit()" if done.exited else "finished"
+            )
+        return endings
+
+    def _poll_interval(self) -> float:
+        if self._asked:
+            return _POLL_PATIENCE
+        return _QUICK_POLL_SECONDS if self._sightings or self._outcome.done else _POLL_SECONDS
+
+    def _start_poll(self, now: float) -> None:
+        self._poll += 1
+        self._polled = now
+        self._positions = {}
+        self._asked = {member.rank for member in self._crew.members if not member.death}
+        self._finished_at_poll = self._asked - self._awaited
+        for rank in self._asked:
+            self._crew.members[rank].post(m.Where(self._serial * 2**32 + self._poll))
+
+    def _on_position(self, rank: int, position: m.Position) -> None:
+        now = time.monotonic()
+        self._positions[rank] = position
+        self._asked.discard(rank)
+        if self._outcome.stopped:
+            if position.shielded:
+                self._give_up_at = now + GIVE_UP_SECONDS
+            return
+        if self._asked:
+            return
+        # The ranks answer at different moments, so only a picture that stays the same can be trusted.
+        state = {rank: (each.traffic, each.exchange, each.exchanges) for rank, each in self._positions.items()}
+        if state != self._last_state:
+            self._last_state, self._moved, self._sightings = state, now, 0
+        self._sightings = self._sightings + 1 if deadlock.is_deadlock(self._positions, self._finished_at_poll) else 0
+        if self._sightings >= _SIGHTINGS:
+            self._stop_at_positions("deadlock")
+        elif now - self._moved > _STALL_SECONDS and deadlock.waits(self._positions):
+            places = deadlock.describe(self._positions, self._endings())
+            self._view.status("\n".join([f"Some ranks wait for others: {now - self._moved:.0f} s so far.", *places]))
+        elif not self._doing:
+            self._view.status("")
+
+    def _may_have_left_collectives(self) -> bool:
+        """A collective that one rank started and never waited for would pair up with one of the next cell."""
+        if not self._outcome.ok or self._independent or not self._crew.counts_differ():
+            return False
+        if not self._has_polled_at_end:
+            self._has_polled_at_end = True
+            self._start_poll(time.monotonic())
+        return bool(self._sightings or (self._asked and time.monotonic() - self._polled < _GRACE_SECONDS * 4))
+
+    def _show_progress(self) -> None:
+        self._shown = time.monotonic()
+        if loaders := {member.rank: member.loaders for member in self._crew.members if member.loaders}:
+            self._view.progress(loaders)

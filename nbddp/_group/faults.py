@@ -1,0 +1,99 @@
+"""The one error for a request that went wrong: the earliest failure, with the rest folded in."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Mapping, Sequence
+
+import tblib
+
+from .._errors import RankDied, RankError, RankTimeout, SendError
+from .._host import deaths
+from .._ship import notebook, returning
+from .._wire.messages import Failure
+from .._words import name_ranks
+from .crew import Death
+from .exchange import Outcome
+from .interrupts import interrupt
+
+_MOST_OTHERS = 3
+_FATAL_CUDA = re.compile(
+    r"CUDA error: (device-side assert|an illegal|misaligned|unspecified launch|uncorrectable)", re.IGNORECASE
+)
+
+
+def lost_gpu(outcome: Outcome) -> set[int]:
+    """The ranks whose CUDA context is beyond use."""
+    return {rank for rank, done in outcome.done.items() if done.failure and _FATAL_CUDA.search(done.failure.headline)}
+
+
+def error_for(
+    outcome: Outcome, timeout: float | None, afterword: Sequence[str], unsent: Mapping[str, str]
+) -> BaseException:
+    """`afterword` says what became of the ranks. `unsent` has the reasons why names were not sent."""
+    failures = {rank: done.failure for rank, done in sorted(outcome.done.items()) if done.failure}
+    own = {rank: failure for rank, failure in failures.items() if failure.kind in ("own", "send")}
+    dead = [f"{death_line(rank, death)}." for rank, death in outcome.deaths.items()]
+    if outcome.stopped == "interrupt":
+        return interrupt(*dead, *afterword)
+    if outcome.stopped in ("timeout", "deadlock"):
+        first = f"the ranks did not finish within {timeout or 0:g} s."
+        if outcome.stopped == "deadlock":
+            first = "the ranks are in a deadlock. Every rank must make the same collective calls, in the same order."
+        places = [f"  {line}" for line in outcome.places]
+        return RankTimeout("\n".join([first, *places, *dead, *afterword]), outcome.culprit)
+
+    # A broken connection is only the cause if nothing else is.
+    causes = own or ({} if outcome.deaths else failures)
+    earliest = min(causes.values(), key=lambda failure: failure.when, default=None)
+    if outcome.deaths:
+        rank, death = min(outcome.deaths.items(), key=lambda item: item[1].when)
+        if earliest is None or death.when < earliest.when:
+            others = [line for line in dead if not line.startswith(f"rank {rank} ")]
+            lines = [f"{death_line(rank, death)}.", *death.details, *others, *_others(failures, own, set())]
+            return RankDied("\n".join([*lines, *afterword]), rank, death.exitcode)
+    assert earliest
+    if earliest.kind == "send":
+        return SendError(earliest.headline)
+    same = {rank for rank, failure in causes.items() if _looks(failure) == _looks(earliest)}
+    first, _, more = earliest.headline.partition("\n")
+    lines = [f"{name_ranks(same)} raised {first}", earliest.traceback, more.strip("\n"), _hint(first, unsent)]
+    error = RankError("\n".join(filter(None, [*lines, *dead, *_others(failures, own, same), *afterword])), min(same))
+    error.__cause__ = _exception(causes[min(same)])
+    return error
+
+
+def death_line(rank: int, death: Death) -> str:
+    return f"rank {rank} {deaths.ending(death.exitcode)}"
+
+
+def _looks(failure: Failure) -> tuple[str, str]:
+    return failure.headline, failure.traceback
+
+
+def _others(failures: Mapping[int, Failure], own: Mapping[int, Failure], shown: set[int]) -> list[str]:
+    different: dict[str, list[int]] = {}
+    for rank in sorted(own.keys() - shown):
+        different.setdefault(own[rank].headline.partition("\n")[0], []).append(rank)
+    lines = [f"Later, {name_ranks(ranks)} raised {line}" for line, ranks in different.items()]
+    if len(lines) > _MOST_OTHERS:
+        lines[_MOST_OTHERS:] = [f"There were {len(lines) - _MOST_OTHERS} more errors."]
+    if followed := failures.keys() - own.keys() - shown:
+        lines.append(f"This stopped {name_ranks(followed)}.")
+    return lines
+
+
+def _hint(headline: str, unsent: Mapping[str, str]) -> str:
+    found = re.match(r"NameError: name '(\w+)' is not defined", headline)
+    if not found or notebook.lookup(found[1]) is notebook.MISSING:
+        return ""
+    return unsent.get(found[1]) or f"The kernel has a `{found[1]}`. To send it, use `%%ddp -i {found[1]}`."
+
+
+def _exception(failure: Failure) -> BaseException:
+    error: BaseException = Exception(failure.headline)
+    if failure.exception:
+        with contextlib.suppress(Exception):
+            error = returning.unpack_returned(failure.exception)[0]
+    return error.with_traceback(tblib.Traceback.from_dict(failure.frames).as_traceback() if failure.frames else None)

@@ -1,0 +1,203 @@
+"""Running ranks as a whole: give them jobs, bring them back after a fault, and know what state they are in."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import psutil
+
+from .. import _settings
+from .._errors import NbddpError, RankDied
+from .._host import deaths
+from .._ship import ambient, usermodules
+from .._wire import messages as m
+from .._words import name_ranks
+from . import faults
+from .crew import Crew, DeviceUnusable
+from .exchange import GIVE_UP_SECONDS, Exchange, Outcome
+from .interrupts import Interrupts
+from .placement import Placement, default_environment, own_environment
+from .view import View
+
+_RECOVERY_SECONDS = 120.0
+_HOW_TO_GO_ON = "`%ddp restart` then starts new ranks."
+
+
+class Session:
+    """With `lasting` off, the ranks are about to be closed anyway, and a fault is not recovered from."""
+
+    def __init__(self, placement: Placement, view: View, *, lasting: bool) -> None:
+        self.placement, self._lasting = placement, lasting
+        self.everyone = frozenset(range(placement.size))
+        self._serials = itertools.count(1)
+        self._needs_recovery = False
+        # Why the process group is beyond repair.
+        self._broken: str | None = None
+        self._modules = usermodules.Watcher()
+        self._ranks_modules: dict[str, tuple[str, int | None]] = {}
+        # Hears of the names that a rank assigned, also if its answer comes late.
+        self.on_assigned: Callable[[int, Mapping[str, bool]], None] = lambda rank, names: None
+        self.unsent: Mapping[str, str] = {}
+
+        run_id = uuid.uuid4().hex[:12]
+        own = [own_environment(placement, rank, run_id) for rank in range(placement.size)]
+        self._own_variables = frozenset(own[0])
+        now = ambient.capture(self._own_variables)
+        common = default_environment(placement, _usable_cpus(), now.environment) | now.environment
+        self._ambient = ambient.Ambient(now.environment)
+        deaths.mark()
+        self.crew = _start([common | each for each in own], view)
+        events = self.crew.events
+        self._interrupts = Interrupts(lambda: events.put((0, None)))
+        try:
+            hello = self.crew.members[0].hello
+            assert hello and hello.store_port
+            self.ask(dict.fromkeys(self.everyone, m.Join(hello.store_port, placement.backend)), view, recover=False)
+        except BaseException:
+            self.crew.close(gently=False)
+            raise
+
+    @property
+    def dead(self) -> list[int]:
+        return [member.rank for member in self.crew.members if member.death]
+
+    @property
+    def stuck(self) -> list[int]:
+        return [member.rank for member in self.crew.members if member.owes and not member.death]
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.dead or self.stuck or self._broken)
+
+    def catch_up(self) -> None:
+        """Take in what happened while no request was running."""
+        self.crew.catch_up()
+        self._take_answers()
+
+    def prepare(self, view: View) -> None:
+        """Make the ranks ready to run code, or raise with the reason why they cannot."""
+        self.catch_up()
+        if self._needs_recovery and self.is_whole:
+            with self.uninterrupted():
+                for line in self._recover(view):
+                    view.note(line)
+        if self.dead:
+            rank = self.dead[0]
+            death = self.crew.members[rank].death
+            assert death
+            lines = [f"{faults.death_line(rank, death)}, so these ranks cannot run code.", *self._state_lines()]
+            raise RankDied("\n".join(lines), rank, death.exitcode)
+        if not self.is_whole:
+            raise NbddpError("\n".join(["These ranks cannot run code.", *self._state_lines()]))
+        now = ambient.capture(self._own_variables)
+        reloaded = self._modules.look() + self._modules.edited(self._ranks_modules)
+        changes = ambient.changes(self._ambient, now, usermodules.reloads(reloaded))
+        if changes != ambient.Changes():
+            self.ask(dict.fromkeys(self.everyone, m.Follow(changes)), view)
+            self._ambient = now
+
+    def ask(self, jobs: Mapping[int, m.Job], view: View, *, recover: bool = True, **options: Any) -> dict[int, m.Done]:
+        """Give each rank its job, and return their answers. Raises the one error if that goes wrong."""
+        with self.uninterrupted():
+            outcome = self._exchange(jobs, view, **options)
+            if outcome.ok or (options.get("independent") and not outcome.stopped):
+                return outcome.done
+            afterword = self._after_fault(outcome, view) if recover and self._lasting else []
+            raise faults.error_for(outcome, options.get("timeout"), afterword, self.unsent)
+
+    def inspect(self, jobs: Mapping[int, m.Inspect], view: View) -> dict[int, m.Inspection]:
+        answers = self.ask(jobs, view, doing="Comparing values with the ranks'")
+        return {rank: done.value for rank, done in answers.items()}
+
+    def deliver(self, jobs: Mapping[int, m.Deliver], view: View) -> None:
+        keep = False
+        try:
+            self.ask(jobs, view, doing="Loading values in the ranks")
+            keep = True
+        finally:
+            for rank in jobs:
+                self.crew.members[rank].post(m.Request(0, m.Settle(keep)))
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        return self._interrupts.held()
+
+    def reachable(self, ranks: Iterable[int], view: View) -> None:
+        """Raise unless these ranks can hand out values."""
+        self.catch_up()
+        for rank in ranks:
+            member = self.crew.members[rank]
+            if member.death:
+                lines = [f"{faults.death_line(rank, member.death)}, and its variables are lost.", *self._state_lines()]
+                raise RankDied("\n".join(lines), rank, member.death.exitcode)
+            if member.owes and not self.crew.answers(rank, GIVE_UP_SECONDS / 2):
+                lines = [f"rank {rank} is busy in code that does not let Python run.", *self._state_lines([rank])]
+                raise NbddpError("\n".join(lines))
+
+    def _exchange(self, jobs: Mapping[int, m.Job], view: View, **options: Any) -> Outcome:
+        outcome = Exchange(self.crew, next(self._serials), jobs, view, self._interrupts, **options).run()
+        self._take_answers()
+        return outcome
+
+    def _take_answers(self) -> None:
+        while self.crew.answered:
+            rank, done = self.crew.answered.popleft()
+            self._ranks_modules = done.modules | self._ranks_modules
+            if done.assigned:
+                self.on_assigned(rank, done.assigned)
+
+    def _after_fault(self, outcome: Outcome, view: View) -> list[str]:
+        self._needs_recovery = True
+        lines = [f"The second interrupt ended {name_ranks(outcome.killed)}."] if outcome.killed else []
+        if lost := faults.lost_gpu(outcome):
+            self._broken = f"After this CUDA error, the values that {name_ranks(lost)} had on the GPU are lost."
+        if self.is_whole:
+            lines += self._recover(view)
+        return lines + (["The ranks keep their variables."] if self.is_whole else self._state_lines())
+
+    def _recover(self, view: View) -> list[str]:
+        jobs = dict.fromkeys(self.everyone, m.Recover(next(self._serials)))
+        outcome = self._exchange(jobs, view, timeout=_RECOVERY_SECONDS, doing="Reconnecting the ranks")
+        if outcome.ok:
+            self._needs_recovery = False
+            return list(dict.fromkeys(line for rank in sorted(outcome.done) for line in outcome.done[rank].value))
+        if outcome.stopped != "interrupt":
+            reason = str(faults.error_for(outcome, _RECOVERY_SECONDS, [], {})).partition("\n")[0]
+            self._broken = f"The process group could not be formed again: {reason}"
+        return []
+
+    def _state_lines(self, silent: Iterable[int] = ()) -> list[str]:
+        lines = [self._broken] if self._broken else []
+        if self.stuck:
+            lines.append(f"Nothing could stop {name_ranks(self.stuck)}. If that changes, the ranks will work again.")
+        alive = sorted(self.everyone - {*self.dead, *silent})
+        if not alive:
+            return [*lines, "No rank is left." if len(self.dead) == len(self.everyone) else _HOW_TO_GO_ON]
+        rank = min(set(alive) - set(self.stuck) or alive)
+        pull = f"`%ddp pull NAME --rank {rank}`, or Group.pull(name, rank={rank})"
+        return [*lines, f"Values can still be pulled from {name_ranks(alive)}: {pull}. {_HOW_TO_GO_ON}"]
+
+
+def _start(environments: list[dict[str, str]], view: View) -> Crew:
+    waits = itertools.count()
+
+    def on_wait() -> None:
+        if next(waits) >= 4 and view.is_live:
+            view.status("Starting the ranks")
+
+    method = _settings.start_method()
+    try:
+        return Crew(environments, method, on_wait)
+    except DeviceUnusable:
+        # Something that the template imported has touched CUDA.
+        if method == "spawn":
+            raise
+        return Crew(environments, "spawn", on_wait)
+
+
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1

@@ -1,0 +1,67 @@
+"""A small process that outlives its owner just long enough to clean up after it.
+
+    owner ── one JSON line for each change in the processes to end ──> janitor's standard input
+
+The input closes however the owner ends, SIGKILL included. Ranks cannot do this job for themselves,
+since one that is stuck in C code may never run Python again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .python import start_python
+from .reap import Leader, end_sessions
+
+
+class Janitor:
+    """The owner's handle on its janitor."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._process = start_python(
+            __name__,
+            *map(str, folders),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+        )
+
+    def watch(self, leader: Leader) -> None:
+        self._tell(leader, True)
+
+    def forget(self, leader: Leader) -> None:
+        self._tell(leader, False)
+
+    def let_go(self) -> None:
+        """Close this process's end of the pipe. A fork must, or it would keep the janitor waiting."""
+        assert self._process.stdin
+        self._process.stdin.close()
+
+    def finish(self) -> None:
+        """Have the janitor clean up now, and wait for it."""
+        self.let_go()
+        self._process.wait()
+
+    def _tell(self, leader: Leader, watched: bool) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError, ValueError):
+            self._process.stdin.write(json.dumps([leader.pid, leader.started, watched]).encode() + b"\n")
+
+
+def main(*folders: str) -> None:
+    leaders: set[Leader] = set()
+    for line in sys.stdin:
+        pid, started, watched = json.loads(line)
+        (leaders.add if watched else leaders.discard)(Leader(pid, started))
+    try:
+        end_sessions(leaders)
+    finally:
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)

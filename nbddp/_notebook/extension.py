@@ -1,0 +1,51 @@
+"""What `%load_ext nbddp` and `%unload_ext nbddp` do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import _settings
+from .._group import starters, view
+from .._group.group import open_groups
+from .._host import scratch
+from .._ship import ambient, destination, stock
+from .activity import Activity
+from .dashboard import NotebookView
+from .magics import DdpMagics
+
+_loaded: dict[Any, tuple[DdpMagics, Activity]] = {}
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Register the magics, call `enable()`, and warm the template in the background."""
+    if shell in _loaded:
+        return
+    if _settings.prewarm() and _settings.start_method() == "template":
+        starters.warm()
+    activity = Activity(shell)
+    magics = DdpMagics(shell, activity)
+    shell.register_magics(magics)
+    _loaded[shell] = magics, activity
+    stock.enable()
+    if hasattr(shell, "kernel"):
+        view.factory = NotebookView
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """Stop the ranks, and undo all that loading did."""
+    if shell not in _loaded:
+        return
+    magics, activity = _loaded.pop(shell)
+    activity.close()
+    for kind in ("line", "cell"):
+        shell.magics_manager.magics[kind].pop("ddp", None)
+    shell.magics_manager.registry.pop(type(magics).__name__, None)
+    for group in list(open_groups):
+        group.close()
+    view.factory = view.View
+    stock.disable()
+    ambient.stop_counting_seedings()
+    starters.retire_template()
+    # A child that is still starting has yet to load its modules.
+    if not destination.has_children():
+        scratch.release()

@@ -1,0 +1,213 @@
+"""`%%ddp` and `%ddp`."""
+
+from __future__ import annotations
+
+import contextlib
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+
+from .._errors import NbddpError, OptionError, RankError
+from .._group import view
+from .._group.group import Group, check_name, choose_placement
+from .._group.interrupts import interrupt
+from .._group.placement import parse_devices
+from .._ship import notebook
+from .._words import listing
+from . import options, status
+from .activity import Activity
+
+_START_OPTIONS = ("nprocs", "devices", "backend")
+
+
+@magics_class
+class DdpMagics(Magics):
+    def __init__(self, shell: Any, activity: Activity) -> None:
+        super().__init__(shell)
+        self._activity = activity
+        self._group: Group | None = None
+        # As the user gave them, so that `restart` can keep them.
+        self._options: dict[str, Any] = dict.fromkeys(_START_OPTIONS)
+
+    @cell_magic("ddp")  # type: ignore[arg-type]
+    def run_on_ranks(self, line: str, cell: str) -> None:
+        """Run this cell on every rank, starting the ranks if there are none.
+
+        The names that the cell reads are sent from the kernel, and the ranks keep
+        their variables for the next %%ddp cell. torch.distributed is ready to use.
+
+            %%ddp -n 2 -o model
+            model = nbddp.wrap(model)
+            ...
+
+        Options:
+          -n N                 Number of ranks. Default: one for each GPU, else 2.
+          --devices 0,1|cpu    A GPU for each rank, counted within CUDA_VISIBLE_DEVICES.
+                               Repeat one to share it: 0,0.
+          --backend nccl|gloo  Default: nccl if each rank has its own GPU, else gloo.
+          -i a,b               Push these names first, replacing the ranks' values.
+          -o a,b               Pull these names from rank 0 afterwards, also after an interrupt.
+          --ranks 0,1          Run on these ranks only.
+          --timeout SECONDS    Stop the cell after this long. Default: no limit.
+          --output MODE        grouped: rank 0 live, the others at the end (default);
+                               live: all as it comes; rank0: only rank 0.
+
+        See %ddp? for starting, stopping, pushing and pulling.
+        """
+        with _short_errors():
+            given = options.parse_cell(line)
+            pushed = _kernel_values(given.inputs)
+            for name in given.outputs:
+                check_name(name)
+            group = self._running(given)
+            # The first line is kept, so that line numbers are those of the cell. Another cell magic must come first.
+            code = cell if cell.lstrip().startswith("%%") or cell[:1] in " \t" else f"# %%ddp\n{cell}"
+            source = min(given.ranks or [0])
+            try:
+                group._execute(
+                    code,
+                    self._activity.label,
+                    ranks=given.ranks,
+                    timeout=given.timeout,
+                    output=given.output,
+                    pushed=pushed,
+                    epoch=self._activity.epoch(),
+                    is_cell=True,
+                )
+            except KeyboardInterrupt:
+                _pull_what_there_is(group, given.outputs, source)
+                raise
+            except RankError as error:
+                if given.outputs:
+                    error.args = (f"{error}\n{_not_pulled(given.outputs)}",)
+                raise
+            if given.outputs:
+                group._pull(given.outputs, source, bind=True)
+
+    @line_magic("ddp")  # type: ignore[arg-type]
+    def manage_ranks(self, line: str) -> None:
+        """Start, inspect and stop the ranks that %%ddp cells run on, and move values.
+
+        %ddp start [-n N] [--devices 0,1|cpu] [--backend nccl|gloo]
+            Start the ranks. By default there is one for each GPU, else 2.
+        %ddp status
+            Show each rank's host, pid, device, memory and state. So does a bare %ddp.
+        %ddp push a b
+            Send these names now, replacing the ranks' values.
+        %ddp pull a b [--rank R | --all]
+            Bring rank 0's values into the kernel; or rank R's; or a list by rank.
+        %ddp restart [options of start]
+            Replace the ranks with new ones. Their variables are lost.
+        %ddp stop
+            End the ranks. Their variables are lost.
+
+        See %%ddp? for running a cell.
+        """
+        with _short_errors():
+            command, given = options.parse_line(line)
+            if command == "start":
+                print(f"{self._running(given)._placement}.")
+            elif command == "restart":
+                print(f"{self._restart(given)._placement}.")
+            elif command == "stop":
+                self.stop()
+            elif command == "status":
+                print(status.table(self._group._session) if self._group else "No ranks are running.")
+            elif command == "push":
+                values = _kernel_values(given.names)
+                self._existing().push(**values)
+            else:
+                self._existing()._pull(given.names, None if given.all else given.rank or 0, bind=True)
+
+    def stop(self) -> None:
+        group, self._group = self._group, None
+        if group:
+            group.close()
+
+    def _existing(self) -> Group:
+        if self._group is None:
+            raise OptionError("No ranks are running. Start them with `%ddp start` or a %%ddp cell.")
+        return self._group
+
+    def _running(self, given: Namespace) -> Group:
+        if self._group is None:
+            return self._start({name: getattr(given, name) for name in _START_OPTIONS})
+        session = self._group._session
+        session.catch_up()
+        if len(session.dead) == len(session.everyone):
+            view.factory().note("All ranks had died, so new ones start.")
+            return self._restart(given)
+        placement = session.placement
+        asked = (given.nprocs, parse_devices(given.devices), given.backend)
+        for wish, actual in zip(asked, (placement.size, placement.gpus, placement.backend), strict=True):
+            if wish not in (None, actual):
+                raise OptionError(
+                    f"The running group is {placement}. `%ddp restart` with these options replaces it, "
+                    "and loses the ranks' variables."
+                )
+        return self._group
+
+    def _restart(self, given: Namespace) -> Group:
+        new = {name: value for name in _START_OPTIONS if (value := getattr(given, name)) is not None}
+        kept = dict(self._options)
+        # A list of GPUs and a count say the same thing, so a new one of either overrules the old other.
+        if parse_devices(new.get("devices")):
+            kept["nprocs"] = None
+        elif "nprocs" in new and len(parse_devices(kept["devices"]) or ()) not in (0, new["nprocs"]):
+            kept["devices"] = None
+        chosen = kept | new
+        choose_placement(**chosen)  # Bad options must not cost the running ranks.
+        self.stop()
+        return self._start(chosen)
+
+    def _start(self, chosen: dict[str, Any]) -> Group:
+        self._group = Group(**chosen)
+        self._options = chosen
+        return self._group
+
+
+@contextlib.contextmanager
+def _short_errors() -> Iterator[None]:
+    try:
+        yield
+    except OptionError as error:
+        raise UsageError(str(error)) from None
+    except KeyboardInterrupt as error:
+        raise error if hasattr(error, "_render_traceback_") else interrupt() from None
+
+
+def _kernel_values(names: list[str]) -> dict[str, object]:
+    for name in names:
+        check_name(name)
+        if notebook.lookup(name) is notebook.MISSING:
+            raise OptionError(f"The kernel has no variable `{name}`.")
+    return {name: notebook.lookup(name) for name in names}
+
+
+def _pull_what_there_is(group: Group, names: list[str], rank: int) -> None:
+    """After an interrupt. The cell may not have come to assign them all."""
+    shown = view.factory()
+    records = group._sync.ledger.records
+    there = [
+        name for name in names if name in records and rank in records[name].standing.own | records[name].standing.copies
+    ]
+    try:
+        if there:
+            group._pull(there, rank, bind=True)
+            shown.note(f"Pulled {_quoted(there)} as of the interrupt.")
+    except NbddpError as error:
+        shown.note(str(error))
+        there = []
+    if rest := [name for name in names if name not in there]:
+        shown.note(_not_pulled(rest))
+
+
+def _not_pulled(names: list[str]) -> str:
+    return f"Nothing was pulled for {_quoted(names)}, so the kernel's copy is old. Use `%ddp pull {' '.join(names)}`."
+
+
+def _quoted(names: list[str]) -> str:
+    return listing(f"`{name}`" for name in names)

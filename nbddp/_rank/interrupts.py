@@ -1,0 +1,134 @@
+"""Get the main thread out of a request, without ruining what it is in the middle of."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import TypeVar
+
+from .. import _torch_private
+from . import frames
+
+_T = TypeVar("_T")
+
+# Not SIGINT, which frameworks ignore or take over. Nothing else uses this one, and forks ignore it.
+_SIGNAL = getattr(signal, "SIGURG", signal.SIGINT)
+_RETRY_SECONDS = 0.02
+# Closing connections in the middle of a transfer can strand a peer, so traffic gets this long to drain.
+_DRAIN_SECONDS = 0.25
+_RAISE_AGAIN_SECONDS = 3.0
+
+# For how long each of these may put an interrupt off.
+_SHIELDS: dict[tuple[str, str], float] = {
+    **dict.fromkeys(_torch_private.SAVING_FRAMES, float("inf")),
+    **dict.fromkeys(_torch_private.STEPPING_FRAMES, 3.0),
+    **dict.fromkeys(_torch_private.RECEIVING_BATCH_FRAMES, 3.0),
+    ("multiprocessing.connection", "_recv_bytes"): 0.5,
+    ("importlib._bootstrap", "_find_and_load"): 8.0,
+    ("nbddp._wire.channel", "send"): float("inf"),
+    ("nbddp._rank.output", "drain"): float("inf"),
+}
+
+
+class Aborted(KeyboardInterrupt):
+    """What an abort raises. Users' code sees an interrupt."""
+
+
+Aborted.__name__ = Aborted.__qualname__ = "KeyboardInterrupt"
+Aborted.__module__ = "builtins"
+
+
+class Interrupter:
+    """`is_waiting` says whether the main thread waits for other ranks, and `release` ends such a wait."""
+
+    def __init__(self, is_waiting: Callable[[], bool], release: Callable[[], None]) -> None:
+        self._is_waiting, self._release = is_waiting, release
+        self._armed = False
+        self._running = self._finished = 0
+        self._aborting = 0
+        self._since = 0.0
+        self._raised_at: float | None = None
+        self._child_handler: object = None
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        signal.signal(_SIGNAL, self._on_abort)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
+
+    def run(self, serial: int, job: Callable[[], _T]) -> _T:
+        """Call `job`. Only in here does a signal raise anything."""
+        self._running = serial
+        try:
+            self._swap_child_handler()
+            self._armed = True
+            return job()
+        finally:
+            self._armed = False
+            self._swap_child_handler()
+            signal.signal(signal.SIGINT, self._on_interrupt)
+            signal.signal(_SIGNAL, self._on_abort)
+
+    def finish(self, serial: int) -> None:
+        self._finished = serial
+
+    def abort(self, serial: int, delay: float) -> None:
+        threading.Thread(target=self._pursue, args=(serial, delay), name="nbddp-abort", daemon=True).start()
+
+    def is_shielded(self) -> bool:
+        return self._armed and self._shielded(frames.main_frame())
+
+    def raise_if_aborted(self) -> None:
+        if self._aborting == self._running:
+            raise Aborted
+
+    def _pursue(self, serial: int, delay: float) -> None:
+        time.sleep(delay)
+        if self._finished >= serial or self._aborting == serial:
+            return
+        self._since = free_at = time.monotonic()
+        self._raised_at = None
+        self._aborting = serial
+        while self._finished < serial:
+            now = time.monotonic()
+            # A bare `except:` in a loop swallows the first. But a handler that saves must not get a second.
+            swallowed = self._raised_at and now - self._raised_at > _RAISE_AGAIN_SECONDS and not frames.handling()
+            if self._raised_at is None or swallowed:
+                self._raised_at = None
+                _signal_main_thread()
+            if not self._armed or (self._raised_at and not self._is_waiting()):
+                free_at = now
+            elif now - free_at > _DRAIN_SECONDS and (self._is_waiting() or not self.is_shielded()):
+                self._release()
+                free_at = now
+            time.sleep(_RETRY_SECONDS)
+
+    def _on_abort(self, _: int, frame: FrameType | None) -> None:
+        if self._armed and self._aborting == self._running and not self._raised_at and not self._shielded(frame):
+            self._raised_at = time.monotonic()
+            raise Aborted
+
+    def _on_interrupt(self, _: int, frame: FrameType | None) -> None:
+        if self._armed:
+            raise KeyboardInterrupt
+
+    def _shielded(self, frame: FrameType | None) -> bool:
+        waited = time.monotonic() - self._since
+        places = list(frames.places(frame))
+        # An exception in a finalizer is printed and dropped.
+        return any(waited < _SHIELDS.get(place, 0) or (place[1] == "__del__" and waited < 8) for place in places)
+
+    def _swap_child_handler(self) -> None:
+        # torch raises from its SIGCHLD handler when a worker dies, which between requests would hit our loop.
+        if hasattr(signal, "SIGCHLD"):
+            self._child_handler = signal.signal(signal.SIGCHLD, self._child_handler or signal.SIG_DFL)  # type: ignore[arg-type]
+
+
+def _signal_main_thread() -> None:
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+    else:
+        _thread.interrupt_main()

@@ -1,0 +1,41 @@
+"""Decide whether a fault left a model's replicas apart, and which one the others should copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One rank's account of its copy of a wrapped model."""
+
+    rank: int
+    # Optimizer steps that ran to their end.
+    steps: int
+    # Of those, the ones known to have followed a completed all-reduce. Fewer only on a GPU, where an
+    # abort can release a queued step onto gradients that were never reduced.
+    sound_steps: int
+    mid_step: bool
+    # A few of the weights, after each of the last steps.
+    samples: dict[int, str]
+    # How far its schedulers and GradScaler have come, and a digest of their state.
+    followers: int
+    followers_digest: str
+
+    @property
+    def clean(self) -> bool:
+        return self.sound_steps == self.steps and not self.mid_step
+
+
+def choose_source(replicas: Sequence[Replica]) -> Replica | None:
+    """The replica to copy, or None if they are level or were meant to differ."""
+    states = {(each.steps, each.followers_digest) for each in replicas}
+    if len(replicas) < 2 or (len(states) == 1 and all(each.clean for each in replicas)):
+        return None
+    # Replicas that differed before the fault, as in local SGD, are the user's business.
+    common = min(each.sound_steps for each in replicas)
+    before = {each.samples.get(common) for each in replicas}
+    if len(before) > 1 or None in before:
+        return None
+    return max(replicas, key=lambda each: (each.clean, each.sound_steps, each.followers, -each.rank))

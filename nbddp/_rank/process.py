@@ -1,0 +1,116 @@
+"""A rank's life: from its Birth to the server's loop."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import importlib
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import threading
+import types
+from typing import Any
+
+import threadpoolctl
+import torch
+
+from .. import _torch_private, _training
+from .._host import scratch
+from .._ship import stock
+from .._watch import workers
+from .._wire.channel import dial
+from .._wire.messages import Birth, Hello
+from . import output, process_groups
+from .server import Server
+
+
+def main() -> None:
+    """The entry point of a rank that starts as a fresh interpreter."""
+    run(pickle.load(sys.stdin.buffer))
+
+
+def warm_up() -> None:
+    """Pay in the template for what each rank would otherwise pay for at its first step."""
+    for name in (*_torch_private.SLOW_IMPORTS, "nbddp._ship.tensors", "nbddp._ship.arrays", "numpy.random"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    _thread_pools()
+    _notebook()
+
+
+def run(birth: Birth) -> None:
+    os.environ.clear()
+    os.environ.update(birth.environment)
+    os.environ[workers.CRASH_FOLDER] = str(birth.scratch.disk)
+    output.redirect(birth)
+    faulthandler.enable(open(birth.file("crash"), "w"))  # noqa: SIM115 (open for life)
+    scratch.adopt(birth.scratch)
+    _configure_multiprocessing(birth)
+    _limit_threads()
+    shell = _notebook()
+    stock.enable()
+
+    channel = dial(birth.address, birth.key)
+    store = process_groups.host_store() if birth.rank == 0 else None
+    channel.send(Hello(birth.rank, socket.gethostname(), store.port if store else None, _claim_device()))
+    Server(birth, channel, shell).serve()
+
+
+@functools.cache
+def _notebook() -> Any:
+    """Make an empty `__main__`, and return an IPython shell on it if IPython is installed."""
+    # The old module must live on: its code is what is running.
+    sys.modules["_nbddp_start"] = sys.modules["__main__"]
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+    sys.argv[:] = [""]
+    try:
+        from .shell import RankShell
+    except ImportError:
+        return None
+    return RankShell.create(main)
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def _limit_threads() -> None:
+    # The libraries read these variables when the template imported them, before the share was known.
+    with contextlib.suppress(ValueError):
+        threads = int(os.environ["OMP_NUM_THREADS"])
+        torch.set_num_threads(max(1, threads))
+        if not os.environ.keys() & {"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"}:
+            _thread_pools().limit(limits=threads)
+
+
+def _configure_multiprocessing(birth: Birth) -> None:
+    process: Any = multiprocessing.current_process()
+    process.authkey = birth.authkey
+    # Its sockets go in a folder that is removed even if the rank is killed, if their paths then still fit.
+    if len(str(birth.scratch.disk)) < 80:
+        process._config["tempdir"] = str(birth.scratch.disk)
+
+
+def _claim_device() -> str | None:
+    """Make this rank's GPU current in all its threads. Returns the reason if that fails."""
+    device = _training.device()
+    if device.type != "cuda":
+        return None
+    try:
+        torch.cuda.set_device(device)
+    except (RuntimeError, AssertionError) as error:
+        return str(error)
+
+    def on_first_call(*_: object) -> None:
+        sys.setprofile(None)
+        with contextlib.suppress(RuntimeError):  # In a forked worker.
+            torch.cuda.set_device(device)
+
+    # CUDA's current device is a property of each thread, and a new one starts on GPU 0.
+    threading.setprofile(on_first_call)
+    return None

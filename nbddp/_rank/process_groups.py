@@ -1,0 +1,193 @@
+"""The default process group: form it, keep it through pasted scripts, break it, and form it again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import inspect
+import os
+import socket
+import sys
+import threading
+import time
+import warnings
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from .. import _torch_private, _training
+from .._wire.channel import LOOPBACK
+from . import frames
+
+# A slow rank is never stopped. The store counts milliseconds in 32 bits, so it gets less.
+_FOR_EVER = timedelta(days=3650)
+_STORE_TIMEOUT = timedelta(days=20)
+_UNUSED_TAG = 2**31 - 7
+
+_hosted: list[Any] = []
+
+
+def host_store() -> Any:
+    """Start the group's rendezvous store, on a free port of the loopback interface only."""
+    # Given only an address, TCPStore would listen on every interface.
+    listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+    port = listener.getsockname()[1]
+    descriptor = listener.detach()
+    _hosted.append(dist.TCPStore(LOOPBACK, port, None, True, _STORE_TIMEOUT, False, master_listen_fd=descriptor))
+    return _hosted[0]
+
+
+class ProcessGroups:
+    """This rank's process groups."""
+
+    def __init__(self) -> None:
+        self._stock_init, self._stock_destroy = dist.init_process_group, dist.destroy_process_group
+        self._stock_recv = dist.ProcessGroup.recv
+        self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self._backend = ""
+        self._port = 0
+        self._timeout_was_set = False
+        self._releasing = threading.Lock()
+        self._retired: list[Any] = []
+        self.formed_at = 0
+
+    def join(self, port: int, backend: str) -> None:
+        self._port, self._backend = port, backend
+        os.environ["MASTER_PORT"] = str(port)
+        _torch_private.set_default_timeouts(_FOR_EVER)
+        self._form(0)
+        for name, ours in (("init_process_group", self._init), ("destroy_process_group", self._destroy)):
+            replacement = functools.wraps(getattr(dist, name))(lambda *a, _ours=ours, **k: _ours(*a, **k))
+            setattr(dist, name, replacement)
+            setattr(dist.distributed_c10d, name, replacement)
+
+    def end_cell(self) -> None:
+        if self._timeout_was_set:
+            self._timeout_was_set = False
+            _torch_private.set_timeout(_FOR_EVER)
+
+    def release(self) -> None:
+        """From another thread: make the main one's collective fail. The groups are useless afterwards."""
+        with self._releasing:
+            for group in _torch_private.process_groups().values():
+                backend = str(dist.get_backend(group))
+                if "gloo" in backend:
+                    self._close_gloo(group)
+                if "nccl" in backend:
+                    # An abort can itself hang, and that must not keep the other groups from theirs.
+                    threading.Thread(target=group.abort, name="nbddp-nccl-abort", daemon=True).start()
+            if not _torch_private.NEW_GROUP_FRAMES.isdisjoint(frames.places(frames.main_frame())):
+                self._close_store_connections()
+
+    def rebuild(self, generation: int) -> dict[int, Any]:
+        """Replace every group with a new one of the same ranks. Returns the new by the id of the old."""
+        with self._releasing:
+            old = _torch_private.process_groups()
+            mine = {name: (dist.get_process_group_ranks(group), dist.get_backend(group)) for name, group in old.items()}
+            # The old groups' threads may still wait for peers, and could then never be joined.
+            for name, (_, backend) in mine.items():
+                if "gloo" in backend:
+                    self._close_gloo(old[name])
+            if any("nccl" in backend for _, backend in mine.values()):
+                _torch_private.abort_all_groups()
+            elif dist.is_initialized():
+                self._stock_destroy()
+            self._form(generation)
+        everyone: list[Any] = [None] * self._size
+        dist.all_gather_object(everyone, mine)
+        default, *subgroups = sorted({name for each in everyone for name in each}, key=lambda n: (len(n), n))
+        new: dict[str, Any] = {default: dist.group.WORLD}
+        for name in subgroups:
+            # Ranks that disagreed about making a group can have different ones under one name.
+            for ranks, backend in sorted({(tuple(each[name][0]), each[name][1]) for each in everyone if name in each}):
+                group = dist.new_group(list(ranks), backend=backend)
+                if self._rank in ranks:
+                    new[name] = group
+        replacements = {id(group): new[name] for name, group in old.items()}
+        self._retired = list(old.values())
+        del old
+        _redirect(self._retired, replacements)
+        return replacements
+
+    def drop_retired(self) -> None:
+        """Free the old groups' threads and sockets. Call it once nothing else holds them."""
+        retired, self._retired = self._retired, []
+        # A group's destructor joins its threads, which a bad transfer can have stranded.
+        thread = threading.Thread(target=retired.clear, name="nbddp-drop-groups", daemon=True)
+        thread.start()
+        thread.join(1)
+
+    def _form(self, generation: int) -> None:
+        store = dist.TCPStore(LOOPBACK, self._port, None, False, _STORE_TIMEOUT)
+        # With the device given, NCCL connects now. Connecting at a first collective could not be aborted.
+        device = _training.device() if self._backend == "nccl" else None
+        hook = sys.excepthook
+        self.formed_at = time.time_ns()
+        self._stock_init(
+            self._backend,
+            store=dist.PrefixStore(f"nbddp/{generation}", store),
+            rank=self._rank,
+            world_size=self._size,
+            timeout=_FOR_EVER,
+            device_id=device,
+        )
+        sys.excepthook = hook
+
+    def _init(self, *args: Any, **kwargs: Any) -> None:
+        """Stands in for init_process_group: the group is there already."""
+        asked = inspect.signature(self._stock_init).bind(*args, **kwargs).arguments
+        for name, actual in (("rank", self._rank), ("world_size", self._size)):
+            if asked.get(name, -1) not in (-1, actual):
+                raise ValueError(
+                    f"init_process_group was given {name}={asked[name]}, but here it is {actual}. "
+                    "Leave it out, or use `%ddp restart -n N` for another number of ranks."
+                )
+        if (backend := asked.get("backend")) and self._backend not in backend.lower():
+            warnings.warn(
+                f"init_process_group asked for {backend}, but these ranks use {self._backend} and go on with it. "
+                "`%ddp restart --backend` chooses.",
+                stacklevel=3,
+            )
+        if asked.get("timeout"):
+            self._timeout_was_set = True
+            _torch_private.set_timeout(asked["timeout"])
+
+    def _destroy(self, group: Any = None) -> None:
+        """Stands in for destroy_process_group: the next cell, and its wrapped models, need the default group."""
+        if group is not None and group is not dist.group.WORLD:
+            self._stock_destroy(group)
+
+    def _close_gloo(self, group: Any) -> None:
+        # gloo has no abort, but it closes all of a group's connections when any wait on it times out.
+        for peer in range(group.size()):
+            if peer != group.rank():
+                with contextlib.suppress(RuntimeError):
+                    self._stock_recv(group, [torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(
+                        timedelta(milliseconds=1)
+                    )
+
+    def _close_store_connections(self) -> None:
+        for connection in psutil.Process().net_connections("tcp"):
+            if connection.raddr and connection.raddr.port == self._port:
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as sock:
+                    sock.shutdown(socket.SHUT_RDWR)
+
+
+def _redirect(old: list[Any], replacements: dict[int, Any]) -> None:
+    """Variables, wrappers, SyncBatchNorm layers and the states of comm hooks all hold groups."""
+    for holder in gc.get_referrers(*old):
+        if isinstance(holder, list) and holder is not old:
+            holder[:] = [replacements.get(id(item), item) for item in holder]
+        elif inspect.isframe(holder) or isinstance(holder, tuple | list):
+            continue
+        elif isinstance(holder, dict) or hasattr(holder, "__dict__"):
+            fields = holder if isinstance(holder, dict) else vars(holder)
+            fields.update({key: replacements[id(item)] for key, item in fields.items() if id(item) in replacements})
+        else:
+            for name in getattr(type(holder), "__slots__", ()):
+                if id(item := getattr(holder, name, None)) in replacements:
+                    setattr(holder, name, replacements[id(item)])

@@ -1,0 +1,146 @@
+"""IPython inside a rank: magics, `!`, `await`, `display()` and figures, with the kernel as its screen."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Coroutine
+from types import CodeType, ModuleType
+from typing import Any
+
+from IPython.core.async_helpers import get_asyncio_loop
+from IPython.core.compilerop import CachingCompiler
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from .._ship import sources
+from .._wire.messages import Clear, Display, Execute, Output
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+class _Publisher(DisplayPublisher):
+    shell: Any
+
+    def publish(self, data: Any, metadata: Any = None, *_: Any, **options: Any) -> None:
+        # The front end could not reach a widget that lives here.
+        data = {kind: _plain(value) for kind, value in data.items() if kind != _WIDGET}
+        display_id = (options.get("transient") or {}).get("display_id")
+        self.shell.on_output(Display(data, _plain(metadata or {}), display_id, options.get("update", False)))
+
+    def clear_output(self, wait: bool = False) -> None:
+        self.shell.on_output(Clear(wait))
+
+
+class _ResultHook(DisplayHook):
+    shell: Any
+
+    def __call__(self, result: object = None) -> None:
+        # Unlike the stock hook, this keeps no result in `_` and `Out`, where it would hold GPU memory.
+        if result is not None:
+            data, metadata = self.shell.display_formatter.format(result)
+            if data:
+                self.shell.display_pub.publish(data, metadata)
+
+
+class _Compiler(CachingCompiler):
+    source: sources.Source | None = None
+
+    def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
+        if self.source is None:
+            return super().cache(transformed_code, number, raw_code)
+        source, self.source = self.source, None
+        return source.filename
+
+
+class RankShell(InteractiveShell):
+    on_output: Callable[[Output], None]
+    # Called before each top-level statement, and after a shell command, which swallows interrupts.
+    on_statement: Callable[[CodeType], None]
+    after_command: Callable[[], None]
+    _error: BaseException | None = None
+
+    @classmethod
+    def create(cls, main: ModuleType) -> RankShell:
+        config = Config()
+        # The history has a thread, which a template must not.
+        config.HistoryManager.enabled = False
+        shell = cls.instance(
+            config=config,
+            user_module=main,
+            display_pub_class=_Publisher,
+            displayhook_class=_ResultHook,
+            compiler_class=_Compiler,
+            automagic=False,
+        )
+        shell.loop_runner = _run_to_end
+        shell.builtin_trap.__enter__()
+        return shell
+
+    def execute(self, job: Execute) -> None:
+        """Run a cell, and raise what it raised."""
+        self.compile.source = job.source  # type: ignore[attr-defined]
+        quiet = not job.show_result or self.displayhook.semicolon_at_end_of_expression(job.code)
+        self.ast_node_interactivity = "none" if quiet else "last_expr"
+        result = self.run_cell(job.code)
+        error = result.error_before_exec or result.error_in_exec or self._error
+        result.error_before_exec = result.error_in_exec = self._error = None
+        if error:
+            try:
+                raise error
+            finally:
+                del error
+
+    async def run_code(self, code_obj: CodeType, result: Any = None, *, async_: bool = False) -> bool:
+        try:
+            self.on_statement(code_obj)
+            outcome = eval(code_obj, self.user_global_ns, self.user_ns)
+            if async_:
+                await outcome
+        except BaseException as error:
+            self._error = error
+        # Some magics, such as %time, catch an error and only show it.
+        return self._error is not None
+
+    def showtraceback(self, *_: Any, **__: Any) -> None:
+        self._error = self._error or sys.exc_info()[1]
+
+    showsyntaxerror = showindentationerror = showtraceback
+
+    def system(self, cmd: str) -> None:
+        # Read here, since the stock method looks for the caller's variables a fixed number of frames up.
+        self.system_piped(self.var_expand(cmd, depth=1).replace("{", "{{").replace("}", "}}").replace("$", "$$"))
+        self.after_command()
+
+    def init_prompts(self) -> None:
+        """Leave `sys.ps1` unset. Lightning takes it to mean that it cannot use DDP."""
+
+    def init_virtualenv(self) -> None:
+        """Leave `sys.path` alone. It follows the kernel's."""
+
+    def enable_gui(self, gui: str | None = None) -> None:
+        """There is no window to run an event loop for."""
+
+    def ask_exit(self) -> None:
+        raise SystemExit(0)
+
+
+def _run_to_end(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    loop = get_asyncio_loop()
+    task = loop.create_task(coroutine)
+    try:
+        return loop.run_until_complete(task)
+    finally:
+        # An interrupted cell would otherwise go on during the next one that awaits.
+        if task.cancel():
+            with contextlib.suppress(asyncio.CancelledError):
+                loop.run_until_complete(task)
+
+
+def _plain(value: Any) -> Any:
+    """Without users' classes, which the kernel's reading thread could not load."""
+    return bytes(value) if isinstance(value, bytes) else json.loads(json.dumps(value, default=str))

@@ -1,0 +1,136 @@
+"""A rank's variables: take them in, give them back, and know what became of them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import xxhash
+
+from .._ship import anchors, assignments, classes, notebook, returning
+from .._ship.anchors import Anchors, Handle
+from .._ship.explain import Unpicklable
+from .._ship.notebook import MISSING
+from .._ship.parcel import unpack
+from .._ship.pickler import Hasher, Survey, survey
+from .._ship.tensors import unwrapped
+from .._wire.messages import CALL, Deliver, Fetch, Fetched, Inspect, Inspection
+
+
+class Variables:
+    def __init__(self) -> None:
+        self._anchors = Anchors()
+        # The digest of each value as it arrived. The kernel's own would differ, in the order of sets for one.
+        self._arrived_as: dict[str, str | None] = {}
+        self._undo: dict[str, Any] = {}
+        self._pending: dict[str, str | None] = {}
+        # Objects that the kernel has been told exist, until its delivery refers to them.
+        self._promised: list[Any] = []
+        self.call: Any = None
+
+    def inspect(self, job: Inspect) -> Inspection:
+        hasher = Hasher()
+        digests = {key: digest for key in job.keys if (digest := _digest(classes.value_of(key), hasher))}
+        changed = {key for key in job.keys if key not in digests or digests[key] != self._arrived_as.get(key)}
+        found = {token: self._anchors.get(token) for token in job.tokens}
+        self._promised += found.values()
+        missing = {token for token, obj in found.items() if obj is MISSING}
+        return Inspection(frozenset(changed), digests, frozenset(missing))
+
+    def deliver(self, job: Deliver) -> None:
+        importlib.invalidate_caches()
+        job.parcel.prepare()
+        for name in job.drop:
+            self._bind(name, MISSING)
+        # Storages are anchors only within one delivery.
+        loaded: dict[str, list[Any]] = {}
+
+        def resolve(token: anchors.Token) -> Any:
+            return loaded[token[0]][token[1]] if token[0] in loaded else self._anchors.get(token)
+
+        for entry in job.parcel.entries:
+            if classes.defined_here(entry.key):
+                continue
+            value, loaded[entry.version] = unpack(entry, resolve)
+            self._anchors.add(entry.version, loaded[entry.version])
+            if entry.key == CALL:
+                self.call = value
+            elif not classes.is_key(entry.key):
+                # At once, since loading the next value may run code that reads this one.
+                self._bind(entry.key, value)
+        hasher = Hasher(trust_mappings=True)
+        keys = [entry.key for entry in job.parcel.entries if entry.key != CALL]
+        self._pending = {key: _digest(classes.value_of(key), hasher) for key in keys}
+
+    def settle(self, keep: bool) -> None:
+        if keep:
+            self._arrived_as.update(self._pending)
+        else:
+            self.call = None
+            for name, value in self._undo.items():
+                _assign(name, value)
+        self._undo, self._pending = {}, {}
+        self.tidy()
+
+    def tidy(self) -> None:
+        self._promised = []
+        self._anchors.prune()
+
+    def fetch(self, job: Fetch) -> Fetched:
+        values = {name: value for name in job.names if (value := notebook.lookup(name)) is not MISSING}
+        absent = frozenset(job.names) - values.keys()
+        found = returning.survey_returning(values, "", job.shared_names)
+        kept = {at: (position, obj) for at, (position, obj) in found.anchors.items() if unwrapped(obj) is obj}
+        found = Survey(found.value, found.payload, found.buffers, kept, found.needs)
+        if job.version:
+            self._anchors.add(job.version, (obj for _, obj in kept.values()))
+        shape = xxhash.xxh3_64_hexdigest(" ".join(type(obj).__name__ for _, obj in kept.values()).encode())
+        parcel, reads = returning.pack_returning(found, job.shared_names) if job.carry else (None, set())
+        return Fetched(parcel, absent, frozenset(reads), shape)
+
+    @contextlib.contextmanager
+    def noting_assignments(self, assigned: dict[str, bool]) -> Iterator[None]:
+        """Add to `assigned` the names that are bound, rebound or deleted meanwhile."""
+        before = {name: _identity(value) for name, value in list(notebook.namespace().items())}
+        assignments.take()
+        try:
+            yield
+        finally:
+            after = dict(notebook.namespace())
+            names = before.keys() ^ after.keys()
+            names |= {name for name in before.keys() & after.keys() if not _is_same(before[name], after[name])}
+            names |= {name for name in assignments.take() if anchors.is_immutable(after.get(name))}
+            for name in names:
+                assigned[name] = anchors.may_hold_code(value := after.get(name))
+                if isinstance(value, type) and notebook.own_name(value):
+                    classes.key_of(value)
+
+    def _bind(self, name: str, value: Any) -> None:
+        self._undo.setdefault(name, notebook.namespace().get(name, MISSING))
+        _assign(name, value)
+
+
+def _assign(name: str, value: Any) -> None:
+    if value is MISSING:
+        notebook.namespace().pop(name, None)
+    else:
+        notebook.namespace()[name] = value
+
+
+def _digest(value: Any, hasher: Hasher) -> str | None:
+    try:
+        return None if value is MISSING else hasher.of_survey(survey(value))
+    except Unpicklable:
+        return None
+
+
+def _identity(value: object) -> Handle | int:
+    # Holding a list would keep its tensors alive past `del`. If a new list then takes the old one's
+    # address, the name still counts as changed by its digest.
+    return id(value) if type(value) in (list, dict, set, tuple) else Handle(value)
+
+
+def _is_same(identity: Handle | int, value: object) -> bool:
+    return identity == id(value) if isinstance(identity, int) else identity.refers_to(value)

@@ -1,0 +1,57 @@
+"""The namespace that all notebook code in a process shares: that of `__main__`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+MISSING: Any = object()
+
+# IPython gives each of its shells its own.
+_SHELL_NAMES = frozenset({"In", "Out", "exit", "get_ipython", "open", "quit"})
+_MODULE_NAMES = frozenset(
+    {"__annotations__", "__builtin__", "__builtins__", "__doc__", "__loader__", "__name__", "__spec__"}
+)
+
+
+def namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def lookup(name: str) -> Any:
+    """The user's value of `name`, or MISSING."""
+    value = namespace().get(name, MISSING)
+    if name in _MODULE_NAMES or (name in _SHELL_NAMES and value is _hidden().get(name, MISSING)):
+        return MISSING
+    return value
+
+
+def own_name(obj: object) -> str | None:
+    """The name under which pickle would look for `obj` in `__main__`, if it would find it there."""
+    name = getattr(obj, "__qualname__", None)
+    if isinstance(name, str) and getattr(obj, "__module__", None) == "__main__" and lookup(name) is obj:
+        return name
+    return None
+
+
+def found_by_name(obj: object) -> bool:
+    """Whether stock pickle can refer to this class or function in this process."""
+    found: Any = sys.modules.get(getattr(obj, "__module__", None) or "")
+    for part in getattr(obj, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found is obj
+
+
+def importable(obj: object) -> bool:
+    """Whether a fresh interpreter could import this class or function."""
+    return getattr(obj, "__module__", None) != "__main__" and found_by_name(obj)
+
+
+def shell() -> Any:
+    """This process's IPython shell, or None. Never imports IPython."""
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if hasattr(ipython, "get_ipython") and ipython else None
+
+
+def _hidden() -> dict[str, Any]:
+    return getattr(shell(), "user_ns_hidden", {})

@@ -1,0 +1,275 @@
+"""Every use of a private name of torch's. `tests/test_torch_private.py` fails when torch changes one.
+
+Nothing here imports torch until it is called.
+"""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+# Frames, by module and function, that mean something to us when they are on the main thread's stack.
+SAVING_FRAMES = {("torch.serialization", "save")}
+STEPPING_FRAMES = {
+    ("torch.optim.optimizer", "wrapper"),
+    ("torch.optim.lr_scheduler", "step"),
+    ("torch.amp.grad_scaler", "step"),
+    ("torch.amp.grad_scaler", "update"),
+}
+RECEIVING_BATCH_FRAMES = {("torch.multiprocessing.reductions", "rebuild_storage_fd")}
+NEW_GROUP_FRAMES = {("torch.distributed.distributed_c10d", "_new_group_with_tag")}
+WAITING_MODULES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd")
+# What DistributedDataParallel and the optimizers import at their first use, which takes seconds.
+SLOW_IMPORTS = ("torch._dynamo", "torch.profiler._cupti_monitor")
+
+# --- Storages ---
+
+
+def typed_storage_parts(storage: Any) -> tuple[Any, Any]:
+    return storage._untyped_storage, storage.dtype
+
+
+def typed_storage(untyped: Any, dtype: Any) -> Any:
+    import torch
+
+    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
+def passed_between_processes(storage: Any) -> bool:
+    """Whether torch's multiprocessing has sent or received this storage."""
+    from torch.multiprocessing.reductions import shared_cache
+
+    return any(ref.cdata == storage._cdata for ref in list(shared_cache.values()))
+
+
+def shared_storage_handle(storage: Any) -> tuple[Any, ...]:
+    """What any number of processes on this machine need in order to open a shared storage."""
+    import torch
+
+    if torch.multiprocessing.get_sharing_strategy() == "file_system":
+        return tuple(storage._share_filename_cpu_())
+    descriptor, size = storage._share_fd_cpu_()
+    return f"/proc/{os.getpid()}/fd/{descriptor}", size
+
+
+def open_shared_storage(handle: tuple[Any, ...]) -> Any:
+    import torch
+
+    if len(handle) == 3:
+        return torch.UntypedStorage._new_shared_filename_cpu(*handle)
+    with open(handle[0], "r+b") as file:
+        return torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), handle[1])  # type: ignore[attr-defined]
+
+
+# --- torch.compile ---
+
+
+def uncompiled(module: Any) -> Any:
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return module._orig_mod if frames and isinstance(module, frames.OptimizedModule) else module
+
+
+def compiled_function_parts(function: Any) -> tuple[Any, Any] | None:
+    """The decorator that compiled this function and the function under it, or None for any other."""
+    if function.__globals__.get("__name__") != "torch._dynamo.eval_frame":
+        return None
+    closure = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if "self" not in closure or not hasattr(function, "_torchdynamo_orig_callable"):
+        return None
+    return closure["self"].cell_contents, function._torchdynamo_orig_callable
+
+
+# --- FSDP ---
+
+
+def reduce_sharded(obj: Any) -> tuple[Any, ...] | None:
+    """Reduce a sharded tensor or module to a whole, ordinary one. Every rank must, in the same order."""
+    import torch
+
+    tensors, fsdp = sys.modules.get("torch.distributed.tensor"), sys.modules.get("torch.distributed.fsdp")
+    if tensors and isinstance(obj, tensors.DTensor):
+        whole = obj.detach().full_tensor()
+        if isinstance(obj, torch.nn.Parameter):
+            return torch.nn.Parameter, (whole, obj.requires_grad)
+        return torch.Tensor.detach, (whole,)
+    if fsdp is None or not isinstance(obj, torch.nn.Module):
+        return None
+    if isinstance(obj, fsdp.FullyShardedDataParallel):
+        with fsdp.FullyShardedDataParallel.summon_full_params(obj, writeback=False):
+            return copy.copy, (_unflattened(obj, fsdp.FullyShardedDataParallel, {}),)
+    if "_is_fsdp_managed_module" not in vars(obj):
+        return None
+    kind = type(obj).__bases__[1] if isinstance(obj, fsdp.FSDPModule) else type(obj)
+    return copyreg._reconstructor, (kind, object, None), _without_fsdp(vars(obj))  # type: ignore[attr-defined]
+
+
+def _without_fsdp(attributes: dict[str, Any]) -> dict[str, Any]:
+    state = {}
+    for name, value in attributes.items():
+        if name.endswith("_hooks"):
+            ours = {key for key, hook in value.items() if hook.__module__.startswith("torch.distributed.fsdp")}
+            state[name] = type(value)(item for item in value.items() if item[0] not in ours)
+        elif not name.startswith(("__composable_api", "_fsdp", "_is_fsdp", "_flat_param")):
+            state[name] = value
+    return state
+
+
+def _unflattened(module: Any, wrapper: type, copies: dict[int, Any]) -> Any:
+    import torch
+
+    if isinstance(module, wrapper):
+        return _unflattened(module.module, wrapper, copies)  # type: ignore[attr-defined]
+    plain: Any = object.__new__(type(module))
+    vars(plain).update(_without_fsdp(vars(module)), _parameters={}, _modules={})
+    for name, weight in module._parameters.items():
+        if weight is not None and id(weight) not in copies:
+            copies[id(weight)] = torch.nn.Parameter(weight.detach().to("cpu", copy=True), weight.requires_grad)
+        plain._parameters[name] = copies.get(id(weight))
+    for name, child in module._modules.items():
+        plain._modules[name] = None if child is None else _unflattened(child, wrapper, copies)
+    return plain
+
+
+# --- Process groups ---
+
+
+def _c10d() -> Any:
+    import torch.distributed
+
+    return torch.distributed.distributed_c10d
+
+
+def process_groups() -> dict[str, Any]:
+    """The groups that this rank belongs to, by name, oldest first. A group has one name on all ranks."""
+    return {name: group for group, name in list(_c10d()._world.pg_names.items())}
+
+
+def groups_created() -> int:
+    return int(_c10d()._world.group_count)
+
+
+def sequence_number(group: Any) -> int:
+    """Counts the group's collectives and, on gloo, its sends and receives."""
+    return int(group._get_sequence_number_for_group())
+
+
+def unfinished_collectives() -> list[dict[str, Any]]:
+    """From the flight recorder: `group`, `op`, `thread` and `created` (in ns), oldest first."""
+    import torch
+
+    entries = []
+    for name in ("_dump_fr_trace", "_dump_nccl_trace"):
+        if dump := getattr(torch._C._distributed_c10d, name, None):
+            entries += pickle.loads(dump(True, False, True)).get("entries", [])
+    return [
+        {
+            "group": entry["process_group"][0],
+            "op": entry["profiling_name"].partition(":")[2],
+            "thread": int(entry.get("thread_id") or 0),
+            "created": entry["time_created_ns"],
+        }
+        for entry in entries
+        # gloo's `state` never leaves "scheduled".
+        if not entry["retired"] and entry["state"] != "completed" and not entry.get("is_p2p")
+    ]
+
+
+def set_default_timeouts(timeout: timedelta) -> None:
+    _c10d().default_pg_timeout = _c10d().default_pg_nccl_timeout = timeout
+
+
+def set_timeout(timeout: timedelta) -> None:
+    (getattr(_c10d(), "set_timeout", None) or _c10d()._set_pg_timeout)(timeout)
+
+
+def abort_all_groups() -> None:
+    _c10d()._abort_process_group()
+
+
+# --- DistributedDataParallel ---
+
+
+def ddp_parameters(ddp: Any) -> list[Any]:
+    """The parameters that it keeps in step."""
+    return list(ddp._module_parameters)
+
+
+def ddp_buffers(ddp: Any) -> list[Any]:
+    """The buffers that it keeps in step."""
+    synced = vars(ddp).get("forward_sync_buffers", vars(ddp).get("broadcast_buffers"))
+    return [buffer for name, buffer in ddp.module.named_buffers() if synced and name not in ddp.parameters_to_ignore]
+
+
+def rebuild_reducer(ddp: Any, new_groups: dict[int, Any]) -> None:
+    """Give it a new reducer on its `process_group`, as a new wrapper would have.
+
+    `_update_process_group` is not enough: it keeps the buckets, which a fault can leave laid out
+    differently on different ranks, and a static graph's counts.
+    """
+    import torch.distributed as dist
+
+    builtin_hook = ddp._get_ddp_logging_data().get("comm_hook", "").partition("BuiltinCommHookType.")[2]
+    ddp._remove_autograd_hooks()
+    parameters, sparse = ddp._build_params_for_reducer()
+    ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph)
+    ddp._has_rebuilt_buckets = False
+    ddp.require_forward_param_sync = ddp.require_backward_grad_sync = True
+    if ddp.static_graph:
+        ddp.static_graph = False
+        ddp._set_static_graph()
+    ddp._comm_hooks = [(hook, new_groups.get(id(state), state)) for hook, state in ddp._comm_hooks]
+    for hook, state in ddp._comm_hooks:
+        dist._register_comm_hook(ddp.reducer, state, hook)
+    if builtin_hook:
+        ddp._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, builtin_hook))
+
+
+def scaler_streak(state: dict[str, Any]) -> int:
+    """From a GradScaler's state_dict: its updates since the scale last changed."""
+    return int(state.get("_growth_tracker", 0))
+
+
+def reset_scaler(scaler: Any) -> None:
+    """Forget a half-done step, after which `unscale_` and `step` would refuse to run."""
+    getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
+# --- The stock DataLoader ---
+
+
+def loader_hooks() -> dict[str, tuple[Any, str]]:
+    """The owner and the name of each function that we wrap in order to watch a loader."""
+    from torch.utils.data import dataloader
+    from torch.utils.data._utils import signal_handling, worker
+
+    return {
+        "next": (dataloader._BaseDataLoaderIter, "__next__"),
+        "deliver": (dataloader._MultiProcessingDataLoaderIter, "_process_data"),
+        "worker": (worker, "_worker_loop"),
+        "worker_signals": (signal_handling, "_set_worker_signal_handlers"),
+    }
+
+
+def wrap_loader_hook(name: str, wrapper: Callable[[Any], Any]) -> None:
+    owner, attribute = loader_hooks()[name]
+    setattr(owner, attribute, wrapper(getattr(owner, attribute)))
+
+
+def loader_workers(iterator: Any) -> list[tuple[Any, int]]:
+    """Each worker's Process, and the number of batches that it has been asked for and not yet handed over."""
+    return list(zip(getattr(iterator, "_workers", ()), getattr(iterator, "_workers_num_tasks", ()), strict=False))
+
+
+def drop_persistent_workers(loader: Any) -> None:
+    """Have the loader start new workers at its next pass."""
+    iterator, loader._iterator = loader._iterator, None
+    if iterator is not None:
+        for process, _ in loader_workers(iterator):
+            process.kill()
+        iterator._shutdown_workers()

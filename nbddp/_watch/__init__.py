@@ -1,0 +1,1 @@
+"""Observe loaders, without changing what they yield, into plain snapshots."""

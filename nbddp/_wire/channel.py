@@ -1,0 +1,188 @@
+"""An authenticated stream of pickled messages.
+
+    listener ── nonce ──────────────────────> dialler
+    listener <── nonce, HMAC of both nonces ── dialler
+    listener ── HMAC of both nonces ────────> dialler      only now is anything unpickled
+
+A message is a count of parts, their sizes, a pickle, and the pickle's out-of-band buffers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import os
+import pickle
+import secrets
+import selectors
+import socket
+import struct
+import threading
+import weakref
+from collections.abc import Callable
+
+LOOPBACK = "127.0.0.1"
+_NONCE = 32
+_PROOF = 32
+_HANDSHAKE_SECONDS = 10.0
+_MOST_STRANGERS = 256
+_JOIN_BELOW = 2**16
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class Channel:
+    """One end of a connection. Any thread may send; one thread receives."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.settimeout(None)
+        if sock.family == socket.AF_INET:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = sock
+        self._sending = threading.Lock()
+        _sockets.add(sock)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: object) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        parts = [memoryview(pickle.dumps(message, protocol=5, buffer_callback=buffers.append))]
+        parts += [buffer.raw() for buffer in buffers]
+        sizes = [part.nbytes for part in parts]
+        header = struct.pack(f"!{len(parts) + 1}Q", len(parts), *sizes)
+        with self._sending:
+            if sum(sizes) < _JOIN_BELOW:
+                self._socket.sendall(b"".join([header, *parts]))
+                return
+            self._socket.sendall(header)
+            for part in parts:
+                self._socket.sendall(part)
+
+    def receive(self) -> object:
+        """The next message. Raises EOFError when the other end has gone."""
+        (count,) = struct.unpack("!Q", _read(self._socket, 8))
+        sizes = struct.unpack(f"!{count}Q", _read(self._socket, 8 * count))
+        body, *buffers = [_read(self._socket, size) for size in sizes]
+        return pickle.loads(body, buffers=buffers)
+
+    def close(self) -> None:
+        # Closing alone would leave a thread blocked in recv.
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+
+class Listener:
+    """Accepts connections on loopback, and hands on those that prove to know `key`."""
+
+    def __init__(self, key: bytes, on_channel: Callable[[Channel], object]) -> None:
+        self._key = key
+        self._on_channel = on_channel
+        self._server = socket.create_server((LOOPBACK, 0), backlog=1024)
+        self._server.setblocking(False)
+        self.address: tuple[str, int] = self._server.getsockname()
+        self._wake, self._woken = socket.socketpair()
+        _sockets.update((self._server, self._wake, self._woken))
+        self._thread = threading.Thread(target=self._serve, name="nbddp-listener", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._wake.close()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        # Each stranger costs a socket and 64 bytes, and none is ever waited for.
+        strangers: dict[socket.socket, tuple[bytes, bytearray]] = {}
+        with selectors.DefaultSelector() as selector, self._server, self._woken:
+
+            def dismiss(sock: socket.socket) -> None:
+                selector.unregister(sock)
+                del strangers[sock]
+
+            selector.register(self._server, selectors.EVENT_READ)
+            selector.register(self._woken, selectors.EVENT_READ)
+            while self._woken not in (ready := {key.fileobj for key, _ in selector.select()}):
+                for sock in [sock for sock in strangers if sock in ready]:
+                    verdict = self._hear(sock, *strangers[sock])
+                    if verdict is not None:
+                        dismiss(sock)
+                        self._on_channel(Channel(sock)) if verdict else sock.close()
+                if self._server in ready and (greeted := self._greet()):
+                    strangers[greeted[0]] = (greeted[1], bytearray())
+                    selector.register(greeted[0], selectors.EVENT_READ)
+                    if len(strangers) > _MOST_STRANGERS:
+                        dismiss(oldest := next(iter(strangers)))
+                        oldest.close()
+            for sock in strangers:
+                sock.close()
+
+    def _greet(self) -> tuple[socket.socket, bytes] | None:
+        try:
+            sock, _ = self._server.accept()
+        except OSError:
+            return None
+        nonce = secrets.token_bytes(_NONCE)
+        with contextlib.suppress(OSError):
+            sock.setblocking(False)
+            sock.sendall(nonce)
+        return sock, nonce
+
+    def _hear(self, sock: socket.socket, nonce: bytes, answer: bytearray) -> bool | None:
+        """Whether the peer has the key, or None until its answer is complete."""
+        try:
+            piece = sock.recv(_NONCE + _PROOF - len(answer))
+            answer += piece
+            if piece and len(answer) < _NONCE + _PROOF:
+                return None
+            nonces = nonce + answer[:_NONCE]
+            if not hmac.compare_digest(answer[_NONCE:], _proof(self._key, b"dialler", nonces)):
+                return False
+            sock.sendall(_proof(self._key, b"listener", nonces))
+        except OSError:
+            return False
+        return True
+
+
+def dial(address: tuple[str, int], key: bytes) -> Channel:
+    """Connect to a Listener. Raises ConnectionError unless both ends have `key`."""
+    sock = socket.create_connection(address, timeout=_HANDSHAKE_SECONDS)
+    try:
+        mine = secrets.token_bytes(_NONCE)
+        nonces = bytes(_read(sock, _NONCE)) + mine
+        sock.sendall(mine + _proof(key, b"dialler", nonces))
+        if hmac.compare_digest(_read(sock, _PROOF), _proof(key, b"listener", nonces)):
+            return Channel(sock)
+    except (EOFError, OSError):
+        pass
+    sock.close()
+    raise ConnectionError(f"{address[0]}:{address[1]} does not share this group's key")
+
+
+def _proof(key: bytes, role: bytes, nonces: bytes) -> bytes:
+    # The role keeps one end's proof from being played back as the other's.
+    return hmac.digest(key, role + nonces, "sha256")
+
+
+def _read(sock: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        try:
+            got = sock.recv_into(rest)
+        except OSError as error:
+            raise EOFError from error
+        if not got:
+            raise EOFError
+        rest = rest[got:]
+    return data
+
+
+def _close_in_fork() -> None:
+    # A fork's copy of a socket would hide the end of its parent from the peer.
+    for sock in list(_sockets):
+        sock.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_fork)

@@ -1,0 +1,311 @@
+"""Everything that is said between processes.
+
+    kernel ── Fork, Retire ──> template ── Forked, Exited ──> kernel
+    kernel ── Request(serial, job) ──> rank ── Text, Display, Clear, Progress, then Done ──> kernel
+    kernel ── Abort, Where, Stop ──> rank ── Position ──> kernel
+
+A rank's main thread does the jobs, one at a time and in order. A second thread reads the channel, so
+Abort and Where are heard whatever the main thread is doing. Users' values are inside parcels, as
+bytes: receiving a message never runs users' code.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .._host.scratch import Scratch
+    from .._ship.ambient import Changes
+    from .._ship.anchors import Token
+    from .._ship.parcel import Parcel
+    from .._ship.sources import Source
+    from .._watch.snapshots import LoaderSnapshot
+
+# The key under which a function and its arguments are delivered. No variable can have it.
+CALL = "<call>"
+
+# --- Starting ---
+
+
+@dataclass(frozen=True)
+class Birth:
+    """All that a new rank needs in order to reach the kernel. It travels by pipe, never as an argument."""
+
+    rank: int
+    address: tuple[str, int]
+    key: bytes = field(repr=False)
+    # multiprocessing's own key, which proxies of the kernel's managers need.
+    authkey: bytes = field(repr=False)
+    environment: dict[str, str] = field(repr=False)
+    scratch: Scratch
+
+    def file(self, kind: str) -> Path:
+        """A file that can be read after the rank's death.
+
+        "stdout" and "stderr" have its output, and "sent" how much of each the kernel has had.
+        "crash" has its stack if it crashed, and "line" the last line that it was seen at.
+        """
+        return self.scratch.disk / f"rank{self.rank}.{kind}"
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Kernel to template: import `preload`, then fork one rank."""
+
+    birth: Birth
+    preload: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Retire:
+    """Kernel to template: exit once no rank of yours is left."""
+
+
+@dataclass(frozen=True)
+class Forked:
+    """Template to kernel, for each Fork in order: the new rank's pid, or why there is none."""
+
+    pid: int | None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Exited:
+    """Template to kernel: a rank has ended."""
+
+    pid: int
+    exitcode: int | None
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Rank to kernel, first of all. Rank 0 gives the port of its rendezvous store."""
+
+    rank: int
+    host: str
+    store_port: int | None
+    device_error: str | None
+
+
+# --- Jobs ---
+
+
+@dataclass(frozen=True)
+class Join:
+    """Form the default process group."""
+
+    store_port: int
+    backend: str
+
+
+@dataclass(frozen=True)
+class Follow:
+    """Follow what changed in the kernel's environment, settings, seed and modules."""
+
+    changes: Changes
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Answer with an Inspection of these keys and objects."""
+
+    keys: tuple[str, ...]
+    tokens: tuple[Token, ...]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Which keys were changed since their delivery, their digests, and which objects are gone."""
+
+    changed: frozenset[str]
+    digests: dict[str, str]
+    missing: frozenset[Token]
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """Load and bind the parcel's values, and unbind `drop`, until a Settle says whether that stands."""
+
+    parcel: Parcel
+    drop: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Keep the last delivery, or undo it because it did not reach every rank."""
+
+    keep: bool
+
+
+@dataclass(frozen=True)
+class Execute:
+    """Run a cell. For the names in `contested`, even assigning the same object must be reported."""
+
+    code: str
+    source: Source
+    contested: frozenset[str]
+    show_result: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    """Call what was delivered as CALL, and answer with a parcel of its result."""
+
+    shared_names: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Answer with Fetched. With `carry` off, only note the objects so that they can be referred to later."""
+
+    names: tuple[str, ...]
+    version: str | None
+    carry: bool
+    # Functions under these names are the same in the kernel, and go back by name.
+    shared_names: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """The values that the rank has of the names asked for, and the globals that their code reads."""
+
+    parcel: Parcel | None
+    absent: frozenset[str]
+    reads: frozenset[str]
+    # Equal on ranks whose values have the same structure.
+    shape: str
+
+
+@dataclass(frozen=True)
+class Recover:
+    """Rebuild the process groups and level the replicas. Answer with lines for the user."""
+
+    generation: int
+
+
+Job = Join | Follow | Inspect | Deliver | Settle | Execute | Call | Fetch | Recover
+
+
+@dataclass(frozen=True)
+class Request:
+    """Kernel to rank: do `job`. With `aside`, do it on a new thread, since the main one is stuck."""
+
+    serial: int
+    job: Job
+    aside: bool = False
+
+
+@dataclass(frozen=True)
+class Abort:
+    """Kernel to rank: leave that request, if you are still in it after `delay` seconds."""
+
+    serial: int
+    delay: float
+
+
+@dataclass(frozen=True)
+class Where:
+    """Kernel to rank: answer with a Position."""
+
+    poll: int
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Kernel to rank: close the user's files and exit."""
+
+
+# --- Answers ---
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception in a rank."""
+
+    headline: str
+    traceback: str
+    when: float
+    # "own", "send" for a SendError, "aborted" if we caused it, "peer" if a connection broke.
+    kind: str
+    exception: Parcel | None
+    frames: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """A rank's use of one process group: how many collectives it has issued, and those not yet over."""
+
+    members: tuple[int, ...]
+    issued: int
+    pending: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a rank is."""
+
+    poll: int
+    line: str = ""
+    traffic: dict[str, Traffic] = field(default_factory=dict)
+    # Whether the main thread is inside a call that waits for other ranks.
+    waiting: bool = False
+    # "send" or "recv", and the ranks of which any one could end that wait.
+    exchange: tuple[str, tuple[int, ...]] | None = None
+    # Counts its sends and receives, so that one long wait can be told from many short ones.
+    exchanges: int = 0
+    # The exception that an `except` or `finally` block is running for.
+    handling: str | None = None
+    # Whether it is finishing something that an interrupt would ruin, such as a checkpoint.
+    shielded: bool = False
+
+
+@dataclass(frozen=True)
+class Done:
+    """Rank to kernel: the request is over."""
+
+    serial: int
+    value: Any = None
+    failure: Failure | None = None
+    # The names that were bound or deleted, and whether each value could hold notebook code.
+    assigned: dict[str, bool] = field(default_factory=dict)
+    traffic: dict[str, Traffic] = field(default_factory=dict)
+    # The user's own modules that the rank has imported: path and modification time, by name.
+    modules: dict[str, tuple[str, int | None]] = field(default_factory=dict)
+    exited: bool = False
+
+
+@dataclass(frozen=True)
+class Text:
+    """Rank to kernel: output on "stdout" or "stderr"."""
+
+    stream: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Display:
+    """Rank to kernel: rich output, as IPython publishes it."""
+
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+    display_id: str | None = None
+    update: bool = False
+
+
+@dataclass(frozen=True)
+class Clear:
+    """Rank to kernel: `clear_output` was called."""
+
+    wait: bool
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Rank to kernel: the state of every loader that this request has used."""
+
+    loaders: tuple[LoaderSnapshot, ...]
+
+
+Output = Text | Display | Clear

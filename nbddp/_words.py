@@ -1,0 +1,31 @@
+"""Wording that several messages share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def listing(items: Iterable[object]) -> str:
+    """Join as in "a, b and c"."""
+    *most, last = map(str, items)
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Name as in "rank 1", "ranks 0 and 2" or "ranks 0 to 7"."""
+    ordered = sorted(ranks)
+    if len(ordered) == 1:
+        return f"rank {ordered[0]}"
+    if len(ordered) > 3 and ordered[-1] - ordered[0] == len(ordered) - 1:
+        return f"ranks {ordered[0]} to {ordered[-1]}"
+    return f"ranks {listing(ordered)}"
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """Count as in "1 rank" or "1,000 batches"."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def size(nbytes: float) -> str:
+    """Write as in "12 MiB" or "1.5 GiB"."""
+    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"

@@ -1,0 +1,184 @@
+"""Real kernels and real interpreters for the tests to run code in."""
+
+import ast
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+from jupyter_client.manager import KernelManager
+
+ROOT = Path(__file__).parents[1]
+# In the environment of every process that this test process starts, however it is orphaned later.
+MARK = "NBDDP_TEST_OWNER"
+PATIENCE = 120
+
+
+@dataclass
+class Result:
+    """What a cell showed."""
+
+    stdout: str = ""
+    stderr: str = ""
+    # The exception's class name, and the traceback as the user sees it.
+    error: str | None = None
+    traceback: str = ""
+    # The last state of each rich output.
+    displays: list = field(default_factory=list)
+    messages: list = field(default_factory=list)
+
+    @property
+    def lines(self):
+        return self.stdout.splitlines()
+
+    @property
+    def notes(self):
+        return [line.removeprefix("nbddp: ") for line in self.stderr.splitlines() if line.startswith("nbddp: ")]
+
+    @property
+    def widget_values(self):
+        data = (m["content"]["data"] for m in self.messages if m["msg_type"] in ("comm_open", "comm_msg"))
+        return [each["state"]["value"] for each in data if each.get("state", {}).get("value")]
+
+
+class Running:
+    """A cell that has been sent to the kernel."""
+
+    def __init__(self, client, code):
+        self._client = client
+        self._id = client.execute(textwrap.dedent(code).strip("\n"), allow_stdin=False, stop_on_error=False)
+        self._by_display_id = {}
+        self._over = False
+        self.result = Result()
+
+    def wait_until(self, condition):
+        while not condition(self.result):
+            assert not self._over, f"the cell ended first:\n{self.result.stderr}\n{self.result.traceback}"
+            self._take_message()
+        return self
+
+    def wait_for(self, text):
+        return self.wait_until(lambda result: text in result.stdout + result.stderr)
+
+    def wait_for_status(self, text):
+        return self.wait_until(lambda result: any(text in each.get("text/plain", "") for each in result.displays))
+
+    def finish(self):
+        while not self._over:
+            self._take_message()
+        self._client.get_shell_msg(timeout=PATIENCE)
+        return self.result
+
+    def _take_message(self):
+        message = self._client.get_iopub_msg(timeout=PATIENCE)
+        if message["parent_header"].get("msg_id") != self._id:
+            return
+        kind, content, result = message["msg_type"], message["content"], self.result
+        result.messages.append(message)
+        display_id = content.get("transient", {}).get("display_id")
+        if kind == "stream":
+            setattr(result, content["name"], getattr(result, content["name"]) + content["text"])
+        elif kind == "error":
+            result.error = content["ename"]
+            result.traceback = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(content["traceback"]))
+        elif kind in ("display_data", "execute_result"):
+            self._by_display_id[display_id] = len(result.displays)
+            result.displays.append(content["data"])
+        elif kind == "update_display_data" and display_id in self._by_display_id:
+            result.displays[self._by_display_id[display_id]] = content["data"]
+        elif kind == "status":
+            self._over = content["execution_state"] == "idle"
+
+
+class Notebook:
+    """A kernel that works in `folder`. It has no GPU unless `env` gives it one."""
+
+    def __init__(self, folder, env=None):
+        self.folder = folder
+        self.manager = KernelManager()
+        self.manager.start_kernel(cwd=str(folder), env={**os.environ, **(env or {})})
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(timeout=PATIENCE)
+
+    @property
+    def pid(self):
+        return self.manager.provisioner.pid
+
+    def start(self, code):
+        return Running(self.client, code)
+
+    def run(self, code):
+        result = self.start(code).finish()
+        assert result.error is None and "UsageError" not in result.stderr, f"{result.stderr}\n{result.traceback}"
+        return result
+
+    def fail(self, code, error="RankError"):
+        """Run a cell that must raise `error`."""
+        result = self.start(code).finish()
+        assert result.error == error, f"{result.stdout}\n{result.stderr}\n{result.traceback}"
+        return result
+
+    def usage_error(self, code):
+        (line,) = self.start(code).finish().stderr.splitlines()
+        assert line.startswith("UsageError: ")
+        return line
+
+    def value(self, expression):
+        """The value of an expression in the kernel, which must have a literal's repr."""
+        return ast.literal_eval(self.run(f"print(repr({expression}))").stdout)
+
+    def by_rank(self, expression):
+        """The same on each rank."""
+        lines = self.run(f"%%ddp\nprint(repr({expression}))").lines
+        return [ast.literal_eval(re.sub(r"^\[rank \d+\] ", "", line)) for line in lines]
+
+    def interrupt(self):
+        self.manager.interrupt_kernel()
+
+    def close(self):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=not self.manager.is_alive())
+
+
+def run_python(folder, code, *, env=None, python=sys.executable, name="script.py", prefix=()):
+    """Run a script in a new interpreter, and return what it printed."""
+    (folder / name).write_text(textwrap.dedent(code))
+    done = subprocess.run(
+        [*prefix, str(python), name], cwd=folder, env={**os.environ, **(env or {})}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+def our_processes():
+    """The live processes that descend from this one."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            ours = process.pid != os.getpid() and process.environ().get(MARK) == os.environ[MARK]
+            if ours and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def eventually(condition, seconds=30):
+    """Wait for something that gives no event, such as the end of a process that is not our child."""
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return met
+
+
+def need(present, what):
+    """Skip where something is missing, except in CI, which must have it."""
+    import pytest
+
+    if not present:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")

@@ -1,0 +1,25 @@
+from harness import run_python
+
+import nbddp
+
+PUBLIC = {
+    *("enable", "disable", "launch", "Group"),
+    *("rank", "local_rank", "world_size", "device", "wrap", "reduce"),
+    *("NbddpError", "SendError", "RankError", "RankDied", "RankTimeout"),
+}
+
+
+def test_the_public_names_are_these_and_all_resolve():
+    assert set(nbddp.__all__) == PUBLIC
+    assert all(callable(getattr(nbddp, name)) for name in PUBLIC)
+    assert {name for name in dir(nbddp) if name[0] != "_" and "ipython" not in name} == PUBLIC
+
+
+def test_the_errors_form_the_documented_tree():
+    assert nbddp.SendError.__bases__ == nbddp.RankError.__bases__ == (nbddp.NbddpError,)
+    assert nbddp.RankDied.__bases__ == nbddp.RankTimeout.__bases__ == (nbddp.RankError,)
+
+
+def test_enabling_imports_nothing_heavy(tmp_path):
+    code = "import nbddp, sys; nbddp.enable(); print({'torch', 'IPython', 'ipywidgets'} & sys.modules.keys())"
+    assert run_python(tmp_path, code) == "set()\n"
