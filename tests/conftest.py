@@ -3,24 +3,16 @@ import functools
 import os
 import subprocess
 import sys
-import uuid
 
-import psutil
 import pytest
-from harness import MARK, ROOT, Notebook, eventually, our_processes
+from harness import SHARED_KERNELS, VISIBLE_GPUS, Notebook, strays
 from hypothesis import settings
 
-# pytest-xdist's workers inherit the environment of a process that has already been here.
-VISIBLE_GPUS = os.environ.setdefault("NBDDP_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
-os.environ[MARK] = uuid.uuid4().hex
+# Only the tests that ask for a GPU get one.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-os.environ["PYTHONPATH"] = str(ROOT)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-_HELPERS = ("nbddp._host.janitor", "nbddp._rank.template", "resource_tracker", "multiprocessing.forkserver")
-_shared = []
 
 
 @functools.cache
@@ -32,27 +24,10 @@ def _gpus():
     return [str(gpu) for gpu in range(count)] if VISIBLE_GPUS == "all" else VISIBLE_GPUS.split(",")[:count]
 
 
-def _leftovers():
-    """All but the shared kernel, and the helpers that last as long as it or this process does."""
-    lasting = {os.getpid(), *(kernel.pid for kernel in _shared)}
-    found = []
-    for process in our_processes():
-        with contextlib.suppress(psutil.Error):
-            command = " ".join(process.cmdline())
-            if process.pid not in lasting and not (process.ppid() in lasting and any(h in command for h in _HELPERS)):
-                found.append((process.pid, command[-200:]))
-    return found
-
-
 @pytest.fixture(autouse=True)
 def no_process_left_behind():
     yield
-    eventually(lambda: not _leftovers())
-    left = _leftovers()
-    for pid, _ in left:
-        with contextlib.suppress(psutil.Error):
-            psutil.Process(pid).kill()
-    assert not left
+    assert not strays()
 
 
 @pytest.fixture
@@ -64,8 +39,8 @@ def new_kernel(tmp_path):
 
 @pytest.fixture(scope="session")
 def _shared_kernels():
-    yield _shared
-    for kernel in _shared:
+    yield SHARED_KERNELS
+    for kernel in SHARED_KERNELS:
         kernel.close()
 
 
@@ -75,16 +50,16 @@ def notebook(_shared_kernels, tmp_path, request):
 
     Tests share it, since a new one takes seconds. One that changes its modules must use `new_kernel`.
     """
-    if not _shared:
-        _shared.append(Notebook(tmp_path))
-        _shared[0].run("%load_ext nbddp")
-    kernel = _shared[0]
+    if not SHARED_KERNELS:
+        SHARED_KERNELS.append(Notebook(tmp_path))
+        SHARED_KERNELS[0].run("%load_ext nbddp")
+    kernel = SHARED_KERNELS[0]
     kernel.folder = tmp_path
     kernel.run(f"__import__('os').chdir({str(tmp_path)!r})\nimport nbddp, torch, numpy as np")
     failed_before = request.session.testsfailed
     yield kernel
     if request.session.testsfailed > failed_before:
-        _shared.pop().close()
+        SHARED_KERNELS.pop().close()
     else:
         kernel.run("%ddp stop\n%reset -f")
 

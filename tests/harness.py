@@ -8,16 +8,25 @@ import subprocess
 import sys
 import textwrap
 import time
+import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+import pytest
 from jupyter_client.manager import KernelManager
 
 ROOT = Path(__file__).parents[1]
 # In the environment of every process that this test process starts, however it is orphaned later.
 MARK = "NBDDP_TEST_OWNER"
 PATIENCE = 120
+SHARED_KERNELS = []
+_HELPERS = ("nbddp._host.janitor", "nbddp._rank.template", "resource_tracker", "multiprocessing.forkserver")
+
+os.environ[MARK] = uuid.uuid4().hex
+os.environ["PYTHONPATH"] = str(ROOT)
+# pytest-xdist's workers inherit the environment of a process that has already hidden the GPUs.
+VISIBLE_GPUS = os.environ.setdefault("NBDDP_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 
 
 @dataclass
@@ -97,7 +106,7 @@ class Running:
 
 
 class Notebook:
-    """A kernel that works in `folder`. It has no GPU unless `env` gives it one."""
+    """A kernel that works in `folder`."""
 
     def __init__(self, folder, env=None):
         self.folder = folder
@@ -168,6 +177,27 @@ def our_processes():
     return found
 
 
+def strays():
+    """End and return what a test has left running: all but the shared kernel and the lasting helpers."""
+
+    def find():
+        lasting = {os.getpid(), *(kernel.pid for kernel in SHARED_KERNELS)}
+        found = {}
+        for process in our_processes():
+            with contextlib.suppress(psutil.Error):
+                command = " ".join(process.cmdline())
+                is_helper = process.ppid() in lasting and any(helper in command for helper in _HELPERS)
+                if process.pid not in lasting and not is_helper:
+                    found[process] = command[-200:]
+        return found
+
+    left = {} if eventually(lambda: not find()) else find()
+    for process in left:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    return list(left.values())
+
+
 def eventually(condition, seconds=30):
     """Wait for something that gives no event, such as the end of a process that is not our child."""
     deadline = time.monotonic() + seconds
@@ -178,7 +208,5 @@ def eventually(condition, seconds=30):
 
 def need(present, what):
     """Skip where something is missing, except in CI, which must have it."""
-    import pytest
-
     if not present:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from .._errors import NbddpError, RankDied
 from .._host import deaths, scratch
-from .._host.reap import Leader, end_sessions
+from .._host.reap import Leader, end_sessions, runaways
 from .._ship import sources
 from .._watch.snapshots import LoaderSnapshot
 from .._wire.channel import Listener
@@ -174,7 +174,7 @@ class Crew:
         return False
 
     def counts_differ(self) -> bool:
-        """Whether, at their last answers, the members of some process group had issued unequal numbers of collectives."""
+        """Whether the members of some process group have reported unequal numbers of collectives."""
         counts = collections.defaultdict(set)
         for member in self.members:
             for name, traffic in member.traffic.items():
@@ -186,7 +186,9 @@ class Crew:
         if self.closed or os.getpid() != self._owner:
             return
         self.closed = True
+        detached = set()
         try:
+            detached = runaways(member.leader for member in self.members if member.leader and not member.ended.is_set())
             leaving = [member for member in self.members if gently and member.link and member.owes is None]
             for member in leaving:
                 member.post(Stop())
@@ -195,7 +197,7 @@ class Crew:
                 member.ended.wait(deadline - time.monotonic())
         finally:
             running = [member for member in self.members if member.leader and not member.ended.is_set()]
-            end_sessions(member.leader for member in running if member.leader)
+            end_sessions((member.leader for member in running if member.leader), detached)
             for member in running:
                 member.ended.wait(_EXITCODE_SECONDS)
             for link in list(self._ranks):

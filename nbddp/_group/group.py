@@ -99,6 +99,7 @@ class Group:
         """End the ranks and all that they started. Closing again does nothing."""
         open_groups.discard(self)
         self._closer()
+        self._sync.ledger.clear()
 
     def __enter__(self) -> Group:
         return self

@@ -52,6 +52,9 @@ class Ledger:
         # Instances can come back long after the notebook has redefined their class.
         self.classes: dict[str, type] = {}
 
+    def clear(self) -> None:
+        self.records, self._anchors, self.classes = {}, {}, {}
+
     def record(self, key: str) -> Record:
         if key not in self.records:
             value = classes.value_of(key)

@@ -26,12 +26,18 @@ class Leader:
         return cls(pid, _start_time(pid))
 
 
-def end_sessions(leaders: Iterable[Leader]) -> None:
+def runaways(leaders: Iterable[Leader]) -> set[psutil.Process]:
+    """The leaders' descendants in other sessions, which cannot be found once their leader has exited."""
+    sessions = _sessions(leaders)
+    return {process for process in _members(sessions) if _session_of(process.pid) not in sessions}
+
+
+def end_sessions(leaders: Iterable[Leader], also: Iterable[psutil.Process] = ()) -> None:
     """Kill the leaders, the members of their sessions and their descendants, and wait until they are gone."""
-    sessions = {leader.pid for leader in leaders if _start_time(leader.pid) in (None, leader.started)}
+    sessions = _sessions(leaders)
     deadline = time.monotonic() + _PATIENCE
-    killed: set[psutil.Process] = set()
-    while sessions and (left := _members(sessions) | set(filter(_is_running, killed))):
+    killed = set(also)
+    while left := _members(sessions) | set(filter(_is_running, killed)):
         late = time.monotonic() > deadline
         for process in left:
             # The tracker unlinks the semaphores and shared memory of the others, then exits by itself.
@@ -49,11 +55,23 @@ def end_sessions(leaders: Iterable[Leader]) -> None:
                 path.unlink()
 
 
+def _sessions(leaders: Iterable[Leader]) -> set[int]:
+    # A pid is not given out again while its session has members, so a leader that is gone is still ours.
+    return {leader.pid for leader in leaders if _start_time(leader.pid) in (None, leader.started)}
+
+
+def _session_of(pid: int) -> int:
+    try:
+        return os.getsid(pid)
+    except (AttributeError, OSError):
+        return pid
+
+
 def _members(sessions: set[int]) -> set[psutil.Process]:
     found = set()
-    for pid in psutil.pids():
+    for pid in psutil.pids() if sessions else ():
         with contextlib.suppress(OSError, psutil.Error):
-            if pid in sessions or (hasattr(os, "getsid") and os.getsid(pid) in sessions):
+            if pid in sessions or _session_of(pid) in sessions:
                 process = psutil.Process(pid)
                 found.add(process)
                 if pid in sessions:

@@ -1,0 +1,130 @@
+"""Every kind of fault, at every stage of a cell, on 2 and 3 ranks. The last rank is the one that it hits."""
+
+import pytest
+from harness import eventually
+
+TRAINING = """
+import ctypes, os, signal, sys, time
+
+def strike(stage):
+    if os.environ.get("STAGE") != stage or nbddp.rank() != nbddp.world_size() - 1 or nbddp.world_size() == 1:
+        return
+    fault = os.environ["FAULT"]
+    if fault == "raise": raise ValueError("planted")
+    if fault == "exit": sys.exit(3)
+    if fault == "kill": os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "segfault": ctypes.string_at(0)
+    open("struck", "w").close()
+    time.sleep(600)
+
+class Parcel:
+    def __getstate__(self): strike("returning"); return {"a": 1}
+    def __setstate__(self, state): strike("receiving")
+
+class Data(torch.utils.data.Dataset):
+    def __len__(self): return 3
+    def __getitem__(self, index):
+        if index == 1: strike("worker")
+        return torch.rand(4)
+
+class Late(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, armed): ctx.armed = armed; return x.clone()
+    @staticmethod
+    def backward(ctx, grad):
+        if ctx.armed: strike("backward")
+        return grad, None
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+    def forward(self, x, armed): return self.second(Late.apply(self.first(x), armed))
+
+class HalfWay(torch.optim.Adam):
+    def step(self, armed):
+        if armed and os.environ.get("STAGE") == "optimizer" and nbddp.rank() == nbddp.world_size() - 1:
+            model.module.first.weight.data += 1
+            strike("optimizer")
+        super().step()
+
+def train(workers=0):
+    for index, x in enumerate(torch.utils.data.DataLoader(Data(), num_workers=workers)):
+        armed = index == 1
+        if armed: strike("forward")
+        loss = model(x, armed).square().sum()
+        if armed: strike("loss")
+        optimizer.zero_grad(); loss.backward(); optimizer.step(armed); scheduler.step()
+
+def state():
+    moments = [each["exp_avg"].tolist() for each in optimizer.state.values()]
+    return [weight.tolist() for weight in model.parameters()], moments, scheduler.last_epoch, scheduler.get_last_lr()
+
+def identity(): return os.getpid(), id(model), id(optimizer)
+"""
+SET_UP = """
+model = nbddp.wrap(Net(), bucket_cap_mb=1e-5)
+optimizer = HalfWay(model.parameters(), 0.01)
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+train()
+"""
+STAGES = ("receiving", "forward", "loss", "backward", "optimizer", "worker", "returning")
+FAULTS = ("raise", "exit", "kill", "segfault", "interrupt", "timeout")
+SIGNALS = {"kill": "SIGKILL", "segfault": "SIGSEGV"}
+
+
+@pytest.fixture
+def armed(notebook):
+    yield notebook
+    notebook.run("for name in ('STAGE', 'FAULT'): __import__('os').environ.pop(name, None)")
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_cell_ends_and_the_model_survives(armed, fault, stage, size):
+    notebook, victim = armed, size - 1
+    notebook.run(TRAINING)
+    notebook.run(f"%%ddp -n {size}\n{SET_UP}")
+    identities = notebook.by_rank("identity()")
+    notebook.run(f"os.environ.update(STAGE='{stage}', FAULT='{fault}')\nparcel = Parcel()")
+
+    limit = "--timeout 0.5" * (fault == "timeout")
+    body = {"receiving": "parcel;", "returning": "made = Parcel()", "worker": "train(1)"}.get(stage, "train()")
+    pull = "-o made" * (stage == "returning")
+    only = f"--ranks {victim}" * (stage == "returning")
+    cell = notebook.start(f"%%ddp {limit} {pull} {only}\n{body}")
+    if fault == "interrupt":
+        assert eventually((notebook.folder / "struck").exists)
+        notebook.interrupt()
+    result = cell.finish()
+    notebook.run("del os.environ['STAGE']")
+
+    dies = fault in SIGNALS and stage != "worker"
+    expected = {"interrupt": "KeyboardInterrupt", "timeout": "RankTimeout"}.get(
+        fault, "RankDied" if dies else "RankError"
+    )
+    if stage == "returning" and fault == "raise":
+        expected = "SendError"
+    assert result.error == expected, result.traceback
+    assert fault == "interrupt" or expected == "SendError" or f"rank {victim}" in result.traceback
+    assert "nbddp/_" not in result.traceback
+    if fault in SIGNALS:
+        assert f"was killed by {SIGNALS[fault]}" in result.traceback
+    if fault == "segfault":
+        assert "ctypes.string_at(0)" in result.traceback
+    if dies:
+        assert "%ddp pull NAME --rank 0" in result.traceback
+        notebook.run("%ddp pull model optimizer")
+        assert notebook.value("(type(model) is Net, min(s['step'] for s in optimizer.state.values()).item() >= 3)") == (
+            True,
+            True,
+        )
+        return
+
+    before, *others = notebook.by_rank("state()")
+    assert others == [before] * victim
+    notebook.run("%%ddp\ntrain()")
+    after, *others = notebook.by_rank("state()")
+    assert others == [after] * victim and after[0] != before[0]
+    assert notebook.by_rank("identity()") == identities

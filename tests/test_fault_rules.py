@@ -1,0 +1,72 @@
+"""The pure decisions behind recovery: is it a deadlock, and which replica is the source."""
+
+import signal
+
+import pytest
+
+from nbddp._group.deadlock import is_deadlock
+from nbddp._host import deaths
+from nbddp._rank.levelling import Replica, choose_source
+from nbddp._wire.messages import Position, Traffic
+
+ALL = (0, 1, 2)
+
+
+def at(issued, *pending, waiting=True, exchange=None):
+    traffic = {"0": Traffic(ALL, issued, pending)}
+    return Position(0, traffic=traffic, waiting=waiting and bool(pending or exchange), exchange=exchange)
+
+
+@pytest.mark.parametrize(
+    ("positions", "finished", "verdict"),
+    [
+        ([at(5, "all_reduce"), at(4), at(4)], set(), False),
+        ([at(5, "all_reduce"), at(4), at(4)], {2}, True),
+        # The root of a broadcast is done, and a receiver waits for a slow third.
+        ([at(5), at(5, "broadcast"), at(4)], {0}, False),
+        ([at(5, "all_reduce")] * 3, set(), False),
+        ([at(5, "all_reduce"), at(5, "barrier"), at(4)], set(), True),
+        ([at(6, "broadcast", "all_reduce"), at(5, "broadcast"), at(4)], set(), False),
+        ([at(5, "barrier"), at(4, exchange=("recv", (0,))), at(5, "barrier")], set(), True),
+        # Rank 0 has only started its collective, and may send before it waits.
+        ([at(5, "barrier", waiting=False), at(4, exchange=("recv", (0,))), at(5, "barrier")], set(), False),
+        ([at(4, exchange=("send", (1,))), at(4, exchange=("recv", (0,))), at(4)], {2}, False),
+        ([at(4, exchange=("recv", (1, 2))), at(4), at(4)], {1}, False),
+        ([at(4, exchange=("recv", (1, 2))), at(4), at(4)], {1, 2}, True),
+    ],
+)
+def test_only_a_certain_deadlock_counts(positions, finished, verdict):
+    assert is_deadlock(dict(enumerate(positions)), finished) is verdict
+
+
+def replica(rank, steps, sound=None, mid_step=False, followers=0, differs=False):
+    samples = {step: f"{step}{rank if differs else ''}" for step in range(steps + 1)}
+    return Replica(rank, steps, steps if sound is None else sound, mid_step, samples, followers, str(followers))
+
+
+@pytest.mark.parametrize(
+    ("replicas", "source"),
+    [
+        ([replica(0, 3), replica(1, 3)], None),
+        ([replica(0, 3), replica(1, 4)], 1),
+        ([replica(0, 3, mid_step=True), replica(1, 3)], 1),
+        ([replica(0, 4, followers=3), replica(1, 4, followers=4)], 1),
+        # On a GPU, rank 0's last steps were released by the abort, onto unreduced gradients.
+        ([replica(0, 6, sound=3), replica(1, 3)], 1),
+        ([replica(0, 4, sound=3), replica(1, 4, sound=3)], 0),
+        ([replica(0, 3, differs=True), replica(1, 4, differs=True)], None),
+    ],
+)
+def test_the_source_is_the_furthest_sound_replica(replicas, source):
+    assert getattr(choose_source(replicas), "rank", None) == source
+
+
+def test_a_kill_is_blamed_on_memory_only_if_the_system_counted_one(tmp_path, monkeypatch):
+    counter = tmp_path / "memory.events"
+    monkeypatch.setattr(deaths, "_KILL_COUNTERS", [tmp_path / "absent", counter])
+    monkeypatch.setattr(deaths, "_kills_at_mark", 0)
+    counter.write_text("oom 9\noom_kill 2\n")
+    deaths.mark()
+    assert deaths.hints(-signal.SIGKILL) == []
+    counter.write_text("oom 9\noom_kill 3\n")
+    assert "out of memory" in deaths.hints(-signal.SIGKILL)[0]

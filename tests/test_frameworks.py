@@ -1,0 +1,89 @@
+"""Code written for torchrun runs in a cell unchanged, twice in a row, with its replicas in step."""
+
+import pytest
+
+DATA = """
+torch.manual_seed(0)
+data = torch.utils.data.TensorDataset(torch.randn(32, 4), torch.randn(32, 1))
+def weights(model): return [weight.detach().flatten()[:8].tolist() for weight in model.parameters()]
+"""
+
+SCRIPTS = {
+    "torch": """
+import os, sys
+from torch.distributed import destroy_process_group, init_process_group
+def main():
+    global model, start
+    init_process_group("gloo", rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    start, optimizer = weights(model), torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in torch.utils.data.DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data)):
+        optimizer.zero_grad(); (model(x) - y).square().mean().backward(); optimizer.step()
+        steps.append(x.sum().item())
+    destroy_process_group()
+if __name__ == "__main__":
+    sys.exit(main())
+""",
+    "accelerate": """
+from accelerate import Accelerator
+accelerator = Accelerator()
+model = torch.nn.Linear(4, 1)
+model, optimizer, loader = accelerator.prepare(
+    model, torch.optim.SGD(model.parameters(), 0.1), torch.utils.data.DataLoader(data, 4)
+)
+start = weights(model)
+for x, y in loader:
+    optimizer.zero_grad(); accelerator.backward((model(x) - y).square().mean()); optimizer.step()
+    steps.append(x.sum().item())
+accelerator.end_training()
+""",
+    "lightning": """
+import lightning
+class Regressor(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+    def training_step(self, batch, index):
+        steps.append(batch[0].sum().item())
+        return (self.layer(batch[0]) - batch[1]).square().mean()
+    def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
+model = Regressor()
+start = weights(model)
+trainer = lightning.Trainer(strategy="ddp", devices=2, max_epochs=1, logger=False)
+trainer.fit(model, torch.utils.data.DataLoader(data, 4))
+""",
+    "transformers": """
+import transformers
+config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=50, n_positions=8)
+model = transformers.GPT2LMHeadModel(config)
+model.transformer.wte.register_forward_pre_hook(lambda _, inputs: steps.append(inputs[0].tolist()))
+start = weights(model)
+rows = [{"input_ids": [n] * 4, "labels": [n] * 4} for n in range(32)]
+arguments = transformers.TrainingArguments(
+    "out", per_device_train_batch_size=4, num_train_epochs=1, learning_rate=0.1, report_to=[], use_cpu=True
+)
+transformers.Trainer(model, arguments, train_dataset=rows).train()
+""",
+}
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_runs_twice_with_its_replicas_in_step(notebook, name):
+    notebook.run(DATA)
+    for _ in range(2):
+        notebook.run(f"%%ddp -n 2\nsteps = []{SCRIPTS[name]}")
+        (one, start, seen), (other, _, also_seen) = notebook.by_rank("(weights(model), start, steps)")
+        assert one == other != start
+        assert len(seen) == len(also_seen) == 4 and not any(step in seen for step in also_seen)
+    notebook.run("%ddp pull model")
+    assert notebook.value("weights(model)") == one
+
+
+def test_a_script_that_asks_for_another_group_is_told(notebook):
+    result = notebook.run("%%ddp -n 2\ntorch.distributed.init_process_group('nccl')")
+    assert "asked for nccl, but these ranks use gloo" in result.stderr
+    assert (
+        "world_size=4, but here it is 2"
+        in notebook.fail("%%ddp\ntorch.distributed.init_process_group(world_size=4)").traceback
+    )
