@@ -268,8 +268,14 @@ def loader_workers(iterator: Any) -> list[tuple[Any, int]]:
 
 def drop_persistent_workers(loader: Any) -> None:
     """Have the loader start new workers at its next pass."""
+    from torch.utils.data._utils import signal_handling
+
     iterator, loader._iterator = loader._iterator, None
     if iterator is not None:
+        # Or torch would raise over each worker that we end.
+        if iterator._worker_pids_set:
+            iterator._worker_pids_set = False
+            signal_handling._remove_worker_pids(id(iterator))
         for process, _ in loader_workers(iterator):
             process.kill()
         iterator._shutdown_workers()

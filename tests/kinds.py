@@ -172,7 +172,7 @@ class Settings:
     def __setstate__(self, state): self.loaded = np.sqrt(4)
 Settings.default = Settings()
 """,
-        "Settings.default.loaded",
+        "float(Settings.default.loaded)",
         "value == 2",
     ),
     "sentinel": Kind("UNSET = object()\ndef is_unset(x=UNSET): return x is UNSET", "is_unset()", "value is True"),

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 
+import psutil
 import pytest
 from harness import eventually
 
@@ -263,7 +264,9 @@ def test_a_rank_that_cannot_be_released_still_hands_out_its_values_and_may_come_
 def test_an_interrupt_during_the_start_or_while_packing_leaves_things_consistent(new_kernel):
     notebook = new_kernel(NBDDP_START="spawn")
     notebook.run("%load_ext nbddp\nimport time, torch")
-    cell = notebook.start("%%ddp -n 2\npass").wait_for_status("Starting the ranks")
+    cell = notebook.start("%%ddp -n 2\npass")
+    kernel = psutil.Process(notebook.pid)
+    assert eventually(lambda: sum("_rank.process" in " ".join(child.cmdline()) for child in kernel.children()) == 2)
     notebook.interrupt()
     assert cell.finish().error == "KeyboardInterrupt"
     assert notebook.run("%ddp").lines == ["No ranks are running."]

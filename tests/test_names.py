@@ -166,9 +166,10 @@ def test_pushing_a_model_replaces_weights_that_its_optimizer_holds_too(notebook)
     assert notebook.by_rank(f"({UPDATES_MODEL}, model.weight.item())") == [(True, 7)]
     notebook.run("%ddp push model")
     assert notebook.by_rank("model.weight.item()") == [notebook.value("model.weight.item()")]
-    assert notebook.run("%%ddp\noptimizer;").notes == [KEPT.format("optimizer")]
-    notebook.run("%ddp push optimizer")
     assert notebook.by_rank(UPDATES_MODEL) == [True]
+    notebook.run("%%ddp\nmodel.weight.sum().backward(); optimizer.step()")
+    notebook.run("%ddp push model")
+    assert notebook.run("%%ddp\noptimizer;").notes == [KEPT.format("optimizer")]
 
 
 def test_containers_keep_their_identity_across_sends(notebook):

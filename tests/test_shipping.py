@@ -146,7 +146,7 @@ def test_tensors_of_every_sort_make_the_round_trip(notebook):
     ("handle", "kind"),
     [
         ("__import__('sqlite3').connect(':memory:')", "a sqlite3.Connection"),
-        ("__import__('h5py').File('f.h5', 'w')", "an h5py"),
+        ("__import__('h5py').File('f.h5', 'w')", "a h5py.File"),
     ],
 )
 def test_an_open_handle_is_refused_before_anything_runs(notebook, handle, kind):

@@ -91,11 +91,12 @@ class Member:
             return
         when = time.time()
         assert self.leader
+        # Before its workers are ended, which makes noise of its own.
+        details = () if self._crew.closed else self._details(exitcode)
         end_sessions([self.leader])
         self._crew.janitor.forget(self.leader)
         if self.link:
             self._hung_up.wait(_EXITCODE_SECONDS)  # Its last messages come first.
-        details = () if self._crew.closed else self._details(exitcode)
         if not self._crew.closed and (words := self._unsent("stdout")):
             self._crew.events.put((self.rank, Text("stdout", words)))
         self._crew.events.put((self.rank, Death(exitcode, when, details)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -24,6 +25,7 @@ from .interrupts import Interrupts
 from .placement import Placement, default_environment, own_environment
 from .view import View
 
+_USUAL_START_SECONDS = 15.0
 _RECOVERY_SECONDS = 120.0
 _HOW_TO_GO_ON = "`%ddp restart` then starts new ranks."
 
@@ -183,11 +185,11 @@ class Session:
 
 
 def _start(environments: list[dict[str, str]], view: View) -> Crew:
-    waits = itertools.count()
+    started = time.monotonic()
 
     def on_wait() -> None:
-        if next(waits) >= 4 and view.is_live:
-            view.status("Starting the ranks")
+        if time.monotonic() - started > _USUAL_START_SECONDS:
+            view.status("Starting the ranks, which are still importing torch")
 
     method = _settings.start_method()
     try:

@@ -16,9 +16,6 @@ Loaders = Mapping[int, tuple[LoaderSnapshot, ...]]
 class View:
     """Plain text, for scripts and terminals."""
 
-    # Whether a status goes away again, rather than stay in a log.
-    is_live = False
-
     def __init__(self) -> None:
         self._mode = _settings.progress_mode()
         self._status = ""

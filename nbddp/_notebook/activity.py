@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from .._group.group import open_groups
-from .._ship import assignments, tempmodules
+from .._ship import assignments, notebook, tempmodules
 
 _ONLY_A_MAGIC = re.compile(r"\s*(%%ddp\b.*|%ddp\b[^\n]*\s*)", re.DOTALL)
 
@@ -40,6 +40,8 @@ class Activity:
     def _on_execute(self) -> None:
         # Widgets' callbacks and silent requests come this way too, and never reach _on_cell.
         self._epoch += 1
+        # %reset and %run remove this, and multiprocessing cannot start a fresh interpreter without it.
+        notebook.namespace().setdefault("__spec__", None)
         self._quiet = False
 
     def _on_cell(self, info: Any) -> None:

@@ -22,7 +22,6 @@ _TEXT_SECONDS = 0.5
 class NotebookView(View):
     def __init__(self) -> None:
         super().__init__()
-        self.is_live = self._mode != "off"
         self._display_id: str | None = None
         self._widget: Any = None
         self._html = self._text = ""
@@ -51,7 +50,7 @@ class NotebookView(View):
     def close(self) -> None:
         """Put a static copy in the widget's place, which a saved notebook keeps."""
         self._status = ""
-        if self._display_id or (self._loaders and self.is_live):
+        if self._display_id or (self._loaders and self._mode != "off"):
             self._html, self._text = self._render()
             _publish(self._bundle(live=False), {}, self._display_id, update=bool(self._display_id))
         if self._widget:
@@ -63,7 +62,7 @@ class NotebookView(View):
         return render.html(self._loaders, self._status), text
 
     def _refresh(self) -> None:
-        if not self.is_live:
+        if self._mode == "off":
             return
         self._html, text = self._render()
         changed, self._text = text != self._text, text
@@ -77,6 +76,10 @@ class NotebookView(View):
             self._widget.value = self._html
         now = time.monotonic()
         due = changed and not self._widget and (not self._loaders or now - self._published > _TEXT_SECONDS)
+        if self._display_id is None and not self._loaders:
+            # Whether a status shows depends on timing, so it goes in updates only, which nbval ignores.
+            self._display_id = uuid.uuid4().hex
+            _publish({}, {}, self._display_id, update=False)
         if self._display_id is None or is_new_widget or due:
             update, self._display_id = bool(self._display_id), self._display_id or uuid.uuid4().hex
             _publish(self._bundle(live=True), {}, self._display_id, update)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
+import linecache
 import os
 import signal
 import threading
@@ -10,6 +12,8 @@ import time
 from collections.abc import Callable
 from types import FrameType
 from typing import TypeVar
+
+import psutil
 
 from .. import _torch_private
 from . import frames
@@ -103,6 +107,7 @@ class Interrupter:
                 free_at = now
             elif now - free_at > _DRAIN_SECONDS and (self._is_waiting() or not self.is_shielded()):
                 self._release()
+                _interrupt_os_system()
                 free_at = now
             time.sleep(_RETRY_SECONDS)
 
@@ -125,6 +130,16 @@ class Interrupter:
         # torch raises from its SIGCHLD handler when a worker dies, which between requests would hit our loop.
         if hasattr(signal, "SIGCHLD"):
             self._child_handler = signal.signal(signal.SIGCHLD, self._child_handler or signal.SIG_DFL)  # type: ignore[arg-type]
+
+
+def _interrupt_os_system() -> None:
+    """`os.system` is deaf to signals until its command ends, so the command has to hear the interrupt."""
+    frame = frames.main_frame()
+    if frame and "os.system(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+        with contextlib.suppress(psutil.Error, ValueError):
+            command = max(psutil.Process().children(), key=lambda child: (child.create_time(), child.pid))
+            for process in (command, *command.children(recursive=True)):
+                process.send_signal(signal.SIGINT)
 
 
 def _signal_main_thread() -> None:

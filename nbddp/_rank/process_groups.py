@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _torch_private, _training
+from .._ship import notebook
 from .._wire.channel import LOOPBACK
 from . import frames
 
@@ -179,7 +180,8 @@ class ProcessGroups:
 
 def _redirect(old: list[Any], replacements: dict[int, Any]) -> None:
     """Variables, wrappers, SyncBatchNorm layers and the states of comm hooks all hold groups."""
-    for holder in gc.get_referrers(*old):
+    # The namespace was made in the template, and the collector no longer knows what was made there.
+    for holder in (notebook.namespace(), *gc.get_referrers(*old)):
         if isinstance(holder, list) and holder is not old:
             holder[:] = [replacements.get(id(item), item) for item in holder]
         elif inspect.isframe(holder) or isinstance(holder, tuple | list):

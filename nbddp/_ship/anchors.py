@@ -7,6 +7,7 @@ optimizer finds the parameters of a model that went before it.
 
 from __future__ import annotations
 
+import collections
 import itertools
 import logging
 import sys
@@ -83,6 +84,9 @@ def choose(memo: dict[int, tuple[int, Any]], root: object) -> dict[int, tuple[in
     chosen += [(-1, obj) for _, obj in probe.values()]
     counts = [sys.getrefcount(obj) for _, obj in chosen]
     unowned = counts.pop()
+    # A dict that nothing owns is the state that __getstate__ made, and no second owner of what is in it.
+    states = [obj for (_, obj), count in zip(chosen, counts, strict=False) if count == unowned and type(obj) is dict]
+    borrowed = collections.Counter(id(value) for state in states for value in state.values())
     found, held = {}, 0
     for (position, obj), count in sorted(zip(chosen, counts, strict=False), key=lambda pair: pair[0][0]):
         if isinstance(obj, types.FunctionType) and notebook.importable(obj):
@@ -90,7 +94,7 @@ def choose(memo: dict[int, tuple[int, Any]], root: object) -> dict[int, tuple[in
         if not type(obj).__weakrefoffset__ and obj is not root:
             # A list or dict can only be held strongly. Holding a model's or an optimizer's inner ones
             # would keep its tensors in memory after `del model`.
-            if held >= _MOST_HELD or not (count > unowned + 1 or _is_plain(obj)):
+            if held >= _MOST_HELD or not (count - borrowed[id(obj)] > unowned + 1 or _is_plain(obj)):
                 continue
             held += 1
         found[id(obj)] = (position, obj)

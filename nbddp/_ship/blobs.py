@@ -7,6 +7,7 @@ import ctypes
 import functools
 import mmap
 import os
+import pickle
 import shutil
 import sys
 import uuid
@@ -105,11 +106,16 @@ def mappings() -> dict[int, File]:
     return dict(_mappings)
 
 
-def view_at(start: int, size: int, owner: object = None) -> memoryview:
-    """The bytes at an address. The view keeps `owner` alive."""
+def buffer_at(start: int, size: int, owner: object = None) -> pickle.PickleBuffer:
+    """The bytes at an address. The buffer keeps `owner` alive."""
     memory: Any = (ctypes.c_ubyte * size).from_address(start)
     memory.owner = owner
-    return memoryview(memory).cast("B")
+    # Never a PickleBuffer of a memoryview: CPython crashes if it collects the two in one cycle.
+    return pickle.PickleBuffer(memory)
+
+
+def view_at(start: int, size: int) -> memoryview:
+    return buffer_at(start, size).raw()
 
 
 def address(view: memoryview) -> int:

@@ -141,6 +141,8 @@ def _is_method(value: object) -> bool:
 def _is_content(cls: type, name: str, value: object) -> bool:
     if isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
         return value.__objclass__ is not cls
+    if type(value).__name__ == "CField":  # ctypes makes these from `_fields_`.
+        return False
     # Reading the annotations of a class that has none stores an empty dict.
     return name not in _LEFT_OUT and name not in _FROM_BIRTH and not (name == "__annotations__" and not value)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import multiprocessing
 import multiprocessing.context
+import os
 import sys
 from types import FrameType
 
@@ -20,6 +21,7 @@ _LOCK_IN_FRAME = {
 }
 
 _has_spawned = False
+_is_fork = False
 
 
 class Destination(enum.Enum):
@@ -55,7 +57,7 @@ def find() -> Destination:
             return Destination.FORK if lock_in(frame.f_locals)._semlock.name is None else Destination.FRESH
         frame = frame.f_back
     default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    return Destination.EITHER if _has_spawned or default != "fork" else Destination.FORK
+    return Destination.EITHER if _has_spawned or not (_is_fork or default == "fork") else Destination.FORK
 
 
 def has_children() -> bool:
@@ -68,3 +70,12 @@ def is_from_parent(sender: int) -> bool:
         return True
     parent = multiprocessing.parent_process()
     return parent is not None and parent.pid == sender
+
+
+def _after_fork() -> None:
+    global _has_spawned, _is_fork
+    _has_spawned, _is_fork = False, True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -50,6 +51,9 @@ def send_error(problem: Unpicklable, name: str | None, *, to: str, reader: str |
 
 def type_name(obj: object) -> str:
     kind = type(obj)
+    package = kind.__module__.partition(".")[0]
+    if package not in ("builtins", "__main__") and getattr(sys.modules.get(package), kind.__name__, None) is kind:
+        return f"{package}.{kind.__name__}"
     return kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__name__}"
 
 

@@ -67,7 +67,8 @@ class Parcel:
 
 def pack_inline(key: str, version: str, survey: Survey) -> Entry:
     """An entry that carries its buffers with it. They are not copied until it is sent."""
-    parts = map(pickle.PickleBuffer, [memoryview(survey.payload), *survey.buffers])
+    # The views' objects, since CPython cannot always collect a PickleBuffer of a memoryview.
+    parts = [pickle.PickleBuffer(survey.payload), *(pickle.PickleBuffer(view.obj) for view in survey.buffers)]
     return Entry(key, version, tuple(parts), (), _positions(survey))
 
 

@@ -6,11 +6,12 @@ the receiver already has.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from . import classes, explain
-from .parcel import Entry, Parcel, pack_inline, unpack
-from .pickler import Needs, Style, Survey, survey
+from .parcel import Parcel, pack_inline, unpack
+from .pickler import Style, Survey, survey
 
 
 def survey_returning(value: object, name: str, shared_names: frozenset[str] = frozenset()) -> Survey:
@@ -22,20 +23,19 @@ def survey_returning(value: object, name: str, shared_names: frozenset[str] = fr
 
 def pack_returning(found: Survey, shared_names: frozenset[str] = frozenset()) -> tuple[Parcel, set[str]]:
     """A parcel of the value and of the classes that were defined here, and the names that their code uses."""
-    entries: list[Entry] = []
-    needs: list[Needs] = []
-    seen: set[str] = set()
+    surveys = [*_definitions(found, shared_names, set()), ("", found)]
+    needs = [each.needs for _, each in surveys]
+    parcel = Parcel.of((pack_inline(key, "", each) for key, each in surveys), needs)
+    return parcel, {name for each in needs for name in (*each.reads, *each.names)}
 
-    def add(key: str, item: Survey) -> None:
-        for inner, cls in item.needs.classes.items():
-            if inner not in seen and classes.defined_here(inner):
-                seen.add(inner)
-                add(inner, survey_returning(classes.Contents(cls), cls.__qualname__, shared_names))
-        entries.append(pack_inline(key, "", item))
-        needs.append(item.needs)
 
-    add("", found)
-    return Parcel.of(entries, needs), {name for each in needs for name in (*each.reads, *each.names)}
+def _definitions(found: Survey, shared_names: frozenset[str], seen: set[str]) -> Iterator[tuple[str, Survey]]:
+    for key, cls in found.needs.classes.items():
+        if key not in seen and classes.defined_here(key):
+            seen.add(key)
+            contents = survey_returning(classes.Contents(cls), cls.__qualname__, shared_names)
+            yield from _definitions(contents, shared_names, seen)
+            yield key, contents
 
 
 def unpack_returned(parcel: Parcel) -> tuple[Any, list[Any]]:

@@ -36,8 +36,9 @@ def install(source: Source) -> None:
 
 
 def label(filename: str) -> str | None:
-    """As in "Cell In[3]", if this is a cell that came from another process."""
-    return _known[filename].label if filename in _known else None
+    """As in "Cell In[3]", if this file is a cell."""
+    source = _find(filename)
+    return source.label if source else None
 
 
 def is_users(filename: str) -> bool:

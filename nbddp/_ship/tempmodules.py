@@ -132,10 +132,13 @@ class Publisher:
             self._add(key, None)
         for name, reader in needs.reads.items():
             self._add(name, reader)
+        # Sent now, or a later send would look like a change and undo what an initializer assigned.
+        for name in sorted(needs.writes):
+            self._add(name, None, optional=True)
         for name in sorted(needs.names):
             self._add(name, None)
 
-    def _add(self, key: str, reader: str | None) -> None:
+    def _add(self, key: str, reader: str | None, optional: bool = False) -> None:
         value = classes.value_of(key)
         if key in self._seen or value is notebook.MISSING:
             return
@@ -143,7 +146,7 @@ class Publisher:
         try:
             found = self._survey(value)
         except explain.Unpicklable as problem:
-            if reader and _child_makes_its_own(key):
+            if optional or (reader and _child_makes_its_own(key)):
                 return
             raise explain.send_error(problem, classes.name_in(key), to="child", reader=reader) from None
         self._follow(found.needs)

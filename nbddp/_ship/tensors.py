@@ -9,7 +9,6 @@ from __future__ import annotations
 import copyreg
 import io
 import os
-import pickle
 from typing import Any
 
 import torch
@@ -85,8 +84,7 @@ def _reduce_storage(storage: torch.UntypedStorage, returning: bool) -> Reduction
     if not storage.nbytes():
         return storage_from, (b"", device)
     on_cpu = storage.cpu()
-    memory = blobs.view_at(on_cpu.data_ptr(), on_cpu.nbytes(), owner=on_cpu)
-    return storage_from, (pickle.PickleBuffer(memory), device)
+    return storage_from, (blobs.buffer_at(on_cpu.data_ptr(), on_cpu.nbytes(), owner=on_cpu), device)
 
 
 def _open_shared(handle: tuple[Any, ...]) -> torch.UntypedStorage:

@@ -1,0 +1,110 @@
+"""Each private name of torch's that nbddp uses still means what nbddp takes it to mean."""
+
+import importlib
+import inspect
+import pickle
+import time
+from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import nbddp
+from nbddp import _torch_private as private
+
+FRAMES = private.SAVING_FRAMES | private.STEPPING_FRAMES | private.RECEIVING_BATCH_FRAMES | private.NEW_GROUP_FRAMES
+
+
+@pytest.mark.parametrize(("module", "function"), sorted(FRAMES))
+def test_the_frames_that_we_look_for_exist(module, function):
+    assert f"def {function}(" in inspect.getsource(importlib.import_module(module))
+
+
+def test_storages():
+    tensor = torch.arange(4.0)
+    typed = tensor.__reduce_ex__(5)[1][0]
+    untyped, dtype = private.typed_storage_parts(typed)
+    assert untyped is tensor.untyped_storage() and type(private.typed_storage(untyped, dtype)) is type(typed)
+    tensor.share_memory_()
+    assert not private.passed_between_processes(untyped)
+    private.open_shared_storage(private.shared_storage_handle(untyped)).fill_(0)
+    assert tensor.sum() == 0
+    pickle.loads(ForkingPickler.dumps(tensor))
+    assert private.passed_between_processes(untyped)
+
+
+def test_compiled_things():
+    def double(x):
+        return 2 * x
+
+    module = torch.nn.Identity()
+    assert private.uncompiled(torch.compile(module, backend="eager")) is module is private.uncompiled(module)
+    decorator, inner = private.compiled_function_parts(torch.compile(double, backend="eager"))
+    assert inner is double and decorator(double)(torch.ones(1)) == 2
+    assert private.compiled_function_parts(double) is None
+
+
+def test_scalers():
+    weight = torch.ones(1, requires_grad=True)
+    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD([weight], 1)
+    scaler.scale(weight).backward()
+    scaler.unscale_(optimizer)
+    private.reset_scaler(scaler)
+    scaler.unscale_(optimizer), scaler.step(optimizer), scaler.update()
+    assert private.scaler_streak(scaler.state_dict()) == 1
+
+
+def test_loaders():
+    hooks = {name: getattr(*place) for name, place in private.loader_hooks().items()}
+    assert list(inspect.signature(hooks["deliver"]).parameters) == ["self", "data", "worker_idx"]
+    loader = torch.utils.data.DataLoader(range(9), num_workers=1, persistent_workers=True)
+    ((process, asked),) = private.loader_workers(iter(loader))
+    assert process.is_alive() and asked == 2
+    private.drop_persistent_workers(loader)
+    assert not process.is_alive() and len(list(loader)) == 9
+
+
+def in_two_ranks():
+    """Uses ranks only as two processes with a process group."""
+    world, other = dist.group.WORLD, dist.new_group()
+    assert list(private.process_groups().values()) == [world, other] and private.groups_created() == 2
+
+    before, started = private.sequence_number(world), time.time_ns()
+    if dist.get_rank() == 0:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        (pending,) = private.unfinished_collectives()
+        assert (pending["group"], pending["op"]) == (world.group_name, "all_reduce") and pending["created"] >= started
+    dist.barrier(other)
+    work.wait() if dist.get_rank() == 0 else dist.all_reduce(torch.ones(1))
+    assert private.sequence_number(world) == before + 1
+
+    ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2))
+    ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+    assert (len(private.ddp_parameters(ddp)), len(private.ddp_buffers(ddp))) == (2, 3)
+    old = ddp.reducer
+    private.rebuild_reducer(ddp, {})
+    (ddp(torch.rand(4, 2)).sum() * dist.get_rank()).backward()
+    assert ddp.reducer is not old and ddp.module.bias.grad.tolist() == [2, 2]
+    assert "ALLREDUCE" in ddp._get_ddp_logging_data()["comm_hook"]
+
+    private.set_timeout(timedelta(seconds=77))
+    assert world._get_backend(torch.device("cpu")).options._timeout.seconds == 77
+    private.abort_all_groups()
+    return dist.is_initialized()
+
+
+def test_process_groups_and_reducers():
+    assert nbddp.launch(in_two_ranks) == [False, False]
+
+
+def test_the_template_imports_all_that_a_first_step_does():
+    def first_step():
+        before = set(__import__("sys").modules)
+        model = nbddp.wrap(torch.nn.Linear(1, 1))
+        model(torch.ones(1)).backward()
+        torch.optim.SGD(model.parameters(), 1).step()
+        return {name for name in __import__("sys").modules.keys() - before if name.startswith("torch")}
+
+    assert nbddp.launch(first_step, nprocs=1) == [set()]
