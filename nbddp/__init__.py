@@ -7,12 +7,14 @@ from ._errors import NbddpError, RankDied, RankError, RankTimeout, SendError
 
 if _TYPE_CHECKING:
     from ._group.group import Group, launch
+    from ._loader.loader import DataLoader
     from ._notebook.extension import load_ipython_extension as load_ipython_extension
     from ._notebook.extension import unload_ipython_extension as unload_ipython_extension
     from ._ship.stock import disable, enable
     from ._training import device, local_rank, rank, reduce, world_size, wrap
 
 __all__ = [
+    "DataLoader",
     "Group",
     "NbddpError",
     "RankDied",
@@ -33,6 +35,7 @@ __all__ = [
 # Every spawned worker imports this package, so a name costs nothing until it is used.
 _HOMES = {
     "._group.group": ("Group", "launch"),
+    "._loader.loader": ("DataLoader",),
     "._notebook.extension": ("load_ipython_extension", "unload_ipython_extension"),
     "._ship.stock": ("disable", "enable"),
     "._training": ("device", "local_rank", "rank", "reduce", "world_size", "wrap"),

@@ -279,3 +279,26 @@ def drop_persistent_workers(loader: Any) -> None:
         for process, _ in loader_workers(iterator):
             process.kill()
         iterator._shutdown_workers()
+
+
+# --- nbddp.DataLoader (tested in tests/loader/test_torch_private_loader.py) ---
+
+
+def worker_info(number: int, workers: int, seed: int, dataset: Any) -> Any:
+    kind = sys.modules["torch.utils.data._utils.worker"].WorkerInfo
+    return kind(id=number, num_workers=workers, seed=seed, dataset=dataset)
+
+
+def swap_worker_info(info: Any) -> Any:
+    """Set what get_worker_info() returns, and return what it did."""
+    module: Any = sys.modules["torch.utils.data._utils.worker"]
+    old, module._worker_info = module._worker_info, info
+    return old
+
+
+def pin_memory(batch: Any) -> Any:
+    return sys.modules["torch.utils.data._utils.pin_memory"].pin_memory(batch)
+
+
+def is_profiling() -> bool:
+    return bool(sys.modules["torch"].autograd._profiler_enabled())

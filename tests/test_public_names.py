@@ -3,7 +3,7 @@ from harness import run_python
 import nbddp
 
 PUBLIC = {
-    *("enable", "disable", "launch", "Group"),
+    *("enable", "disable", "launch", "Group", "DataLoader"),
     *("rank", "local_rank", "world_size", "device", "wrap", "reduce"),
     *("NbddpError", "SendError", "RankError", "RankDied", "RankTimeout"),
 }

@@ -72,7 +72,7 @@ class Group:
         with self._request() as shown:
             self._session.prepare(shown)
             reachable = self._sync.send(shown, pushed={m.CALL: call}, ranks=chosen)
-            job = m.Call(self._sync.ledger.shared_names())
+            job = m.Call(self._sync.ledger.shared_names(), self._session.next_cell())
             answers = self._run(job, chosen, Reads(), reachable, shown, timeout=timeout)
             parcels = [answers[rank].value for rank in sorted(chosen)]
             return [parcel and returning.unpack_returned(parcel)[0] for parcel in parcels]
@@ -136,7 +136,8 @@ class Group:
         with self._request() as shown:
             self._session.prepare(shown)
             reachable = self._sync.send(shown, reads=reads, pushed=pushed, epoch=epoch)
-            job = m.Execute(code, source, self._sync.ledger.contested_in_ranks(reads.binds), is_cell)
+            contested = self._sync.ledger.contested_in_ranks(reads.binds)
+            job = m.Execute(code, source, contested, is_cell, self._session.next_cell())
             self._run(job, chosen, reads, reachable, shown, timeout=timeout, output=output)
 
     def _pull(self, names: Sequence[str], rank: int | None, *, bind: bool) -> dict[str, Any]:

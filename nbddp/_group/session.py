@@ -15,6 +15,7 @@ import psutil
 from .. import _settings
 from .._errors import NbddpError, RankDied
 from .._host import deaths
+from .._loader import cells
 from .._ship import ambient, usermodules
 from .._wire import messages as m
 from .._words import name_ranks
@@ -37,6 +38,7 @@ class Session:
         self.placement, self._lasting = placement, lasting
         self.everyone = frozenset(range(placement.size))
         self._serials = itertools.count(1)
+        self._cells = cells.Register()
         self._needs_recovery = False
         # Why the process group is beyond repair.
         self._broken: str | None = None
@@ -103,6 +105,9 @@ class Session:
             self.ask(dict.fromkeys(self.everyone, m.Follow(changes)), view)
             self._ambient = now
 
+    def next_cell(self) -> cells.Cell:
+        return self._cells.next_cell(self._ambient.seeding)
+
     def ask(self, jobs: Mapping[int, m.Job], view: View, *, recover: bool = True, **options: Any) -> dict[int, m.Done]:
         """Give each rank its job, and return their answers. Raises the one error if that goes wrong."""
         with self.uninterrupted():
@@ -149,6 +154,7 @@ class Session:
         while self.crew.answered:
             rank, done = self.crew.answered.popleft()
             self._ranks_modules = done.modules | self._ranks_modules
+            self._cells.hear(done.serial, done.epochs)
             if done.assigned:
                 self.on_assigned(rank, done.assigned)
 

@@ -20,6 +20,7 @@ import torch
 
 from .._errors import NbddpError
 from .._host import deaths
+from .._loader import cells
 from .._ship import ambient, assignments, classes, notebook, returning, sources, usermodules
 from .._watch.loaders import LoaderWatch
 from .._wire import messages as m
@@ -82,6 +83,7 @@ class Server:
         assigned: dict[str, bool] = {}
         if runs_code:
             classes.set_scope(f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{request.serial}")
+            cells.enter(getattr(job, "cell", None))
             deaths.mark()
             self._loaders.reset()
         self._write_line("")
@@ -99,7 +101,7 @@ class Server:
             self._variables.tidy()
         modules = usermodules.imported_files() if runs_code else {}
         traffic = self._whereabouts.traffic()
-        self._send(m.Done(request.serial, value, failure, assigned, traffic, modules, exited))
+        self._send(m.Done(request.serial, value, failure, assigned, traffic, modules, exited, cells.take_reports()))
 
     def _do(self, job: m.Job) -> object:
         match job:

@@ -13,7 +13,7 @@ import os
 import random
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,16 +67,32 @@ class Changes:
 
 def capture(without: frozenset[str]) -> Ambient:
     """This process's state, less the environment variables that ranks have their own values of."""
-    import torch
-
-    _count_seedings()
     try:
         folder = os.getcwd()
     except OSError:
         folder = None
     environment = {name: value for name, value in os.environ.items() if name not in without}
     settings = {name: _read(get) for name, (get, _) in _settings().items()}
-    return Ambient(environment, folder, tuple(map(str, sys.path)), settings, (torch.initial_seed(), _seedings))
+    return Ambient(environment, folder, tuple(map(str, sys.path)), settings, seeding())
+
+
+def seeding() -> tuple[int, int]:
+    """torch's seed, and how often one has been set since the first call of this."""
+    import torch
+
+    _count_seedings()
+    return torch.initial_seed(), _seedings
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """For code whose seeding is undone afterwards."""
+    global _seedings
+    before = _seedings
+    try:
+        yield
+    finally:
+        _seedings = before
 
 
 def changes(old: Ambient, new: Ambient, reloads: usermodules.Reloads | None = None) -> Changes:

@@ -85,8 +85,11 @@ def store(parts: Sequence[memoryview], digest: str, tick: Tick = no_tick) -> Blo
     return blob
 
 
-def load(file: File) -> memoryview:
-    """Map a file. Each call gives a private copy, whose pages are shared until they are written."""
+def load(file: File, *, shipped: bool = True) -> memoryview:
+    """Map a file. Each call gives a private copy, whose pages are shared until they are written.
+
+    Only one that was `shipped` has a digest, and is among the `mappings()` that can be passed on.
+    """
     with open(file.path, "rb") as stream:
         if sys.platform == "win32":
             return memoryview(mmap.mmap(stream.fileno(), file.size, access=mmap.ACCESS_COPY))
@@ -96,7 +99,8 @@ def load(file: File) -> memoryview:
     if start == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.path)
     memory = (ctypes.c_ubyte * file.size).from_address(start)
-    _mappings[start] = file
+    if shipped:
+        _mappings[start] = file
     weakref.finalize(memory, _unmap, start, file.size).atexit = False
     return memoryview(memory).cast("B")
 
@@ -178,7 +182,7 @@ def _unlink(path: str, owner: int) -> None:
 
 
 def _unmap(start: int, size: int) -> None:
-    del _mappings[start]
+    _mappings.pop(start, None)
     _libc().munmap(start, size)
 
 

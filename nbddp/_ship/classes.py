@@ -50,6 +50,11 @@ def key_of(cls: type) -> str:
     return _keys[cls]
 
 
+def known_key(cls: type) -> str | None:
+    """The class's token, if it has been given one."""
+    return _keys.get(cls)
+
+
 def is_key(key: str) -> bool:
     return key.startswith(_KEY_PREFIX)
 

@@ -1,4 +1,4 @@
-"""Count what the stock DataLoader and its workers do, by wrapping a few of its methods in a rank."""
+"""Count what loaders and their workers do, by wrapping a few of their methods in a rank."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from .. import _torch_private
+from .._loader import loader as own_loader
+from .._loader import passes
 from .._ship import notebook
 from . import workers
 from .snapshots import LoaderSnapshot, WorkerSnapshot
@@ -28,7 +30,9 @@ class _Pass:
         self.loader = weakref.ref(loader)
         self.iterator = weakref.ref(iterator)
         self.label, self.epoch = label, epoch
-        self.total = _length(loader)
+        # nbddp.DataLoader keeps count itself.
+        self.tally = iterator.tally if isinstance(iterator, passes.Pass) else None
+        self.total = self.tally.total if self.tally else _length(loader)
         self.started = self.latest = started
         self.batches = 0
         self.finished = False
@@ -36,6 +40,19 @@ class _Pass:
         self.dead: set[int] = set()
 
     def snapshot(self) -> LoaderSnapshot:
+        rows = self._own_workers(self.tally) if self.tally else self._stock_workers()
+        seconds = self.latest - self.started
+        return LoaderSnapshot(self.label, self.epoch, self.batches, self.total, seconds, self.finished, tuple(rows))
+
+    def _own_workers(self, tally: passes.Tally) -> list[WorkerSnapshot]:
+        states = dict(enumerate(tally.states()))
+        over = self.finished or self.iterator() is None
+        return [
+            WorkerSnapshot(batches, "done" if over and states.get(worker) != "dead" else states.get(worker, "starting"))
+            for worker, batches in enumerate(tally.by_worker)
+        ]
+
+    def _stock_workers(self) -> list[WorkerSnapshot]:
         asked = [] if self.finished else [tasks for _, tasks in _torch_private.loader_workers(self.iterator())]
         rows = []
         for worker, batches in enumerate(self.by_worker):
@@ -44,18 +61,19 @@ class _Pass:
             else:
                 state = "idle" if not asked[worker] else "working" if batches else "starting"
             rows.append(WorkerSnapshot(batches, state))
-        seconds = self.latest - self.started
-        return LoaderSnapshot(self.label, self.epoch, self.batches, self.total, seconds, self.finished, tuple(rows))
+        return rows
 
 
 class LoaderWatch:
-    """Watches every stock loader in this process. `on_first` is called when a request first uses one."""
+    """Watches every loader in this process. `on_first` is called when a request first uses one."""
 
     def __init__(self, on_first: Callable[[], None]) -> None:
         self._on_first = on_first
         self._shown: dict[str, _Pass] = {}
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         DataLoader.__iter__ = self._watch_iter(DataLoader.__iter__)  # type: ignore[method-assign]
+        own_loader.DataLoader.__iter__ = self._watch_iter(own_loader.DataLoader.__iter__)  # type: ignore[method-assign]
+        passes.Pass.__next__ = self._watch_next(passes.Pass.__next__)  # type: ignore[method-assign]
         _torch_private.wrap_loader_hook("next", self._watch_next)
         _torch_private.wrap_loader_hook("deliver", self._watch_deliver)
         workers.install()
@@ -85,6 +103,8 @@ class LoaderWatch:
         def __iter__(loader: Any) -> Any:
             started = time.monotonic()
             iterator = stock(loader)
+            if isinstance(loader, own_loader.DataLoader) and (stock.__module__ == DataLoader.__module__):
+                return iterator  # It has asked the stock loader for this one, and will be back here with it.
             label = _label(loader)
             epoch = self._shown[label].epoch + 1 if label in self._shown else 1
             with contextlib.suppress(TypeError):  # A subclass's iterator may allow no weak reference.
@@ -109,7 +129,8 @@ class LoaderWatch:
                 raise
             except RuntimeError as error:
                 each.dead = set(workers.dead(iterator))
-                workers.explain(error, iterator, each.loader(), each.label)
+                if not each.tally:
+                    workers.explain(error, iterator, each.loader(), each.label)
                 raise
             each.batches += 1
             each.latest = time.monotonic()

@@ -62,13 +62,8 @@ def dead(iterator: Any) -> dict[int, Any]:
 
 def explain(error: RuntimeError, iterator: Any, loader: Any, label: str) -> None:
     """Add what we know to an error of the loader's, or raise a better one."""
-    if re.search("re-initialize CUDA|CUDA error: initialization error", str(error)) and loader is not None:
-        steps = paths.find(loader.dataset, lambda obj: isinstance(obj, torch.Tensor) and obj.is_cuda)
-        if steps is not None:
-            raise SendError(
-                f"`{paths.describe(loader.dataset, steps, None)[1]}` is on the GPU, which forked workers "
-                "cannot use.\nKeep the dataset's tensors on the CPU, or use num_workers=0."
-            ) from error
+    if loader is not None:
+        blame_gpu_tensor(error, loader.dataset)
     lines = []
     for worker, process in dead(iterator).items():
         lines.append(f"Worker {worker} of `{label}` {deaths.ending(process.exitcode)}.")
@@ -77,6 +72,17 @@ def explain(error: RuntimeError, iterator: Any, loader: Any, label: str) -> None
         lines += deaths.hints(process.exitcode)
     if lines:
         error.args = ("\n".join([str(error).strip(), *lines]),)
+
+
+def blame_gpu_tensor(error: Exception, dataset: object) -> None:
+    """Raise a SendError if a forked worker failed over a CUDA tensor in the dataset."""
+    if re.search("re-initialize CUDA|CUDA error: initialization error", str(error)):
+        steps = paths.find(dataset, lambda obj: isinstance(obj, torch.Tensor) and obj.is_cuda)
+        if steps is not None:
+            raise SendError(
+                f"`{paths.describe(dataset, steps, None)[1]}` is on the GPU, which forked workers "
+                "cannot use.\nKeep the dataset's tensors on the CPU, or use num_workers=0."
+            ) from error
 
 
 def _crash_file(pid: int) -> Path:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .._host.scratch import Scratch
+    from .._loader.cells import Cell
     from .._ship.ambient import Changes
     from .._ship.anchors import Token
     from .._ship.parcel import Parcel
@@ -147,6 +148,7 @@ class Execute:
     source: Source
     contested: frozenset[str]
     show_result: bool
+    cell: Cell | None = None
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,7 @@ class Call:
     """Call what was delivered as CALL, and answer with a parcel of its result."""
 
     shared_names: frozenset[str]
+    cell: Cell | None = None
 
 
 @dataclass(frozen=True)
@@ -274,6 +277,8 @@ class Done:
     # The user's own modules that the rank has imported: path and modification time, by name.
     modules: dict[str, tuple[str, int | None]] = field(default_factory=dict)
     exited: bool = False
+    # The epoch that each nbddp.DataLoader has reached, if the request used it.
+    epochs: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

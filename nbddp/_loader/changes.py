@@ -1,0 +1,327 @@
+"""Notice what changed in a dataset, and make the same changes in a worker's copy.
+
+Nothing is hooked. The parts are compared with a shallow snapshot, which also sees what a method assigns.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import operator
+import types
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from .._ship import blobs, notebook
+from .._ship.explain import Unpicklable
+from .._ship.notebook import MISSING
+from .._ship.pickler import Hasher, survey
+from . import graph
+from .graph import ATOMS, Holder, How
+
+# What is compared before each batch, and before each pass. The rest waits for refresh().
+_SMALL_ARRAY_BYTES, _MOST_SMALL_ARRAYS = 2**16, 32
+_PASS_BYTES, _PASS_ITEMS = 2**25, 2**20
+
+
+class Depth(enum.IntEnum):
+    """How far to look: at what the dataset holds, also at code and globals, also at larger things, or at all."""
+
+    BATCH = 0
+    FETCH = 1
+    PASS = 2
+    REFRESH = 3
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Assign and delete these keys of `target`. Without `how`, `values` is all of its new contents."""
+
+    target: Any
+    how: How | None
+    values: Any
+    deleted: tuple[Any, ...] = ()
+
+    def apply(self) -> None:
+        target = self.target
+        if self.how is None:
+            _refill(target, self.values)
+        elif self.how is How.FIELDS or isinstance(target, type):
+            base: Any = type if isinstance(target, type) else object
+            for name in self.deleted:
+                base.__delattr__(target, name)
+            for name, value in self.values.items():
+                base.__setattr__(target, name, value)
+        else:
+            contents = target if self.how is How.MAPPING else vars(target)
+            for key in self.deleted:
+                contents.pop(key, None)
+            for key, value in self.values.items():
+                contents[key] = value
+
+    def is_reload(self) -> bool:
+        """Whether it gives a module new code, which pickle would send as a mere name."""
+        owner = self.target
+        if self.how is None or not isinstance(owner, type | types.ModuleType):
+            return False
+        imported = notebook.importable(owner) if isinstance(owner, type) else owner.__name__ != "__main__"
+        return imported and any(isinstance(value, type | types.FunctionType) for value in self.values.values())
+
+
+class Outline:
+    """The shallow snapshot alone, which is all that a loader without workers needs."""
+
+    def __init__(self, root: object) -> None:
+        self._root = root
+        self._walk()
+
+    def follow(self) -> None:
+        """Keep `graph` up to date."""
+        if not self._looks_same():
+            self._settle(*self._compare_holders()[1:])
+
+    def _walk(self) -> None:
+        self.graph = graph.walk(self._root)
+        live = [holder for holder in self.graph.holders if holder.live]
+        instances = [holder.obj for holder in live if holder.how is How.VARS]
+        self._instances = instances
+        views = [vars(obj).values() for obj in instances]
+        views += [holder.obj for holder in live if holder.how in (How.MAPPING, How.ITEMS)]
+        views += [holder.obj.values() for holder in live if holder.how is How.MAPPING and len(holder.obj)]
+        self._sized = views + [holder.obj for holder in self.graph.long if holder.live]
+        # A torch module has a dozen empty dicts, for which the length says all.
+        self._views = [view for view in views if len(view)]
+        fields = [(holder.obj, name) for holder in live for name in holder.names]
+        fields += [(obj, "__dict__") for obj in instances]
+        self._owners, self._names = [obj for obj, _ in fields], [name for _, name in fields]
+        self._snapshot(self.graph.holders)
+
+    def _snapshot(self, changed: list[Holder]) -> None:
+        if changed is self.graph.holders:
+            self._seen = {}
+        self._seen.update({holder: holder.read() for holder in changed})
+        self._lengths, self._flat = list(map(len, self._sized)), self._flatten()
+
+    def _flatten(self) -> list[Any]:
+        flat = list(itertools.chain.from_iterable(self._views))
+        try:
+            flat += map(getattr, self._owners, self._names, itertools.repeat(MISSING))
+        except ValueError:  # A closure's variable is unbound.
+            flat.append(object())
+        return flat
+
+    def _looks_same(self) -> bool:
+        # This runs before each batch, so all of its loops are in C.
+        return list(map(len, self._sized)) == self._lengths and _identical(self._flatten(), self._flat)
+
+    def _compare_holders(self) -> tuple[list[Patch], list[Holder], bool]:
+        """The patches, the holders that differ, and whether more than numbers and strings were replaced."""
+        patches, differing, reshaped = [], [], False
+        for holder, old in self._seen.items():
+            new = holder.read()
+            if holder.how is How.ITEMS:
+                if _identical(new, old):
+                    continue
+                patch = None if len(new) == len(old) and all(map(_same, new, old)) else Patch(holder.obj, None, new)
+                reshaped |= len(new) != len(old) or not ATOMS.issuperset(map(type, new + old))
+            else:
+                if list(new) == list(old) and _identical(list(new.values()), list(old.values())):
+                    continue
+                patch = _patch_of(holder, old, new)
+                keys = patch.values if patch else ()
+                reshaped |= list(new) != list(old)
+                reshaped |= not all(type(old.get(key)) in ATOMS and type(new[key]) in ATOMS for key in keys)
+            differing.append(holder)
+            patches += [patch] if patch else []
+        return patches, differing, reshaped
+
+    def _settle(self, differing: list[Holder], reshaped: bool) -> None:
+        dicts = self._flat[len(self._flat) - len(self._instances) :]
+        if reshaped or not _identical(list(map(vars, self._instances)), dicts):
+            self._walk()
+        else:
+            self._snapshot(differing)
+
+
+class Watch(Outline):
+    """What the workers' copy is like. `look` returns what they lack, and `commit` takes it as sent."""
+
+    def __init__(self, root: object) -> None:
+        # By id. Each holds its object, so that no other can come to have that id.
+        self._prints: dict[int, tuple[Any, object]] = {}
+        self._copies: dict[int, tuple[Any, int, list[Any] | None]] = {}
+        self._digests: dict[int, tuple[Any, str]] = {}
+        self._pending: tuple[list[Holder], bool] = ([], False)
+        super().__init__(root)
+
+    def is_quiet(self) -> bool:
+        """The quick test before a batch."""
+        prints = self._prints
+        return self._looks_same() and all(_print(each) == prints[id(each)][1] for each in self._each_batch)
+
+    def look(self, depth: Depth) -> list[Patch]:
+        patches, differing, reshaped = self._compare_holders()
+        arrays = self._each_batch if depth < Depth.PASS else self._each_pass
+        for array in [each for each, _ in self.graph.arrays] if depth is Depth.REFRESH else arrays:
+            if (now := _print(array)) != self._prints[id(array)][1]:
+                self._prints[id(array)] = (array, now)
+                patches.append(Patch(array, None, _contents(array)))
+        refilled = [holder.obj for holder in self.graph.long if self._differs(holder.obj, depth)]
+        if depth is Depth.REFRESH:
+            sent = {id(obj) for obj in refilled}
+            refilled += [obj for obj in self.graph.closed if self._digest_changed(obj) and id(obj) not in sent]
+        for obj in refilled:
+            self._copies.pop(id(obj), None)
+            patches += self._replacing(obj)
+        self._pending = (differing, reshaped or bool(refilled))
+        return patches
+
+    def commit(self) -> None:
+        self._settle(*self._pending)
+
+    def _walk(self) -> None:
+        super()._walk()
+        arrays = [array for array, _ in self.graph.arrays]
+        self._prints = {id(array): self._prints.get(id(array)) or (array, _print(array)) for array in arrays}
+        small = [array for array, live in self.graph.arrays if live and array.nbytes <= _SMALL_ARRAY_BYTES]
+        self._each_batch = small[:_MOST_SMALL_ARRAYS]
+        self._each_pass = _smallest(arrays, operator.attrgetter("nbytes"), _PASS_BYTES)
+        long = [holder.obj for holder in self.graph.long]
+        copied = set(map(id, _smallest(long, len, _PASS_ITEMS)))
+        self._copies = {
+            id(obj): self._copies.get(id(obj)) or (obj, len(obj), _shallow(obj) if id(obj) in copied else None)
+            for obj in long
+        }
+        self._digests = {at: known for at, known in self._digests.items() if at in self.graph.places}
+
+    def _differs(self, container: Any, depth: Depth) -> bool:
+        _, length, copy = self._copies[id(container)]
+        if len(container) != length or depth < Depth.PASS:
+            return len(container) != length
+        return depth is Depth.REFRESH if copy is None else not _identical(_shallow(container), copy)
+
+    def _digest_changed(self, obj: Any) -> bool:
+        """Pickling is slow, so it is left to refresh(), and the first of those cannot know."""
+        try:
+            digest = Hasher().of_survey(survey(obj))
+        except Unpicklable:
+            return True
+        before, self._digests[id(obj)] = self._digests.get(id(obj)), (obj, digest)
+        return before is None or before[1] != digest
+
+    def _replacing(self, obj: Any) -> list[Patch]:
+        if isinstance(obj, dict | list | set):
+            return [Patch(obj, None, Whole(dict(obj.items()) if isinstance(obj, dict) else list(obj)))]
+        patches = []
+        whole = Whole(obj)
+        for holder, seen in self._seen.items():
+            if holder.how is How.ITEMS and any(item is obj for item in seen):
+                patches.append(Patch(holder.obj, None, [whole if item is obj else item for item in holder.read()]))
+            elif holder.how is not How.ITEMS and (keys := [key for key, item in holder.read().items() if item is obj]):
+                patches.append(Patch(holder.obj, holder.how, dict.fromkeys(keys, whole)))
+        # Inside a tuple, it cannot be replaced. The worker says so, and new ones start.
+        return patches or [Patch(obj, None, whole)]
+
+
+@dataclass(frozen=True)
+class Whole:
+    """Loads as `value`, which is copied even though the workers have an older state of it."""
+
+    value: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.value,), 0)
+
+
+def copied_whole(patches: Iterable[Patch]) -> set[int]:
+    """The ids of the objects that these patches replace."""
+    found = set()
+    for patch in patches:
+        values = patch.values.values() if isinstance(patch.values, dict) else patch.values
+        if isinstance(patch.values, dict | list):
+            found |= {id(value.value) for value in values if type(value) is Whole}
+    return found
+
+
+def without_private(patches: Iterable[Patch]) -> list[Patch]:
+    """Less the attributes that `__getstate__` holds back, such as a file that each process opens for itself."""
+    kept = []
+    for patch in patches:
+        getstate = getattr(type(patch.target), "__getstate__", None)
+        if patch.how is How.VARS and isinstance(getstate, types.FunctionType):
+            state = getstate(patch.target)
+            if isinstance(state, dict):
+                values = {key: new for key, new in patch.values.items() if new is None or state.get(key) is not None}
+                patch = Patch(patch.target, patch.how, values, patch.deleted)
+        kept.append(patch)
+    return kept
+
+
+def _identical(new: list[Any], old: list[Any]) -> bool:
+    return len(new) == len(old) and all(map(operator.is_, new, old))
+
+
+def _same(new: object, old: object) -> bool:
+    return new is old or (type(new) is type(old) and type(new) in ATOMS and new == old)
+
+
+def _patch_of(holder: Holder, old: dict[Any, Any], new: dict[Any, Any]) -> Patch | None:
+    kept = [key for key in old if key in new]
+    if holder.how is How.MAPPING and list(new)[: len(kept)] != kept:
+        return Patch(holder.obj, None, new)
+    values = {key: value for key, value in new.items() if not _same(value, old.get(key, MISSING))}
+    deleted = tuple(key for key in old if key not in new)
+    return Patch(holder.obj, holder.how, values, deleted) if values or deleted else None
+
+
+def _shallow(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _smallest(objects: list[Any], size: Any, budget: int) -> list[Any]:
+    ordered = sorted(objects, key=size)
+    return [
+        obj for obj, total in zip(ordered, itertools.accumulate(map(size, ordered)), strict=True) if total <= budget
+    ]
+
+
+def _print(array: Any) -> object:
+    """Changes when the array does."""
+    if isinstance(array, torch.Tensor):
+        if not array.is_cpu or not array.nbytes:
+            return array.shape, array.device
+        dense = array if array.is_contiguous() else array.detach().contiguous()
+        return array.shape, array.dtype, xxhash.xxh3_64_intdigest(blobs.view_at(dense.data_ptr(), dense.nbytes))
+    if array.nbytes <= _SMALL_ARRAY_BYTES:
+        return array.shape, array.dtype, xxhash.xxh3_64_intdigest(array.tobytes())
+    plain = array if array.flags.forc else np.ascontiguousarray(array)
+    return array.shape, array.dtype, xxhash.xxh3_64_intdigest(blobs.view_at(plain.ctypes.data, plain.nbytes))
+
+
+def _contents(array: Any) -> Any:
+    if not isinstance(array, torch.Tensor):
+        return array.view()
+    # A view would bring all of its storage along.
+    return array.detach().clone() if array.untyped_storage().nbytes() > array.nbytes else array.detach()
+
+
+def _refill(target: Any, values: Any) -> None:
+    if isinstance(target, torch.Tensor | np.ndarray):
+        if (target.shape, target.dtype) != (values.shape, values.dtype):
+            raise ValueError("the array has another shape or type now")
+        if isinstance(target, np.ndarray):
+            target[...] = values
+        elif not target.is_shared():
+            target.data.copy_(values)
+    else:
+        target.clear()
+        if isinstance(target, dict):
+            for key, value in values.items():
+                target[key] = value
+        else:
+            (target.update if isinstance(target, set) else target.extend)(values)

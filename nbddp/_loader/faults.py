@@ -1,0 +1,83 @@
+"""A worker's exception or death, as an error in the training process."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import traceback
+from pathlib import Path
+from typing import Any
+
+from .._host import deaths
+from .._ship import sources
+from . import batches, reading
+from .protocol import Failure, Identity
+
+_OURS = str(Path(__file__).parent)
+
+
+class _Verbatim(str):
+    """KeyError shows the repr of its argument, which would put a traceback on one line."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def describe(error: Exception, doing: str) -> Failure:
+    """In the worker."""
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_code.co_filename.startswith(_OURS):
+        entry = entry.tb_next
+    text = "".join(traceback.format_exception(type(error), error, entry))
+    sealed = None
+    with contextlib.suppress(Exception):
+        sealed = batches.seal(error)
+    return Failure(sealed, f"{type(error).__name__}: {error}", text, doing)
+
+
+def rebuild(failure: Failure, worker: int) -> Exception:
+    """The worker's own exception if it can be had, so that `except` clauses work, with where it came from."""
+    text = re.sub(r'File "([^"\n]+)"', lambda found: _label(found[1]) or found[0], failure.traceback)
+    where = f"Raised in DataLoader worker {worker} while {failure.doing}.\n{text.rstrip()}"
+    error: Exception = RuntimeError(failure.headline)
+    if failure.exception:
+        with contextlib.suppress(Exception):
+            error = batches.receive(failure.exception).load()
+    if len(error.args) <= 1 and type(error).__str__ in (BaseException.__str__, KeyError.__str__):
+        error.args = (_Verbatim(f"{error}\n{where}".lstrip()),)
+    else:
+        add_note(error, where)
+    return error
+
+
+def add_note(error: BaseException, note: str) -> None:
+    # Not error.add_note, which Python 3.10 lacks.
+    vars(error).setdefault("__notes__", []).append(note)
+
+
+def death(identity: Identity, pid: int | None, exitcode: int | None, jobs: list[reading.Job] | None) -> str:
+    """There are no `jobs` if it had not finished starting."""
+    when = "starting" if jobs is None else doing(jobs)
+    lines = [f"DataLoader worker {identity.number} (pid {pid}) {deaths.ending(exitcode)} while {when}."]
+    dump = deaths.read_end(identity.crash_file())
+    for source in sources.collect(set(re.findall(r'File "(.*)", line', dump))):
+        sources.install(source)
+    if line := sources.crash_line(dump):
+        lines.append(f"Its last line was {line}")
+    return "\n".join([*lines, *deaths.hints(exitcode), "The loader starts new workers when it is next used."])
+
+
+def doing(jobs: list[reading.Job]) -> str:
+    """As in "reading indices [4, 5]"."""
+    if not jobs:
+        return "it had no batch to read"
+    if isinstance(jobs[-1], reading.Pull):
+        return "iterating over the dataset"
+    return f"reading indices {reading.in_words(jobs[-1].indices, most=1024)}"
+
+
+def _label(filename: str) -> str | None:
+    return next((source.label for source in sources.collect([filename]) if source.label != filename), None)

@@ -1,0 +1,244 @@
+"""Get a loader's jobs done on the dataset's present state: in this process, or by workers that are kept in step."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._ship import ambient, classes, notebook
+from .._ship.explain import Unpicklable
+from .._watch import workers as watched
+from . import changes, faults, parcels, reading, streams
+from . import protocol as p
+from .changes import Depth, Patch
+from .pinning import Pinner
+from .pool import Pool, Task
+
+
+class Local:
+    """Does jobs in the training process, and leaves its generators as they were."""
+
+    def __init__(self, root: dict[str, Any], reseed: bool) -> None:
+        self.reader = reading.Reader(root)
+        self._root, self._reseed = root, reseed
+        self._outline: changes.Outline | None = None
+
+    def do(self, job: reading.Job) -> Any:
+        return self._apart(
+            lambda: self.reader.do(job), keeps_own=isinstance(job, reading.Pull) and job.held_seed is None
+        )
+
+    def collate(self, samples: list[Any], indices: list[Any], seed: int) -> Any:
+        def work() -> Any:
+            streams.seed_all(seed, self.reader.held)
+            return self.reader.collate(samples, indices)
+
+        return self._apart(work)
+
+    def _apart(self, work: Any, keeps_own: bool = False) -> Any:
+        if self._reseed:
+            # Taken away meanwhile, so that an interrupt cannot leave half of one behind.
+            outline, self._outline = self._outline or changes.Outline(self._root), None
+            outline.follow()
+            self._outline, self.reader.held = outline, outline.graph.generators
+        try:
+            with ambient.uncounted():
+                return streams.apart(() if keeps_own else self.reader.held, work)
+        except Exception as error:
+            faults.add_note(error, f"Raised in the DataLoader while {self.reader.doing()}.")
+            raise
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What workers are started with. Others need new workers."""
+
+    workers: int
+    context: Any
+    reseed: bool
+    pinner: Pinner | None
+    init: Any
+
+
+class Feeder:
+    """A loader's workers. They end when this does. `version` goes up whenever earlier results become stale."""
+
+    def __init__(self, root: dict[str, Any], settings: Settings, seed: int) -> None:
+        self._root, self.settings, self._seed = root, settings, seed
+        self._lock = threading.RLock()
+        self._closer: Any = None
+        self._forked = False
+        self._ambient = ambient.Ambient()
+        # Set while the snapshot and the workers may disagree. If an interrupt leaves it set, new workers start.
+        self._torn = True
+        # What the workers were doing at an interrupt, which the user may have pressed because one hangs.
+        self._suspects: list[Task] = []
+        self.pool: Pool
+        self.watch: changes.Watch
+        self.version = 0
+        # Tasks for the next pass, by their seeds.
+        self.ahead: dict[int, Task] = {}
+
+    def sync(self, depth: Depth, *, may_restart: bool = True) -> None:
+        """Bring the workers up to date. Raises if one died, unless that was before this pass."""
+        with self._lock:
+            if not self._torn and depth >= Depth.PASS:
+                stuck = any(task in self._suspects for task in self.pool.running())
+                self._torn, self._suspects = stuck or bool(self.pool.error), []
+            if not self._torn:
+                self.raise_if_failed()
+            if self._torn or not self.pool.is_sound:
+                if may_restart:
+                    self._start()
+            elif depth is not Depth.BATCH or not self.watch.is_quiet():
+                self._torn = True
+                if self._send_changes(depth):
+                    self._torn = False
+                elif may_restart:
+                    self._start()
+                else:
+                    message = "A change to the dataset cannot be copied to the workers. It shows from the next pass on."
+                    warnings.warn(message, stacklevel=4)
+
+    def raise_if_failed(self) -> None:
+        if self.pool.error and not self.pool.closed:
+            self.pool.close()
+            error = self.pool.error()
+            self.explain(error)
+            raise error
+
+    def submit(self, job: reading.Job, **options: Any) -> Task:
+        task = Task(job, self.version, **options)
+        self.pool.post(task)
+        return task
+
+    def cancel(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            task.cancelled = True
+        if tasks:
+            self.pool.post()
+
+    def wait(self, tasks: Sequence[Task], timeout: float) -> Task | None:
+        """The first of the tasks that is done, or None if the workers have to be replaced first."""
+        pool = self.pool
+        try:
+            pool.wait(tasks, time.monotonic() + timeout if timeout else None)
+        except KeyboardInterrupt:
+            self._suspects = pool.running()
+            raise
+        for task in tasks:
+            if task.result:
+                return task
+        self.raise_if_failed()
+        if pool.is_sound:
+            pool.close()
+            raise RuntimeError(
+                f"DataLoader timed out after {timeout} seconds while {faults.doing([tasks[0].job])}.\n"
+                "The loader starts new workers when it is next used."
+            )
+        return None
+
+    def result(self, task: Task) -> Any:
+        assert task.result
+        try:
+            return task.result()
+        except RuntimeError as error:
+            self.explain(error)
+            raise
+
+    def explain(self, error: Exception) -> None:
+        watched.blame_gpu_tensor(error, self._root["dataset"])
+
+    def close(self) -> None:
+        if self._closer:
+            self._closer()
+
+    def _start(self) -> None:
+        self._torn = True
+        self.close()
+        self._outdate()
+        settings = self.settings
+        context = settings.context or multiprocessing.get_context(_default_start_method())
+        self._forked = context.get_start_method() == "fork"
+        packed = None if self._forked else parcels.pack_start(self._root)
+        self.watch = changes.Watch(self._root)
+        if self._forked:
+            # With a key from before the fork, a class is the same one in later updates and in batches.
+            for obj in (*notebook.namespace().values(), *(obj for _, obj in self.watch.graph.places.values())):
+                if issubclass(type(obj), type) and classes.travels_by_value(obj):
+                    classes.key_of(obj)
+        self._ambient = _ambient()
+        first = p.Update(packed.parcel, ambient.changes(ambient.Ambient(), self._ambient)) if packed else p.Update(None)
+        self.pool = Pool(context, settings.workers, self._seed, settings.reseed, settings.pinner)
+        self._closer = weakref.finalize(self, self.pool.close)
+        self.pool.start(self._root if self._forked else None, first, packed)
+        self._torn = False
+
+    def _send_changes(self, depth: Depth) -> bool:
+        """False if only new workers can have them."""
+        patches = self.watch.look(depth)
+        moved = None
+        if depth >= Depth.PASS and (now := _ambient()) != self._ambient:
+            moved, self._ambient = ambient.changes(self._ambient, now), now
+        if any(patch.is_reload() for patch in patches):
+            return False
+        packed = self._pack(patches) if patches else None
+        if patches and not packed:
+            return False
+        if packed or moved or depth is Depth.REFRESH:
+            self._outdate()
+            self.pool.update(p.Update(packed.parcel if packed else None, moved), packed)
+        self.watch.commit()
+        return True
+
+    def _pack(self, patches: list[Patch]) -> parcels.Packed | None:
+        places, anew = self.watch.graph.places, changes.copied_whole(patches)
+
+        def refer(obj: object) -> object:
+            known = places.get(id(obj))
+            # Constants and imports are copied: the place where one was first seen may differ in a worker.
+            if known is None or id(obj) in anew or not _has_identity(obj):
+                return None
+            return list(known[0])
+
+        with contextlib.suppress(Unpicklable):
+            return parcels.pack_value(patches, refer)
+        with contextlib.suppress(Unpicklable):
+            return parcels.pack_value(changes.without_private(patches), refer)
+        return None
+
+    def _outdate(self) -> None:
+        self.version += 1
+        for task in self.ahead.values():
+            task.cancelled = True
+        self.ahead = {}
+
+
+def _has_identity(obj: Any) -> bool:
+    if isinstance(obj, tuple):
+        return len(obj) > 16
+    return not (isinstance(obj, torch.dtype | type(sys)) or (callable(obj) and notebook.importable(obj)))
+
+
+def _default_start_method() -> str:
+    # Asking for the default context would fix it, and a later set_start_method() would fail.
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+
+
+def _ambient() -> ambient.Ambient:
+    """What the stock loader's workers would pick up by starting anew."""
+    folder = None
+    with contextlib.suppress(OSError):
+        folder = os.getcwd()
+    return ambient.Ambient(dict(os.environ), folder, tuple(map(str, sys.path)), {"dtype": torch.get_default_dtype()})
