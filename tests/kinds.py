@@ -175,9 +175,36 @@ Settings.default = Settings()
         "float(Settings.default.loaded)",
         "value == 2",
     ),
+    "own kind of property": Kind(
+        """
+class shouted(property):
+    def __get__(self, obj, cls): return super().__get__(obj, cls).upper()
+class Sign:
+    @shouted
+    def text(self): return 'stop'
+""",
+        "Sign().text",
+        "value == 'STOP'",
+    ),
+    "weak references": Kind(
+        """
+import weakref
+class Node: pass
+tree = Node()
+tree.child = Node()
+tree.child.parent, tree.index = weakref.ref(tree), weakref.WeakValueDictionary(child=tree.child)
+""",
+        "(tree.child.parent() is tree, tree.index['child'] is tree.child)",
+        "value == (True, True)",
+    ),
     "sentinel": Kind("UNSET = object()\ndef is_unset(x=UNSET): return x is UNSET", "is_unset()", "value is True"),
     "exception with its own arguments": Kind(
-        "class Oops(Exception):\n    def __init__(self, a, b):\n        super().__init__(f'{a}-{b}')\n        self.a = a",
+        """
+class Oops(Exception):
+    def __init__(self, a, b):
+        super().__init__(f'{a}-{b}')
+        self.a = a
+""",
         "Oops(1, 2)",
         "type(value) is Oops and str(value) == '1-2' and value.a == 1",
     ),

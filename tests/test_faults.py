@@ -180,9 +180,14 @@ def test_replicas_that_were_meant_to_differ_are_left_alone(notebook):
 
 
 def test_a_failed_cells_frames_are_released(notebook):
-    notebook.run(
-        "import weakref\ndef hog():\n    global watched\n    big = torch.ones(9)\n    watched = weakref.ref(big)\n    raise MemoryError"
-    )
+    notebook.run("""
+        import weakref
+        def hog():
+            global watched
+            big = torch.ones(9)
+            watched = weakref.ref(big)
+            raise MemoryError
+    """)
     notebook.fail("%%ddp -n 2\nhog()")
     assert notebook.by_rank("watched()") == [None, None]
 
@@ -318,8 +323,8 @@ def test_a_persistent_workers_bus_error_is_explained_and_the_loader_works_again(
                 if not os.path.exists("mended"): signal.raise_signal(signal.SIGBUS)
                 return index
     """)
-    cell = "%%ddp -n 1\nloader = torch.utils.data.DataLoader(Fragile(), num_workers=1, persistent_workers=True)\nlist(loader)"
-    text = notebook.fail(cell).traceback
+    notebook.run("%%ddp -n 1\nloader = torch.utils.data.DataLoader(Fragile(), num_workers=1, persistent_workers=True)")
+    text = notebook.fail("%%ddp\nlist(loader)").traceback
     assert "Worker 0 of `loader` was killed by SIGBUS" in text and "raise_signal" in text and "--shm-size" in text
     (notebook.folder / "mended").touch()
     assert notebook.by_rank("len(list(loader))") == [2]

@@ -155,7 +155,7 @@ def test_the_helpers_work_under_torchrun(tmp_path):
     (tmp_path / "job.py").write_text(textwrap.dedent(code))
     starter = """
         from torch.distributed.run import main
-        main(["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "job.py"])
+        main("--nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 job.py".split())
     """
     assert run_python(tmp_path, starter, env={"GLOO_SOCKET_IFNAME": "lo"}) == "(1, 1, 2) DistributedDataParallel 2\n"
 

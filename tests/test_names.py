@@ -196,9 +196,8 @@ def test_del_frees_a_sent_model_at_once_on_both_sides(notebook):
         del model, optimizer
         print(watched())
     """
-    notebook.run(
-        "model = torch.nn.Linear(2, 2)\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\n__import__('gc').collect();"
-    )
+    notebook.run("model = torch.nn.Linear(2, 2)\noptimizer = torch.optim.SGD(model.parameters(), 0.1)")
+    notebook.run("__import__('gc').collect();")  # The first optimizer of a process is part of a cycle.
     assert notebook.run("\n        %%ddp -n 1" + check).lines == ["None"]
     assert notebook.run(check).lines == ["None"]
 

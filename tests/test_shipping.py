@@ -31,9 +31,10 @@ def test_values_are_copies_even_when_they_are_mapped(notebook):
     ],
 )
 def test_large_data_is_held_once_for_the_machine(notebook, make):
-    notebook.run(
-        f"data = {make}\ndef total(): return sum(float(part.sum()) for part in (data if isinstance(data, list) else [data]))"
-    )
+    notebook.run(f"""
+        data = {make}
+        def total(): return sum(float(part.sum()) for part in (data if isinstance(data, list) else [data]))
+    """)
     before = notebook.by_rank(PRIVATE_MIB)
     assert notebook.by_rank("total()") == pytest.approx([notebook.value("total()")] * 2, rel=1e-4)
     assert all(now - then < 40 for now, then in zip(notebook.by_rank(PRIVATE_MIB), before, strict=True))

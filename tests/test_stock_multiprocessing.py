@@ -209,6 +209,17 @@ def test_workers_inside_ranks_get_classes_from_both_kinds_of_cell(notebook, meth
     assert result.lines == ["Sample(value=5, rank=0, size=2)", "[rank 1] Sample(value=5, rank=1, size=2)"]
 
 
+def test_a_queue_does_not_keep_what_it_has_sent(notebook):
+    notebook.run("""
+        import weakref
+        class Item: pass
+        queue, item = mp.get_context("spawn").Queue(), Item()
+        watched = weakref.ref(item)
+        queue.put(item); del item; queue.get()
+    """)
+    assert notebook.value("watched()") is None
+
+
 def test_a_dataset_with_an_open_handle_is_refused_with_its_path(notebook):
     result = notebook.fail(
         """

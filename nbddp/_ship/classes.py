@@ -84,7 +84,9 @@ def travels_by_value(cls: type) -> bool:
 def reduce_skeleton(cls: type) -> Reduction:
     namespace = {name: vars(cls)[name] for name in _FROM_BIRTH if name in vars(cls)}
     namespace["__qualname__"] = cls.__qualname__
-    return _skeleton, (key_of(cls), type(cls), cls.__name__, cls.__bases__, namespace)
+    # A metaclass written in C may have no importable name, so one that a base has is taken from there.
+    meta = next((at for at, base in enumerate(cls.__bases__) if type(base) is type(cls)), type(cls))
+    return _skeleton, (key_of(cls), meta, cls.__name__, cls.__bases__, namespace)
 
 
 def reduce_member(member: enum.Enum) -> Reduction:
@@ -147,9 +149,10 @@ def _is_content(cls: type, name: str, value: object) -> bool:
     return name not in _LEFT_OUT and name not in _FROM_BIRTH and not (name == "__annotations__" and not value)
 
 
-def _skeleton(key: str, meta: type, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
+def _skeleton(key: str, meta: type | int, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
     if (known := find(key)) is not None:
         return known
+    meta = type(bases[meta]) if isinstance(meta, int) else meta
     # The work of metaclasses and of the notebook's __init_subclass__ hooks is in the Contents already.
     # Libraries' hooks do run, since they may register the class with this process's copy of the library.
     ancestors = list(dict.fromkeys(itertools.chain.from_iterable(base.__mro__ for base in bases)))

@@ -53,8 +53,12 @@ def find() -> Destination:
     frame: FrameType | None = sys._getframe()
     while frame:
         if lock_in := _LOCK_IN_FRAME.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name)):
+            lock = lock_in(variables := frame.f_locals)
+            if isinstance(variables, dict):
+                # Before Python 3.13 the frame keeps this copy, and with it the item that is being sent.
+                variables.clear()
             # A lock made for forks has no name, since no other process needs to look it up.
-            return Destination.FORK if lock_in(frame.f_locals)._semlock.name is None else Destination.FRESH
+            return Destination.FORK if lock._semlock.name is None else Destination.FRESH
         frame = frame.f_back
     default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     return Destination.EITHER if _has_spawned or not (_is_fork or default == "fork") else Destination.FORK

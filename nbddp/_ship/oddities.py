@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import typing
+import weakref
 from types import FunctionType
 from typing import Any
 
@@ -20,8 +21,15 @@ def reduce_oddity(obj: Any) -> Reduction | None:
     kind: Any = type(obj)
     if id(obj) in _SENTINELS:
         return getattr, (dataclasses, _SENTINELS[id(obj)])
-    if kind is functools.cached_property:
-        return kind, (obj.func,), {name: value for name, value in vars(obj).items() if name != "lock"}
+    if issubclass(kind, functools.cached_property):
+        state = {name: value for name, value in vars(obj).items() if name != "lock"}
+        return _descriptor, (kind, functools.cached_property, obj.func), state
+    if issubclass(kind, property) and kind is not property:
+        return _descriptor, (kind, property, obj.fget, obj.fset, obj.fdel), getattr(obj, "__dict__", None)
+    if kind is weakref.ref:
+        return _weak_reference, (obj(),)
+    if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+        return kind, (), None, None, iter(list(obj.items()))
     if kind is functools.singledispatchmethod:
         return kind, (obj.func,), {"dispatcher": obj.dispatcher}
     if kind.__module__ == "typing" and kind.__name__ in _NAMED_TYPING and obj.__module__ == "__main__":
@@ -35,6 +43,17 @@ def reduce_oddity(obj: Any) -> Reduction | None:
         # Pickle would call __init__ with `args`, which are seldom its arguments.
         return _exception, (kind, obj.args), vars(obj)
     return None
+
+
+def _descriptor(kind: Any, base: Any, *functions: object) -> object:
+    descriptor = base.__new__(kind)
+    base.__init__(descriptor, *functions)
+    return descriptor
+
+
+def _weak_reference(target: object) -> object:
+    # A new set is gone at once, which makes a dead reference.
+    return weakref.ref(set() if target is None else target)
 
 
 def _typing_object(kind: str, *arguments: object) -> object:

@@ -94,7 +94,8 @@ class _Send:
             shared_by_user(obj)
         if self._mapper and (mapped := self._mapper.reduce(obj)):
             return mapped
-        return oddities.reduce_oddity(obj) if self.destination is not Destination.FORK else None
+        odd = oddities.reduce_oddity(obj)
+        return odd if odd and self.destination is not Destination.FORK else None
 
     @property
     def destination(self) -> Destination:
