@@ -25,7 +25,7 @@ def seed_all(seed: int, held: Held = (), held_seed: int | None = None) -> None:
     # Not torch.manual_seed, which is slow and seeds the GPUs too. All three are Mersenne Twisters, and with
     # equal seeds torch's and NumPy's would give the same bits.
     torch.default_generator.manual_seed(seed)
-    np.random.seed((seed >> 31) & 0xFFFFFFFF)
+    np.random.seed(derive(seed) & 0xFFFFFFFF)
     random.seed(seed)
 
 

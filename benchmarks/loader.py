@@ -1,0 +1,193 @@
+"""nbddp.DataLoader against the stock one, on Fashion-MNIST. Name parts to run only those: job, steady, first, fetch."""
+
+import ast
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+from common import check, kernel, seconds, show, torchrun
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import fashion
+
+DATA = f"""{fashion.DATASET}
+import time, warnings
+from PIL import Image
+from torchvision import transforms as T
+
+warnings.filterwarnings("ignore", "This DataLoader will create")
+
+def images():
+    steps = [T.Pad(4), T.RandomCrop(28), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(0.286, 0.353)]
+    return torch.utils.data.Subset(Fashion("train", T.Compose([Image.fromarray, *steps])), range(20_000))
+"""
+
+JOB = f"""{DATA}
+def job(ours=False):
+    data = images()
+    if ours:
+        import nbddp
+        loader = nbddp.DataLoader(data, 512, shuffle=True, num_workers=4)
+    else:
+        sampler = torch.utils.data.DistributedSampler(data)
+        loader = torch.utils.data.DataLoader(data, 512, sampler=sampler, num_workers=4)
+    layers = [torch.nn.Flatten(), torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    steps = 0
+    for epoch in range(3):
+        if not ours:
+            sampler.set_epoch(epoch)
+        for x, y in loader:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            steps += 1
+    assert steps == 60
+"""
+
+TORCHRUN = """
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo")
+    job()
+    torch.distributed.destroy_process_group()
+"""
+
+SPAWN = """
+def run(rank, store):
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    job()
+    torch.distributed.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(run, (__file__ + ".store",), nprocs=2)
+"""
+
+# Each measure takes turns between the loaders, so that a busy moment hits both alike.
+MEASURES = """
+def both(data, batch_size, workers=4):
+    options = dict(shuffle=True, num_workers=workers)
+    stock = torch.utils.data.DataLoader(data, batch_size, persistent_workers=True, **options)
+    return {"stock": stock, "nbddp": nbddp.DataLoader(data, batch_size, **options)}
+
+def rates(data, batch_size, epochs):
+    # The first epoch starts the workers. The pause lets work done ahead end before the other loader is timed, so
+    # it is free for one epoch: that one is left out too.
+    loaders, found = both(data, batch_size), {"stock": [], "nbddp": []}
+    for _ in range(5):
+        for name, loader in loaders.items():
+            for batch in loader:
+                pass
+            start = time.perf_counter()
+            for _ in range(epochs):
+                for batch in loader:
+                    pass
+            found[name].append(epochs * len(data) / (time.perf_counter() - start))
+            time.sleep(0.5)
+    return found
+
+def first_waits(step):
+    found = {}
+    for name, loader in both(images(), 512).items():
+        found[name] = []
+        for epoch in range(6):
+            start = time.perf_counter()
+            for number, batch in enumerate(loader):
+                if epoch and not number:
+                    found[name].append(1000 * (time.perf_counter() - start))
+                time.sleep(step)
+    return found
+
+class Costly(torch.utils.data.Dataset):
+    def __len__(self):
+        return 10_000
+    def __getitem__(self, index):
+        end = time.thread_time() + 0.005
+        while time.thread_time() < end:
+            pass
+        return torch.full((1, 28, 28), index)
+
+def fetches():
+    data, found = Costly(), {"here": [], "fetch": []}
+    loader = nbddp.DataLoader(data, 64, num_workers=2)
+    ways = {"here": lambda indices: torch.stack([data[index] for index in indices.tolist()]), "fetch": loader.fetch}
+    loader.fetch([0])
+    for _ in range(15):
+        for name, way in ways.items():
+            indices, start = torch.randint(10_000, (64,)), time.perf_counter()
+            way(indices)
+            found[name].append(1000 * (time.perf_counter() - start))
+    return found
+"""
+
+
+def at_least(label, value, least):
+    print(f"{label:<56}{value:9.3f}    target: at least {least:g}, {'met' if value >= least else 'MISSED'}", flush=True)
+
+
+def measure(expression):
+    with kernel() as notebook:
+        notebook.run(DATA + MEASURES)
+        return ast.literal_eval(notebook.run(f"print({expression})").stdout)
+
+
+def job():
+    """From the launch to the end of 3 epochs on 2 ranks, with the imports and the reading of the files."""
+    times = {name: [] for name in ("torchrun", "mp.spawn", "%%ddp, stock loader", "%%ddp, nbddp.DataLoader")}
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryDirectory() as folder, kernel() as notebook:
+        scripts = Path(folder, "under_torchrun.py"), Path(folder, "under_spawn.py")
+        for script, ending in zip(scripts, (TORCHRUN, SPAWN), strict=True):
+            script.write_text(JOB + textwrap.dedent(ending))
+        notebook.run("%ddp start -n 2\n%ddp stop")
+        for turn in range(3):
+            times["torchrun"].append(seconds(torchrun, scripts[0]))
+            if not turn:  # It takes longer than all the rest together.
+                times["mp.spawn"].append(
+                    seconds(lambda: subprocess.run([sys.executable, scripts[1]], env=env, check=True))
+                )
+            for name, ours in (("%%ddp, stock loader", False), ("%%ddp, nbddp.DataLoader", True)):
+                times[name].append(seconds(notebook.run, f"%%ddp -n 2\n{JOB}\njob(ours={ours})"))
+                notebook.run("%ddp stop")
+    medians = {name: show(f"whole job: {name}", values) for name, values in times.items()}
+    for name in list(times)[2:]:
+        check(f"{name} / torchrun", medians[name] / medians["torchrun"], 0.8)
+        check(f"{name} / mp.spawn", medians[name] / medians["mp.spawn"], 0.25)
+
+
+def steady():
+    """Samples a second with 4 workers and no training step. The stock loader's workers are persistent."""
+    for label, arguments in {
+        "batch 512": "images(), 512, 2",
+        "batch 4": "torch.utils.data.Subset(images(), range(4000)), 4, 1",
+        "batch 1, no transform": "torch.utils.data.TensorDataset(torch.rand(2000, 8), torch.rand(2000)), 1, 1",
+        "batch of 19 MB, no transform": "torch.rand(3, 224, 224).expand(1600, -1, -1, -1), 32, 1",
+    }.items():
+        found = measure(f"rates({arguments})")
+        stock, ours = (show(f"{label}: {name}", values, "/s") for name, values in found.items())
+        at_least(f"{label}: nbddp / stock", ours / stock, 1)
+
+
+def first():
+    """The wait for the first batch of epochs 2 to 6, where a step takes 0.12 s, as if on a GPU."""
+    stock, ours = (show(f"first batch: {name}", values, "ms") for name, values in measure("first_waits(0.12)").items())
+    check("first batch: nbddp / stock", ours / stock, 0.1)
+
+
+def fetch():
+    """64 samples that each cost 5 ms of processor time, with 2 workers."""
+    here, ours = (show(f"64 samples: {name}", values, "ms") for name, values in measure("fetches()").items())
+    at_least("training process / fetch", here / ours, 1.6)
+
+
+def main():
+    parts = {part.__name__: part for part in (job, steady, first, fetch)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
