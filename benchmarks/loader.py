@@ -73,19 +73,18 @@ def both(data, batch_size, workers=4):
     stock = torch.utils.data.DataLoader(data, batch_size, persistent_workers=True, **options)
     return {"stock": stock, "nbddp": nbddp.DataLoader(data, batch_size, **options)}
 
-def rates(data, batch_size, epochs):
-    # The first epoch starts the workers. The pause lets work done ahead end before the other loader is timed, so
-    # it is free for one epoch: that one is left out too.
+def rates(data, batch_size, turns):
+    # The pause lets reading ahead end before the other loader is timed. The epoch after it would get those
+    # batches for free, so it is not timed.
     loaders, found = both(data, batch_size), {"stock": [], "nbddp": []}
-    for _ in range(5):
+    for _ in range(turns):
         for name, loader in loaders.items():
             for batch in loader:
                 pass
             start = time.perf_counter()
-            for _ in range(epochs):
-                for batch in loader:
-                    pass
-            found[name].append(epochs * len(data) / (time.perf_counter() - start))
+            for batch in loader:
+                pass
+            found[name].append(len(data) / (time.perf_counter() - start))
             time.sleep(0.5)
     return found
 
@@ -161,14 +160,16 @@ def job():
 def steady():
     """Samples a second with 4 workers and no training step. The stock loader's workers are persistent."""
     for label, arguments in {
-        "batch 512": "images(), 512, 2",
-        "batch 4": "torch.utils.data.Subset(images(), range(4000)), 4, 1",
-        "batch 1, no transform": "torch.utils.data.TensorDataset(torch.rand(2000, 8), torch.rand(2000)), 1, 1",
-        "batch of 19 MB, no transform": "torch.rand(3, 224, 224).expand(1600, -1, -1, -1), 32, 1",
+        "batch 512": "images(), 512, 9",
+        "batch 4": "torch.utils.data.Subset(images(), range(2000)), 4, 5",
+        "batch 1, no transform": "torch.utils.data.TensorDataset(torch.rand(1000, 8), torch.rand(1000)), 1, 5",
+        "batch of 19 MB, no transform": "torch.rand(3, 224, 224).expand(1600, -1, -1, -1), 32, 5",
     }.items():
         found = measure(f"rates({arguments})")
-        stock, ours = (show(f"{label}: {name}", values, "/s") for name, values in found.items())
-        at_least(f"{label}: nbddp / stock", ours / stock, 1)
+        for name, values in found.items():
+            show(f"{label}: {name}", values, "/s")
+        ratios = [ours / stock for stock, ours in zip(*found.values(), strict=True)]
+        at_least(f"{label}: nbddp / stock", show(f"{label}: ratio in each turn", ratios, "x"), 1)
 
 
 def first():

@@ -27,6 +27,7 @@ from .graph import ATOMS, Holder, How
 # What is compared before each batch, and before each pass. The rest waits for refresh().
 _SMALL_ARRAY_BYTES, _MOST_SMALL_ARRAYS = 2**16, 32
 _PASS_BYTES, _PASS_ITEMS = 2**25, 2**20
+_HUGE_ARRAY_BYTES = 2**28
 
 
 class Depth(enum.IntEnum):
@@ -149,15 +150,23 @@ class Outline:
 
 
 class Watch(Outline):
-    """What the workers' copy is like. `look` returns what they lack, and `commit` takes it as sent."""
+    """What the workers' copy is like. `look` returns what they lack, and `commit` takes it as sent.
 
-    def __init__(self, root: object) -> None:
+    Unless it is `thorough`, it does not read the huge arrays that are there at first, which few ever change.
+    """
+
+    def __init__(self, root: object, *, thorough: bool) -> None:
+        self._thorough = thorough
         # By id. Each holds its object, so that no other can come to have that id.
         self._prints: dict[int, tuple[Any, object]] = {}
         self._copies: dict[int, tuple[Any, int, list[Any] | None]] = {}
         self._digests: dict[int, tuple[Any, str]] = {}
         self._pending: tuple[list[Holder], bool] = ([], False)
         super().__init__(root)
+        self._thorough = True
+
+    def can_refresh(self) -> bool:
+        return all(known is not None for _, known in self._prints.values())
 
     def is_quiet(self) -> bool:
         """The quick test before a batch."""
@@ -187,7 +196,11 @@ class Watch(Outline):
     def _walk(self) -> None:
         super()._walk()
         arrays = [array for array, _ in self.graph.arrays]
-        self._prints = {id(array): self._prints.get(id(array)) or (array, _print(array)) for array in arrays}
+        self._prints = {
+            id(array): self._prints.get(id(array))
+            or (array, _print(array) if self._thorough or array.nbytes < _HUGE_ARRAY_BYTES else None)
+            for array in arrays
+        }
         small = [array for array, live in self.graph.arrays if live and array.nbytes <= _SMALL_ARRAY_BYTES]
         self._each_batch = small[:_MOST_SMALL_ARRAYS]
         self._each_pass = _smallest(arrays, operator.attrgetter("nbytes"), _PASS_BYTES)
@@ -207,6 +220,8 @@ class Watch(Outline):
 
     def _digest_changed(self, obj: Any) -> bool:
         """Pickling is slow, so it is left to refresh(), and the first of those cannot know."""
+        if isinstance(obj, dict | list | tuple) and _is_flat(obj.values() if isinstance(obj, dict) else obj):
+            return False
         try:
             digest = Hasher().of_survey(survey(obj))
         except Unpicklable:
@@ -279,6 +294,11 @@ def _patch_of(holder: Holder, old: dict[Any, Any], new: dict[Any, Any]) -> Patch
     return Patch(holder.obj, holder.how, values, deleted) if values or deleted else None
 
 
+def _is_flat(items: Iterable[Any]) -> bool:
+    """Whether no item can change, as with labels, or pairs of a path and a label."""
+    return all(type(item) in ATOMS or (type(item) is tuple and ATOMS.issuperset(map(type, item))) for item in items)
+
+
 def _shallow(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
@@ -295,11 +315,18 @@ def _print(array: Any) -> object:
     if isinstance(array, torch.Tensor):
         if not array.is_cpu or not array.nbytes:
             return array.shape, array.device
-        dense = array if array.is_contiguous() else array.detach().contiguous()
-        return array.shape, array.dtype, xxhash.xxh3_64_intdigest(blobs.view_at(dense.data_ptr(), dense.nbytes))
+        size = array.nbytes
+        if not array.is_contiguous():
+            # What is expanded has less memory than elements, and a column has more.
+            last = sum((length - 1) * stride for length, stride in zip(array.shape, array.stride(), strict=True))
+            if (last + 1) * array.itemsize > size:
+                return _print(array.detach().contiguous())
+            size = (last + 1) * array.itemsize
+        return array.shape, array.stride(), array.dtype, xxhash.xxh3_64_intdigest(blobs.view_at(array.data_ptr(), size))
     if array.nbytes <= _SMALL_ARRAY_BYTES:
         return array.shape, array.dtype, xxhash.xxh3_64_intdigest(array.tobytes())
-    plain = array if array.flags.forc else np.ascontiguousarray(array)
+    plain = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    plain = plain if plain.flags.forc else np.ascontiguousarray(plain)
     return array.shape, array.dtype, xxhash.xxh3_64_intdigest(blobs.view_at(plain.ctypes.data, plain.nbytes))
 
 

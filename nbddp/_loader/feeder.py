@@ -78,7 +78,7 @@ class Feeder:
         self._root, self.settings, self._seed = root, settings, seed
         self._lock = threading.RLock()
         self._closer: Any = None
-        self._forked = False
+        self._forked = self._refreshes = False
         self._ambient = ambient.Ambient()
         # Set while the snapshot and the workers may disagree. If an interrupt leaves it set, new workers start.
         self._torn = True
@@ -93,9 +93,9 @@ class Feeder:
     def sync(self, depth: Depth, *, may_restart: bool = True) -> None:
         """Bring the workers up to date. Raises if one died, unless that was before this pass."""
         with self._lock:
-            if not self._torn and depth >= Depth.PASS:
+            if not self._torn and depth is not Depth.BATCH:
                 stuck = any(task in self._suspects for task in self.pool.running())
-                self._torn, self._suspects = stuck or bool(self.pool.error), []
+                self._torn, self._suspects = stuck or (depth is Depth.PASS and bool(self.pool.error)), []
             if not self._torn:
                 self.raise_if_failed()
             if self._torn or not self.pool.is_sound:
@@ -172,7 +172,7 @@ class Feeder:
         context = settings.context or multiprocessing.get_context(_default_start_method())
         self._forked = context.get_start_method() == "fork"
         packed = None if self._forked else parcels.pack_start(self._root)
-        self.watch = changes.Watch(self._root)
+        self.watch = changes.Watch(self._root, thorough=self._refreshes or not self._forked)
         if self._forked:
             # With a key from before the fork, a class is the same one in later updates and in batches.
             for obj in (*notebook.namespace().values(), *(obj for _, obj in self.watch.graph.places.values())):
@@ -187,6 +187,9 @@ class Feeder:
 
     def _send_changes(self, depth: Depth) -> bool:
         """False if only new workers can have them."""
+        if depth is Depth.REFRESH and not self.watch.can_refresh():
+            self._refreshes = True
+            return False
         patches = self.watch.look(depth)
         moved = None
         if depth >= Depth.PASS and (now := _ambient()) != self._ambient:

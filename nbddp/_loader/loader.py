@@ -103,7 +103,7 @@ class DataLoader(data.DataLoader[_T_co]):
         order = type(self.sampler if batch_sampler is None else batch_sampler).__name__
         self._epochs = Epochs(repr((size, batch_size, order, self.seed, shard)))
         self._running = _Running()
-        if epoch := samplers.take_users_epoch(self):
+        if epoch := samplers.take_users_epoch(self, any_given=True):
             self._epochs.set(epoch)
 
     def set_epoch(self, epoch: int) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from . import graph, plans, streams
+from . import graph, plans, splitting, streams
 from .plans import Batch, Share
 
 _FIXED = (data.SequentialSampler, list, tuple, range, np.ndarray, torch.Tensor)
@@ -42,7 +42,7 @@ class Recipe:
     @classmethod
     def of(cls, loader: Any, share: Share) -> Recipe:
         outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        if any(_splits_itself(each) for each in _nested(outer)):
+        if share.world_size > 1 and any(_splits_itself(each) for each in _nested(outer)):
             share = Share()
         if type(outer) is data.BatchSampler:
             return cls(outer.sampler, outer.batch_size, outer.drop_last, False, share)
@@ -73,11 +73,11 @@ class Recipe:
         return [] if generator is None else [("generator", generator)]
 
 
-def take_users_epoch(loader: Any) -> int | None:
-    """The epoch that the user has given the sampler since the last call, if any."""
+def take_users_epoch(loader: Any, *, any_given: bool = False) -> int | None:
+    """The epoch that the user has given the sampler since the last call, if any. With `any_given`, whoever gave it."""
     found = None
     for sampler in _with_epochs(loader):
-        if not isinstance(sampler.epoch, _OurEpoch):
+        if any_given or not isinstance(sampler.epoch, _OurEpoch):
             found = int(sampler.epoch)
             sampler.epoch = _OurEpoch(found)
     return found
@@ -159,9 +159,12 @@ def _nested(sampler: object) -> list[Any]:
 
 def _splits_itself(sampler: object) -> bool:
     own = {name.lstrip("_") for name in getattr(sampler, "__dict__", ())}
-    return isinstance(sampler, data.DistributedSampler) or any(own.issuperset(marks) for marks in _SPLIT_MARKS)
+    if isinstance(sampler, data.DistributedSampler) or any(own.issuperset(marks) for marks in _SPLIT_MARKS):
+        return True
+    return type(sampler) not in (*_FIXED, *_RANDOM, data.BatchSampler) and splitting.sampler_splits(sampler)
 
 
 def _with_epochs(loader: Any) -> list[Any]:
     nested = _nested(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
-    return [each for each in nested if hasattr(each, "set_epoch") and isinstance(vars(each).get("epoch"), int)]
+    settable = [each for each in nested if hasattr(each, "set_epoch")]
+    return [each for each in settable if isinstance(getattr(each, "__dict__", {}).get("epoch"), int)]

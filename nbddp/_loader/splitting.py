@@ -1,4 +1,4 @@
-"""Tell from its code whether an iterable dataset splits itself."""
+"""Tell from its code whether an iterable dataset or a sampler splits itself."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Sampler
 
 from .._ship import code
 from . import graph
@@ -37,11 +37,17 @@ def asks(dataset: object, worker_init_fn: object) -> Asks:
     )
 
 
-def _words(root: object) -> tuple[set[str], set[str]]:
+def sampler_splits(sampler: object) -> bool:
+    words, ours = _words(sampler, skip_datasets=True)
+    return bool(words & _WORLD_WORDS or "world_size" in ours)
+
+
+def _words(root: object, *, skip_datasets: bool = False) -> tuple[set[str], set[str]]:
     """The names and strings in the code that `root` reaches, and those that may be nbddp's."""
-    parts = [obj for _, obj in graph.walk(root).places.values()]
+    parts = [obj for _, obj in graph.walk(root, skip_datasets=skip_datasets).places.values()]
+    entered = Sampler if skip_datasets else IterableDataset
     # A library's dataset is no part of the graph's code, and nor is the user's `__init__`.
-    kinds = {base for obj in parts if isinstance(obj, IterableDataset) for base in type(obj).__mro__}
+    kinds = {base for obj in parts if isinstance(obj, entered) for base in type(obj).__mro__}
     methods = [inspect.unwrap(value) for kind in kinds for value in vars(kind).values() if inspect.isfunction(value)]
     words: set[str] = set()
     ours: set[str] = set()

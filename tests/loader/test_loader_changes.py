@@ -141,6 +141,17 @@ def test_refresh_shows_a_change_inside_something_large(name):
     assert workers_of(loader) == started
 
 
+def test_forks_start_without_reading_a_huge_array_and_its_first_refresh_replaces_them():
+    dataset = Calls(lambda d, index: d.it[-1, 0].item(), 4, it=torch.zeros(1, 10).expand(10**9, -1))
+    loader, started = DataLoader(dataset, None, num_workers=1), []
+    for expected in range(2):
+        assert list(loader) == [expected] * 4
+        started += workers_of(loader)
+        dataset.it[0] += 1
+        loader.refresh()
+    assert list(loader) == [2] * 4 and started[0] != started[1]
+
+
 @pytest.mark.parametrize("name", ["array", "tensor", "list", "dict"])
 def test_labels_changed_in_place_show_at_the_next_pass_without_refresh(name):
     make, expression, statement = LARGE[name]
@@ -162,10 +173,11 @@ def test_only_what_changed_is_sent(monkeypatch):
 
     monkeypatch.setattr(protocol, "send", recording)
     images, labels = np.random.rand(10**6), np.zeros(20_000)
-    dataset = Calls(lambda d, index: d.level + d.labels[0], images=images, labels=labels)
+    files = [(f"{number}.png", number) for number in range(5000)]
+    dataset = Calls(lambda d, index: d.level + d.labels[0], images=images, labels=labels, files=files)
     loader = DataLoader(dataset, None, num_workers=1)
     list(loader), list(loader), loader.refresh()
-    dataset.level = 0.0 * 1
+    dataset.level = 0.0
     dataset.wrapped = data.Subset(images, [0])
     assert next(iter(loader)) == 0
     dataset.level = 0.0 * len(labels)

@@ -26,7 +26,7 @@ def test_accuracy_summed_over_three_ranks_is_the_single_process_count(notebook):
     notebook.run(fashion.DATASET)
     notebook.run("""
         test = Fashion("t10k", transform=lambda image: torch.from_numpy(image).flatten().double())
-        means = torch.tensor(np.stack([test.images[test.labels == label].mean(0).round().ravel() for label in range(10)]))
+        means = torch.tensor(np.stack([test.images[test.labels == y].mean(0).round().ravel() for y in range(10)]))
         def evaluate(loader):
             counts = {"right": 0, "seen": 0}
             for x, y in loader:
@@ -143,3 +143,24 @@ def test_accelerate_splits_it_once(notebook):
         prepared = accelerate.Accelerator(cpu=True).prepare(nbddp.DataLoader(range(40), 5))
     """)
     read_once(notebook, "prepared", 40)
+
+
+def test_lightning_splits_it_once(notebook):
+    notebook.run("""
+        %%ddp
+        import lightning
+        class Notes(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+            def training_step(self, batch):
+                self.seen += batch.tolist()
+                return self.weight * 2
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+        quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+        trainer, model = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet), Notes()
+        trainer.fit(model, nbddp.DataLoader(range(20), 5, shuffle=True, num_workers=1))
+    """)
+    first = read_once(notebook, "[torch.tensor(model.seen[:10])]", 20)
+    assert first != read_once(notebook, "[torch.tensor(model.seen[10:])]", 20)

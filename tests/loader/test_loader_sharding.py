@@ -135,6 +135,14 @@ def test_a_distributed_sampler_is_not_split_again_and_needs_no_set_epoch(wrapped
         assert flat(loader) == stock(8)
 
 
+def test_a_sampler_that_asks_for_the_world_size_is_not_split_again():
+    class Strided(data.Sampler):
+        def __iter__(self):
+            return iter(range(nbddp.rank(), 20, nbddp.world_size()))
+
+    assert together(epoch_by_rank(2, Numbers(), 4, sampler=Strided())) == list(range(20))
+
+
 def test_set_epoch_resumes():
     loader = DataLoader(Numbers(), 4, shuffle=True, seed=5)
     orders = [flat(loader) for _ in range(4)]

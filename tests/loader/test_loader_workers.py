@@ -260,7 +260,7 @@ def test_an_interrupt_at_any_line_loses_and_repeats_nothing(num_workers):
 
     dataset, oracle = Noisy(8), Noisy(8)
     loader = DataLoader(
-        dataset, 2, shuffle=True, seed=0, num_workers=num_workers, prefetch_factor=num_workers and 1 or None
+        dataset, 2, shuffle=True, seed=0, num_workers=num_workers, prefetch_factor=1 if num_workers else None
     )
     expected = DataLoader(oracle, 2, shuffle=True, seed=0)
     interrupts = 0
