@@ -74,6 +74,15 @@ def seal(value: object, folders: Sequence[Path] = ()) -> Sealed:
     return seal(value)
 
 
+def pickle_plain(value: object) -> bytes | None:
+    """None if it needs notebook code. Stock pickle would copy a whole tensor of indices with each of its elements."""
+    try:
+        payload = seal(value).payload
+    except (pickle.PicklingError, AttributeError):
+        return None
+    return None if b"__main__" in payload or classes.__name__.encode() in payload else payload
+
+
 def receive(sealed: Sealed) -> Arrived:
     if sealed.file is None:
         return Arrived(sealed.payload)

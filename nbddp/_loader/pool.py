@@ -10,7 +10,6 @@ import collections
 import contextlib
 import itertools
 import os
-import pickle
 import queue
 import socket
 import threading
@@ -41,10 +40,8 @@ class Task:
 
     def __init__(self, job: reading.Job, version: int, *, urgent: bool = False, only: int | None = None) -> None:
         self.job, self.version, self.only = job, version, only
-        pickled: bytes | Parcel = b"__main__"
-        with contextlib.suppress(pickle.PicklingError, AttributeError):
-            pickled = pickle.dumps(job, 5)
-        if isinstance(pickled, bytes) and b"__main__" in pickled:
+        pickled: bytes | Parcel | None = batches.pickle_plain(job)
+        if pickled is None:
             # The sampler's keys are of a notebook class, which a spawned worker has not seen.
             self._packed = parcels.pack_value(job)
             pickled = self._packed.parcel
@@ -57,7 +54,7 @@ class Task:
 
     def is_for(self, job: reading.Job) -> bool:
         # Indices may be arrays, which == does not compare.
-        return Task(job, self.version).order.job == self.order.job
+        return batches.pickle_plain(job) == self.order.job
 
     def finish(self, result: Callable[[], Any]) -> None:
         self.result = result

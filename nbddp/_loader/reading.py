@@ -147,7 +147,7 @@ class _Cursor:
 
     def advance(self) -> plans.Batch | None:
         self.pulled += 1
-        return self._stream.run(self._next)
+        return self._stream.resume(self._next)
 
     def _next(self) -> plans.Batch | None:
         job = self._job

@@ -107,12 +107,17 @@ class Draw:
         with contextlib.suppress(TypeError, NotImplementedError):
             self.total = recipe.count()
         self._order: Iterable[Any]
+        self._keys: Any = None
         # Whether `batches` can be called again.
         self.repeatable = recipe.is_pure and (
             type(source) is not data.RandomSampler or len(source) <= max(len(source.data_source), _MOST_DRAWN_AT_ONCE)
         )
         if type(source) is data.SequentialSampler:
             self._order = range(len(source))
+        elif type(source) is data.SubsetRandomSampler:
+            # Its indices are often a tensor, which is too slow to take apart before the first batch.
+            self._order = self._stream.run(lambda: list(type(source)(range(len(source)), source.generator)))
+            self._keys = list(source.indices) if isinstance(source.indices, list) else source.indices
         elif self.repeatable:
             self._order = self._stream.run(lambda: list(source))
         else:
@@ -120,10 +125,11 @@ class Draw:
 
     def batches(self) -> Iterator[Batch]:
         recipe = self._recipe
+        order = self._order if self._keys is None else map(self._keys.__getitem__, self._order)
         if recipe.batch_size is None:
-            dealt = plans.deal_batches(self._order, recipe.share)
+            dealt = plans.deal_batches(order, recipe.share)
         else:
-            dealt = plans.deal(self._order, recipe.batch_size, recipe.drop_last, recipe.share)
+            dealt = plans.deal(order, recipe.batch_size, recipe.drop_last, recipe.share)
         return self._shifted(dealt) if self._shift else dealt
 
     def _shifted(self, dealt: Iterator[Batch]) -> Iterator[Batch]:

@@ -69,15 +69,16 @@ class Stream:
         self._start = self._state = apart(held, start)
 
     def run(self, work: Callable[[], _T]) -> _T:
-        outside = Saved(self._held)
+        """Do `work` on this stream, and leave the generators as they were."""
+        return apart(self._held, lambda: self.resume(work))
+
+    def resume(self, work: Callable[[], _T]) -> _T:
+        """The same, for a caller that has no use for their present state."""
+        self._state.restore()
         try:
-            self._state.restore()
-            try:
-                return work()
-            finally:
-                self._state = Saved(self._held)
+            return work()
         finally:
-            outside.restore()
+            self._state = Saved(self._held)
 
     def was_used(self) -> bool:
         return self._state.digest() != self._start.digest()

@@ -104,6 +104,17 @@ def test_endless_and_unsized_samplers(num_workers):
     assert len(flat(itertools.islice(DataLoader(Numbers(), 3, sampler=vast, num_workers=num_workers), 4))) == 12
 
 
+def test_indices_from_a_tensor_travel_without_the_rest_of_it():
+    indices = torch.arange(100_000)
+    assert len(batches.pickle_plain([indices[3], indices[7]])) < 1000
+
+    def order(kind, **options):
+        sampler = data.SubsetRandomSampler(indices[5:15], torch.Generator().manual_seed(0))
+        return flat(kind(Numbers(), 4, sampler=sampler, **options))
+
+    assert order(DataLoader, num_workers=1) == order(data.DataLoader)
+
+
 @workers
 def test_a_batch_sampler_may_refill_one_list(num_workers):
     class Refills:

@@ -2,7 +2,7 @@
 
 import fashion
 import pytest
-from harness import need
+from harness import eventually, need
 
 FLAT = "[index for batch in {} for index in batch.tolist()]"
 
@@ -113,6 +113,14 @@ def test_the_bars_show_each_worker(notebook):
         start, shares = line.removesuffix(")").split(" (by worker: ")
         assert start == f"rank {rank}: train, epoch 2, 10/10 batches"
         assert sum(map(int, shares.split(", "))) == 10
+
+
+def test_warm_workers_print_under_the_present_cell_and_end_with_their_loader(notebook):
+    notebook.run("%%ddp\nloader = nbddp.DataLoader(range(4), 2, num_workers=1)\nlist(loader);")
+    assert notebook.run("%%ddp\nloader.collate_fn = print\nnext(iter(loader))").lines[0] == "[0, 2]"
+    for _ in range(5):
+        notebook.run("%%ddp\nloader = nbddp.DataLoader(range(4), num_workers=2)\nfor batch in loader: break")
+    assert eventually(lambda: notebook.by_rank("len(__import__('psutil').Process().children())") == [2, 2])
 
 
 def test_a_workers_fault_names_the_index_and_the_ranks_go_on(notebook):
