@@ -44,6 +44,10 @@ class NotebookView(View):
             self._refresh()
 
     def progress(self, loaders: Loaders) -> None:
+        if self._display_id and not self._loaders:
+            # The bars are the same output in every run, whether or not a status came before them.
+            _publish({}, {}, self._display_id, update=True)
+            self._display_id = None
         self._loaders = loaders
         self._refresh()
 
@@ -67,8 +71,7 @@ class NotebookView(View):
         self._html, text = self._render()
         changed, self._text = text != self._text, text
         # A line of status alone is not worth a widget.
-        is_new_widget = bool(self._loaders) and self._mode != "text" and self._widget is None
-        if is_new_widget:
+        if self._loaders and self._mode != "text" and self._widget is None:
             import ipywidgets
 
             self._widget = ipywidgets.HTML()
@@ -80,7 +83,7 @@ class NotebookView(View):
             # Whether a status shows depends on timing, so it goes in updates only, which nbval ignores.
             self._display_id = uuid.uuid4().hex
             _publish({}, {}, self._display_id, update=False)
-        if self._display_id is None or is_new_widget or due:
+        if self._display_id is None or due:
             update, self._display_id = bool(self._display_id), self._display_id or uuid.uuid4().hex
             _publish(self._bundle(live=True), {}, self._display_id, update)
             self._published = now
