@@ -26,12 +26,17 @@ class _Verbatim(str):
         return str, (str(self),)
 
 
+def trimmed(error: Exception) -> Exception:
+    """Without the loader's own frames, but for the one that raised."""
+    entry = error.__traceback__
+    while entry and entry.tb_next and entry.tb_frame.f_code.co_filename.startswith(_OURS):
+        entry = entry.tb_next
+    return error.with_traceback(entry)
+
+
 def describe(error: Exception, doing: str) -> Failure:
     """In the worker."""
-    entry = error.__traceback__
-    while entry and entry.tb_frame.f_code.co_filename.startswith(_OURS):
-        entry = entry.tb_next
-    text = "".join(traceback.format_exception(type(error), error, entry))
+    text = "".join(traceback.format_exception(trimmed(error)))
     sealed = None
     with contextlib.suppress(Exception):
         sealed = batches.seal(error)

@@ -114,9 +114,7 @@ class Feeder:
     def raise_if_failed(self) -> None:
         if self.pool.error and not self.pool.closed:
             self.pool.close()
-            error = self.pool.error()
-            self.explain(error)
-            raise error
+            raise self.explained(self.pool.error())
 
     def submit(self, job: reading.Job, **options: Any) -> Task:
         task = Task(job, self.version, **options)
@@ -154,11 +152,12 @@ class Feeder:
         try:
             return task.result()
         except RuntimeError as error:
-            self.explain(error)
+            self.explained(error)
             raise
 
-    def explain(self, error: Exception) -> None:
+    def explained(self, error: Exception) -> Exception:
         watched.blame_gpu_tensor(error, self._root["dataset"])
+        return error
 
     def close(self) -> None:
         if self._closer:

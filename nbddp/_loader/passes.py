@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import _torch_private
+from . import faults, reading
 from . import protocol as p
-from . import reading
 from .changes import Depth
 from .epochs import Turn
 from .feeder import Feeder, Local
@@ -58,10 +58,14 @@ class Pass(Iterator[Any]):
         elif not self._turn.counted:
             self._loader._epochs.count(self._turn)
         self._loader._note_functions()
-        if not _torch_private.is_profiling():
-            return self._next()
-        with torch.profiler.record_function("enumerate(DataLoader)#nbddp.__next__"):
-            return self._next()
+        try:
+            if not _torch_private.is_profiling():
+                return self._next()
+            with torch.profiler.record_function("enumerate(DataLoader)#nbddp.__next__"):
+                return self._next()
+        except Exception as error:
+            faults.trimmed(error)
+            raise
 
     def __len__(self) -> int:
         if self.tally.total is None:
