@@ -66,27 +66,22 @@ if __name__ == "__main__":
     torch.multiprocessing.spawn(run, (__file__ + ".store",), nprocs=2)
 """
 
-# Each measure takes turns between the loaders, so that a busy moment hits both alike.
 MEASURES = """
 def both(data, batch_size, workers=4):
     options = dict(shuffle=True, num_workers=workers)
     stock = torch.utils.data.DataLoader(data, batch_size, persistent_workers=True, **options)
     return {"stock": stock, "nbddp": nbddp.DataLoader(data, batch_size, **options)}
 
-def rates(data, batch_size, turns):
+def rate(loader):
     # The pause lets reading ahead end before the other loader is timed. The epoch after it would get those
     # batches for free, so it is not timed.
-    loaders, found = both(data, batch_size), {"stock": [], "nbddp": []}
-    for _ in range(turns):
-        for name, loader in loaders.items():
-            for batch in loader:
-                pass
-            start = time.perf_counter()
-            for batch in loader:
-                pass
-            found[name].append(len(data) / (time.perf_counter() - start))
-            time.sleep(0.5)
-    return found
+    for _ in range(2):
+        start = time.perf_counter()
+        for batch in loader:
+            pass
+    seconds = time.perf_counter() - start
+    time.sleep(0.5)
+    return len(loader.dataset) / seconds
 
 def first_waits(step):
     found = {}
@@ -158,18 +153,22 @@ def job():
 
 
 def steady():
-    """Samples a second with 4 workers and no training step. The stock loader's workers are persistent."""
-    for label, arguments in {
-        "batch 512": "images(), 512, 9",
-        "batch 4": "torch.utils.data.Subset(images(), range(2000)), 4, 5",
-        "batch 1, no transform": "torch.utils.data.TensorDataset(torch.rand(1000, 8), torch.rand(1000)), 1, 5",
-        "batch of 19 MB, no transform": "torch.rand(3, 224, 224).expand(1600, -1, -1, -1), 32, 5",
-    }.items():
-        found = measure(f"rates({arguments})")
-        for name, values in found.items():
-            show(f"{label}: {name}", values, "/s")
-        ratios = [ours / stock for stock, ours in zip(*found.values(), strict=True)]
-        at_least(f"{label}: nbddp / stock", show(f"{label}: ratio in each turn", ratios, "x"), 1)
+    """Samples a second with 4 workers and no training step. The loaders take turns, so a busy spell hits both."""
+    cases = [
+        ("batch 512", "images(), 512", 9),
+        ("batch 4", "torch.utils.data.Subset(images(), range(2000)), 4", 5),
+        ("batch 1, no transform", "torch.utils.data.TensorDataset(torch.rand(1000, 8), torch.rand(1000)), 1", 5),
+        ("batch of 19 MB, no transform", "torch.rand(3, 224, 224).expand(1600, -1, -1, -1), 32", 5),
+    ]
+    with kernel() as notebook:
+        notebook.run(DATA + MEASURES)
+        for label, arguments, turns in cases:
+            notebook.run(f"loaders = both({arguments})")
+            rates = [notebook.value("list(map(rate, loaders.values()))") for _ in range(turns)]
+            for name, values in zip(("stock", "nbddp"), zip(*rates, strict=True), strict=True):
+                show(f"{label}: {name}", values, "/s")
+            ratio = show(f"{label}: ratio in each turn", [ours / stock for stock, ours in rates], "x")
+            at_least(f"{label}: nbddp / stock", ratio, 1)
 
 
 def first():
