@@ -92,7 +92,8 @@ def usage(notebook):
         "processes": len(processes),
         "descriptors": sum(process.num_fds() for process in processes),
         "threads": sum(process.num_threads() for process in processes),
-        "MiB": sum(process.memory_full_info().pss for process in processes) >> 20,
+        # Without the pages of files, whose share depends on what else runs on the machine.
+        "MiB": sum(info.rss - info.shared for info in (process.memory_info() for process in processes)) >> 20,
     }
 
 

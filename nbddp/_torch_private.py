@@ -12,6 +12,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 # Frames, by module and function, that mean something to us when they are on the main thread's stack.
@@ -268,14 +269,26 @@ def loader_workers(iterator: Any) -> list[tuple[Any, int]]:
 
 def drop_persistent_workers(loader: Any) -> None:
     """Have the loader start new workers at its next pass."""
-    from torch.utils.data._utils import signal_handling
-
     iterator, loader._iterator = loader._iterator, None
     if iterator is not None:
-        # Or torch would raise over each worker that we end.
-        if iterator._worker_pids_set:
-            iterator._worker_pids_set = False
-            signal_handling._remove_worker_pids(id(iterator))
-        for process, _ in loader_workers(iterator):
-            process.kill()
+        _kill_workers(iterator)
         iterator._shutdown_workers()
+
+
+def hurry_closing_loader(frame: FrameType | None) -> None:
+    """If this stack is closing a loader, which waits 5 s for each busy worker, end those workers."""
+    while frame and frame.f_code.co_name != "_shutdown_workers":
+        frame = frame.f_back
+    if frame and frame.f_globals.get("__name__") == "torch.utils.data.dataloader":
+        _kill_workers(frame.f_locals.get("self"))
+
+
+def _kill_workers(iterator: Any) -> None:
+    from torch.utils.data._utils import signal_handling
+
+    # Or torch would raise over each worker that we end.
+    if getattr(iterator, "_worker_pids_set", False):
+        iterator._worker_pids_set = False
+        signal_handling._remove_worker_pids(id(iterator))
+    for process, _ in loader_workers(iterator):
+        process.kill()

@@ -204,6 +204,14 @@ def test_an_interrupt_keeps_the_state_and_pulls_the_outputs(notebook):
     assert notebook.by_rank("weights(model)") == [notebook.value("weights(model)")] * 2
 
 
+def test_busy_workers_do_not_hold_up_an_interrupt(notebook):
+    notebook.run("class Slow(list):\n    def __getitem__(self, index):\n        print('reading'); time.sleep(600)")
+    cell = notebook.start("%%ddp -n 1\nlist(torch.utils.data.DataLoader(Slow(range(4)), num_workers=4))")
+    cell.wait_until(lambda result: result.stdout.count("reading") == 4)
+    notebook.interrupt()
+    assert "The ranks keep their variables." in cell.finish().traceback
+
+
 def test_an_interrupt_lets_a_checkpoint_and_a_handler_finish(notebook):
     notebook.run(
         "class Slow:\n    def __reduce__(self):\n        print('saving'); time.sleep(1)\n        return int, (7,)"

@@ -17,6 +17,15 @@ def test_editing_a_class_reaches_running_ranks(notebook):
     assert notebook.by_rank("greeter.word") == ["patched"] * 2
 
 
+def test_a_class_that_both_sides_changed_is_kept_until_it_is_pushed(notebook):
+    notebook.run("class Counter:\n    count = 0")
+    notebook.run("%%ddp -n 2\nCounter.count += 5")
+    notebook.run("Counter.count += 1")
+    assert notebook.run("%%ddp\nassert Counter.count == 5").notes == [KEPT.format("Counter")]
+    assert notebook.run("%ddp push Counter").notes == [REPLACED.format("Counter")]
+    assert notebook.by_rank("Counter.count") == [1, 1]
+
+
 def test_every_way_of_reading_a_name_sends_it(notebook):
     notebook.run("a, b, c, d, e, f, g, h, i, j, k = range(11)")
     result = notebook.run("""

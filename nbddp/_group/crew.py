@@ -66,7 +66,10 @@ class Member:
 
     def exited(self, exitcode: int | None) -> None:
         self._exited.set()
-        threading.Thread(target=self._bury, args=(exitcode,), name="nbddp-bury", daemon=True).start()
+        if self._crew.closed:  # Perhaps at exit, when no thread can be started.
+            self._bury(exitcode)
+        else:
+            threading.Thread(target=self._bury, args=(exitcode,), name="nbddp-bury", daemon=True).start()
 
     def stillborn(self, reason: str) -> None:
         self._crew.events.put((self.rank, Death(None, time.time(), (f"It could not be started: {reason}",))))

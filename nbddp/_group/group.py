@@ -68,12 +68,11 @@ class Group:
         """Call `fn(*args, **kwargs)` on every rank, or on `ranks`, and return the results in rank order."""
         call = _checked_call(fn, args, kwargs)
         chosen = self._chosen(ranks)
-        _check_timeout(timeout)
-        with self._request() as shown:
+        with self._request(timeout) as shown:
             self._session.prepare(shown)
             reachable = self._sync.send(shown, pushed={m.CALL: call}, ranks=chosen)
             job = m.Call(self._sync.ledger.shared_names())
-            answers = self._run(job, chosen, Reads(), reachable, shown, timeout=timeout)
+            answers = self._run(job, chosen, Reads(), reachable, shown)
             parcels = [answers[rank].value for rank in sorted(chosen)]
             return [parcel and returning.unpack_returned(parcel)[0] for parcel in parcels]
 
@@ -128,23 +127,24 @@ class Group:
         is_cell: bool = False,
     ) -> None:
         chosen = self._chosen(ranks)
-        _check_timeout(timeout)
         filename = f"<ddp-{xxhash.xxh3_64_hexdigest((label + code).encode(errors='replace'))}>"
         source = sources.Source(filename, label, tuple(f"{line}\n" for line in code.split("\n")))
         sources.install(source)
         reads = find_reads(plain_python(code))
-        with self._request() as shown:
+        with self._request(timeout) as shown:
             self._session.prepare(shown)
             reachable = self._sync.send(shown, reads=reads, pushed=pushed, epoch=epoch)
             job = m.Execute(code, source, self._sync.ledger.contested_in_ranks(reads.binds), is_cell)
-            self._run(job, chosen, reads, reachable, shown, timeout=timeout, output=output)
+            self._run(job, chosen, reads, reachable, shown, output=output)
 
-    def _pull(self, names: Sequence[str], rank: int | None, *, bind: bool) -> dict[str, Any]:
+    def _pull(
+        self, names: Sequence[str], rank: int | None, *, bind: bool, timeout: float | None = None
+    ) -> dict[str, Any]:
         for name in names:
             check_name(name)
         if rank is not None:
             self._chosen([rank])
-        with self._request() as shown:
+        with self._request(timeout) as shown:
             return pulling.pull(self._session, self._sync, names, rank, bind, shown)
 
     def _run(
@@ -156,12 +156,14 @@ class Group:
         return self._session.ask(dict.fromkeys(sorted(ranks), job), shown, **options)
 
     @contextlib.contextmanager
-    def _request(self) -> Iterator[view.View]:
+    def _request(self, timeout: float | None = None) -> Iterator[view.View]:
+        _check_timeout(timeout)
         if not self._closer.alive:
             raise NbddpError("This group is closed.")
         if not self._lock.acquire(blocking=False):
             raise NbddpError("This group is busy with a call from another thread.")
         try:
+            self._session.timeout = timeout
             with contextlib.closing(view.factory()) as shown:
                 yield shown
         finally:

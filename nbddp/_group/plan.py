@@ -52,6 +52,10 @@ class Plan:
         self.reachable: set[str] = set()
 
     def push(self, values: dict[str, object], ranks: Ranks) -> None:
+        own_classes = [
+            value for value in values.values() if isinstance(value, type) and classes.travels_by_value(value)
+        ]
+        values = {classes.key_of(cls): classes.Contents(cls) for cls in own_classes} | values
         for key, value in values.items():
             self._looked_at[key] = item = Item(key, forced=ranks, required=True)
             self._survey(item, value, None)

@@ -44,6 +44,8 @@ class Session:
         self._ranks_modules: dict[str, tuple[str, int | None]] = {}
         # Hears of the names that a rank assigned, also if its answer comes late.
         self.on_assigned: Callable[[int, Mapping[str, bool]], None] = lambda rank, names: None
+        # For each job by itself: loading values, running the code, and handing values back.
+        self.timeout: float | None = None
         self.unsent: Mapping[str, str] = {}
 
         run_id = uuid.uuid4().hex[:12]
@@ -106,11 +108,11 @@ class Session:
     def ask(self, jobs: Mapping[int, m.Job], view: View, *, recover: bool = True, **options: Any) -> dict[int, m.Done]:
         """Give each rank its job, and return their answers. Raises the one error if that goes wrong."""
         with self.uninterrupted():
-            outcome = self._exchange(jobs, view, **options)
+            outcome = self._exchange(jobs, view, timeout=self.timeout, **options)
             if outcome.ok or (options.get("independent") and not outcome.stopped):
                 return outcome.done
             afterword = self._after_fault(outcome, view) if recover and self._lasting else []
-            raise faults.error_for(outcome, options.get("timeout"), afterword, self.unsent)
+            raise faults.error_for(outcome, self.timeout, afterword, self.unsent)
 
     def inspect(self, jobs: Mapping[int, m.Inspect], view: View) -> dict[int, m.Inspection]:
         answers = self.ask(jobs, view, doing="Comparing values with the ranks'")

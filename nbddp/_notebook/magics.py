@@ -85,7 +85,7 @@ class DdpMagics(Magics):
                     error.args = (f"{error}\n{_not_pulled(given.outputs)}",)
                 raise
             if given.outputs:
-                group._pull(given.outputs, source, bind=True)
+                group._pull(given.outputs, source, bind=True, timeout=given.timeout)
 
     @line_magic("ddp")  # type: ignore[arg-type]
     def manage_ranks(self, line: str) -> None:

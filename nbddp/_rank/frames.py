@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import TypeVar
 
 from .._ship import sources
 
+_T = TypeVar("_T")
+
 
 def main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+    return _of_main_thread(sys._current_frames)
 
 
 def places(frame: FrameType | None) -> Iterator[tuple[str, str]]:
@@ -32,5 +36,17 @@ def users_line(frame: FrameType | None) -> str:
 
 def handling() -> BaseException | None:
     """The exception that the main thread is in an `except` or `finally` block for."""
-    found = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    found = _of_main_thread(sys._current_exceptions)
     return found[1] if isinstance(found, tuple) else found
+
+
+def _of_main_thread(by_thread: Callable[[], dict[int, _T]]) -> _T | None:
+    # These hold the interpreter's list of threads, and before Python 3.12 a collection that starts
+    # meanwhile can deadlock on it.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return by_thread().get(threading.main_thread().ident or 0)
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -26,6 +26,7 @@ _RETRY_SECONDS = 0.02
 # Closing connections in the middle of a transfer can strand a peer, so traffic gets this long to drain.
 _DRAIN_SECONDS = 0.25
 _RAISE_AGAIN_SECONDS = 3.0
+_WORKER_SECONDS = 0.5
 
 # For how long each of these may put an interrupt off.
 _SHIELDS: dict[tuple[str, str], float] = {
@@ -109,6 +110,8 @@ class Interrupter:
                 self._release()
                 _interrupt_os_system()
                 free_at = now
+            if now - self._since > _WORKER_SECONDS:
+                _torch_private.hurry_closing_loader(frames.main_frame())
             time.sleep(_RETRY_SECONDS)
 
     def _on_abort(self, _: int, frame: FrameType | None) -> None:
