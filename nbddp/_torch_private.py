@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import copy
 import copyreg
+import functools
 import os
 import pickle
 import sys
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from types import FrameType
@@ -201,10 +203,10 @@ def ddp_parameters(ddp: Any) -> list[Any]:
     return list(ddp._module_parameters)
 
 
-def ddp_buffers(ddp: Any) -> list[Any]:
+def ddp_buffer_names(ddp: Any) -> set[str]:
     """The buffers that it keeps in step."""
     synced = vars(ddp).get("forward_sync_buffers", vars(ddp).get("broadcast_buffers"))
-    return [buffer for name, buffer in ddp.module.named_buffers() if synced and name not in ddp.parameters_to_ignore]
+    return {name for name, _ in ddp.module.named_buffers() if synced} - set(ddp.parameters_to_ignore)
 
 
 def rebuild_reducer(ddp: Any, new_groups: dict[int, Any]) -> None:
@@ -229,6 +231,23 @@ def rebuild_reducer(ddp: Any, new_groups: dict[int, Any]) -> None:
         dist._register_comm_hook(ddp.reducer, state, hook)
     if builtin_hook:
         ddp._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, builtin_hook))
+
+
+def link_scheduler(scheduler: Any) -> None:
+    """Patch the optimizer's `step` as the scheduler did when it was made, or it warns of a wrong order."""
+    optimizer = getattr(scheduler, "optimizer", None)
+    if optimizer is None or hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+        return
+    owner = weakref.ref(optimizer)
+
+    @functools.wraps(type(optimizer).step)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        stepping: Any = owner()
+        stepping._opt_called = True
+        return type(stepping).step(stepping, *args, **kwargs)
+
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    optimizer.step = step
 
 
 def scaler_streak(state: dict[str, Any]) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 import sys
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 # Set in ranks. Being in the environment, it reaches their workers under every start method.
 DEVICE_VARIABLE = "_NBDDP_DEVICE"
+
+_options_of: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def rank() -> int:
@@ -53,7 +56,8 @@ def device() -> torch.device:
 def wrap(model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
     """Move `model` to `device()` and wrap it in DistributedDataParallel, which gets `ddp_options`.
 
-    A model that is wrapped already is returned as it is. With no process group, the model is only moved.
+    A wrapped model is returned as it is, or wrapped anew if the options differ.
+    With no process group, the model is only moved.
     """
     import torch
     from torch.nn.parallel import DistributedDataParallel
@@ -61,8 +65,13 @@ def wrap(model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
     if not isinstance(model, torch.nn.Module):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise TypeError(f"wrap() takes an instance of torch.nn.Module, but got {given}.")
-    if isinstance(_torch_private.uncompiled(model), DistributedDataParallel):
-        return model
+    if isinstance(wrapped := _torch_private.uncompiled(model), DistributedDataParallel):
+        had = _options_of.get(wrapped, {})
+        if all(had.get(name, getattr(wrapped, name, None)) == value for name, value in ddp_options.items()):
+            return model
+        if wrapped is not model:
+            raise ValueError("This model was compiled after it was wrapped with other options. Wrap `model.module`.")
+        model = wrapped.module
     target = device()
     model.to(target)
     if not _has_group():
@@ -70,7 +79,9 @@ def wrap(model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
     if target.type == "cuda":
         torch.cuda.set_device(target)
         ddp_options.setdefault("device_ids", [target.index])
-    return DistributedDataParallel(model, **ddp_options)
+    wrapped = DistributedDataParallel(model, **ddp_options)
+    _options_of[wrapped] = ddp_options
+    return wrapped
 
 
 def reduce(value: Any, op: str = "sum") -> Any:

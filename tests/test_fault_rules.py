@@ -12,9 +12,15 @@ from nbddp._wire.messages import Position, Traffic
 ALL = (0, 1, 2)
 
 
-def at(issued, *pending, waiting=True, exchange=None):
+def at(issued, *pending, waiting=True, exchange=None, offers=()):
     traffic = {"0": Traffic(ALL, issued, pending)}
-    return Position(0, traffic=traffic, waiting=waiting and bool(pending or exchange), exchange=exchange)
+    return Position(
+        0,
+        traffic=traffic,
+        waiting=waiting and bool(pending or exchange),
+        exchange=exchange,
+        offers=offers or tuple(filter(None, [exchange])),
+    )
 
 
 @pytest.mark.parametrize(
@@ -28,6 +34,7 @@ def at(issued, *pending, waiting=True, exchange=None):
         ([at(5, "all_reduce"), at(5, "barrier"), at(4)], set(), True),
         ([at(6, "broadcast", "all_reduce"), at(5, "broadcast"), at(4)], set(), False),
         ([at(5, "barrier"), at(4, exchange=("recv", (0,))), at(5, "barrier")], set(), True),
+        ([at(5, "barrier", offers=[("send", (1,))]), at(4, exchange=("recv", (0,))), at(5, "barrier")], set(), False),
         # Rank 0 has only started its collective, and may send before it waits.
         ([at(5, "barrier", waiting=False), at(4, exchange=("recv", (0,))), at(5, "barrier")], set(), False),
         ([at(4, exchange=("send", (1,))), at(4, exchange=("recv", (0,))), at(4)], {2}, False),
@@ -54,6 +61,7 @@ def replica(rank, steps, sound=None, mid_step=False, followers=0, differs=False)
         # On a GPU, rank 0's last steps were released by the abort, onto unreduced gradients.
         ([replica(0, 6, sound=3), replica(1, 3)], 1),
         ([replica(0, 4, sound=3), replica(1, 4, sound=3)], 0),
+        ([replica(0, 0), replica(1, 9)], None),
         ([replica(0, 3, differs=True), replica(1, 4, differs=True)], None),
     ],
 )

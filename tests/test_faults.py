@@ -84,6 +84,8 @@ DEADLOCKS = {
         "unfinished all_reduce",
         "finished",
     ),
+    "irecv": ("if nbddp.rank() == 0: dist.irecv(torch.ones(1), 1).wait()", "waiting in recv for rank 1", "finished"),
+    "monitored": ("if nbddp.rank() == 0: dist.monitored_barrier()", "waiting in monitored_barrier", "finished"),
     "new group": ("if nbddp.rank() == 0: dist.new_group()", "waiting in new_group for rank 1", "finished"),
     "finally": (
         "try:\n    1 / nbddp.rank()\n    dist.barrier(other)\nfinally:\n    dist.barrier()",
@@ -168,6 +170,46 @@ scaler.step(optimizer); scaler.update(); scheduler.step()
     assert in_step(notebook, everything) and notebook.by_rank(everything)[0][2:] == (1, 4)
     notebook.run(f"%%ddp\nFAIL = False{body}")
     assert in_step(notebook, everything) and notebook.by_rank("weights(private)") == private
+
+
+FIT = "for n in range(4):\n    optimizer.zero_grad(); {}.sum().backward()\n    {}\n    optimizer.step()"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "def main():\n    inner = nbddp.wrap(model.module)\n    "
+        + FIT.format("inner(torch.rand(2))", "assert nbddp.rank() or n < 3").replace("\n", "\n    ")
+        + "\nmain()",
+        "step(model, optimizer)\n1 / nbddp.rank()\noptimizer.param_groups[0]['lr'] /= 10",
+        "model.module.unused = torch.nn.Parameter(torch.ones(1))\nmodel = nbddp.wrap(model.module)\n"
+        + FIT.format("model(torch.rand(2))", "pass"),
+    ],
+    ids=["local wrapper", "learning rate", "unused parameter"],
+)
+def test_other_ways_of_ending_up_a_step_apart(notebook, cell):
+    notebook.run("%%ddp -n 2\n" + WRAP.format(""))
+    assert "a step apart" in notebook.fail(f"%%ddp\n{cell}").traceback
+    assert in_step(notebook, "(weights(model), str(optimizer.state_dict()))")
+    notebook.run("%%ddp\nmodel = nbddp.wrap(model, find_unused_parameters=True)\nfor _ in 'ab': step(model, optimizer)")
+    assert in_step(notebook)
+
+
+def test_replicas_that_part_in_another_way_are_reported(notebook):
+    notebook.run("%%ddp -n 2\n" + WRAP.format(""))
+    result = notebook.fail("%%ddp\n1 / nbddp.rank()\ntorch.nn.init.zeros_(model.module.bias)")
+    assert "The replicas of `model` now differ" in result.traceback and not in_step(notebook)
+
+
+def test_an_executor_that_waits_for_its_tasks_does_not_keep_a_rank(notebook):
+    result = notebook.fail("""
+        %%ddp -n 2
+        from concurrent.futures import ProcessPoolExecutor
+        with ProcessPoolExecutor(1) as pool:
+            1 / nbddp.rank()
+            list(pool.map(time.sleep, [600, 600]))
+    """)
+    assert "The ranks keep their variables." in result.traceback
 
 
 def test_replicas_that_were_meant_to_differ_are_left_alone(notebook):

@@ -72,6 +72,8 @@ def test_push_and_pull(notebook):
     assert "rank 0 has no variable `only`. Rank 1 has" in notebook.fail("%ddp pull only", "NbddpError").traceback
     assert notebook.run("%%ddp --ranks 1 -o only  # a comment\nprint(only)").lines == ["[rank 1] 1"]
     assert notebook.value("only") == 1
+    assert "`typo`" in notebook.fail("%%ddp -o typo,b\nb = 'new'", "NbddpError").traceback
+    assert notebook.value("b") == "new"
 
 
 @pytest.mark.parametrize(

@@ -181,6 +181,58 @@ def test_pushing_a_model_replaces_weights_that_its_optimizer_holds_too(notebook)
     assert notebook.run("%%ddp\noptimizer;").notes == [KEPT.format("optimizer")]
 
 
+def test_a_change_in_place_reaches_the_objects_that_the_ranks_have_built_on(notebook):
+    notebook.run("""
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        config = {"layers": [1], "gone": 0}
+        config["self"] = config
+    """)
+    notebook.run("""
+        %%ddp -n 2
+        wrapped, optimizer = nbddp.wrap(model), torch.optim.SGD(model.parameters(), 0.1)
+        held = [config, config["layers"]]
+    """)
+    notebook.run("model(torch.rand(4, 2)); model.eval(); model[1].bias.data += 3")
+    notebook.run("config['layers'].append(2); del config['gone']")
+    assert notebook.run("%%ddp\nmodel, config;").notes == []
+    checks = f"(wrapped.module is model, {UPDATES_MODEL}, wrapped.module[1].training, model[1].bias.tolist())"
+    assert notebook.by_rank(checks) == [(True, True, False, [3, 3])] * 2
+    assert notebook.by_rank("(held[0] is config is config['self'], held[1], 'gone' in config)")[0] == (
+        True,
+        [1, 2],
+        False,
+    )
+    notebook.run("%%ddp\nwrapped(torch.rand(4, 2)).square().sum().backward(); optimizer.step()")
+    one, other = notebook.by_rank("model[1].bias.tolist()")
+    assert one == other != [3, 3]
+
+
+def test_a_change_in_place_is_undone_if_its_send_fails(notebook):
+    notebook.run("class Bad:\n    def __reduce__(self): return int, ('x',)\nlayer = torch.nn.Linear(1, 1)")
+    before = notebook.by_rank("(layer.weight.item(), layer.training)")
+    notebook.run("layer.eval().weight.data += 1\nlayer.bad = Bad()")
+    notebook.fail("%%ddp\nlayer")
+    assert notebook.by_rank("(eval('layer').weight.item(), eval('layer').training)") == before
+    notebook.run("del layer.bad")
+    assert notebook.by_rank("layer.training") == [False, False]
+
+
+def test_an_optimizer_that_is_cut_off_from_its_model_is_reported(notebook):
+    notebook.run("model = torch.nn.Linear(2, 2)\noptimizer = torch.optim.SGD(model.parameters(), 0.1)")
+    cell = "%%ddp -n 2 -o model\nmodel = nbddp.wrap(model)\noptimizer.step()"
+    assert notebook.run(cell).notes == []
+    notebook.run("%ddp restart")
+    (note,) = notebook.run(cell).notes
+    assert note.startswith("`optimizer` holds weights of another copy of `model`")
+
+
+def test_a_scheduler_from_the_kernel_works_without_warnings(notebook):
+    notebook.run("optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 1.0)")
+    notebook.run("scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 0.5**n)")
+    result = notebook.run("%%ddp -n 1\noptimizer.step(); scheduler.step()\nprint(optimizer.param_groups[0]['lr'])")
+    assert (result.lines, result.stderr) == (["0.5"], "")
+
+
 def test_containers_keep_their_identity_across_sends(notebook):
     notebook.run("inner = [1]\nouter = {'inner': inner, 'config': {'lr': 1}}")
     notebook.run("%%ddp -n 1\nouter;")

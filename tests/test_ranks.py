@@ -54,6 +54,17 @@ def test_ranks_follow_the_kernels_changes_and_otherwise_keep_their_own(new_kerne
     notebook.run("torch.set_default_dtype(torch.float32)")
     assert notebook.by_rank("(os.environ['COMES'], str(torch.get_default_dtype()))") == [("own", "torch.float32")] * 2
 
+    notebook.run("""
+        import logging, warnings
+        logging.basicConfig(level="INFO", format="{levelname}! {message}", style="{")
+        log = logging.getLogger("run")
+        log.addHandler(logging.FileHandler("run.log"))
+        warnings.filterwarnings("ignore", "dull")
+    """)
+    result = notebook.run("%%ddp\nlog.info('hello'); warnings.warn('dull')")
+    assert result.stderr == "INFO! hello\n[rank 1] INFO! hello\n"
+    assert (tmp_path / "elsewhere/run.log").read_text() == "hello\n" * 2
+
     notebook.run("%env ATEN_CPU_CAPABILITY=default\n%env TORCH_LOGS=dynamo\n%ddp restart -n 1")
     assert notebook.by_rank("__import__('logging').getLogger('torch._dynamo').level") == [20]
 

@@ -82,7 +82,7 @@ def in_two_ranks():
 
     ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2))
     ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
-    assert (len(private.ddp_parameters(ddp)), len(private.ddp_buffers(ddp))) == (2, 3)
+    assert (len(private.ddp_parameters(ddp)), len(private.ddp_buffer_names(ddp))) == (2, 3)
     old = ddp.reducer
     private.rebuild_reducer(ddp, {})
     (ddp(torch.rand(4, 2)).sum() * dist.get_rank()).backward()

@@ -50,7 +50,7 @@ def is_deadlock(positions: Mapping[int, Position], finished: Set[int]) -> bool:
     if any(len(different) > 1 for different in ops.values()):
         return True
     stuck = {rank for rank in waiting if positions[rank].waiting and rank not in finished}
-    while freed := {rank for rank in stuck if _may_end(rank, waiting, stuck | set(finished))}:
+    while freed := {rank for rank in stuck if _may_end(rank, waiting[rank], positions, stuck | set(finished))}:
         stuck -= freed
     return bool(stuck)
 
@@ -77,10 +77,9 @@ def _issued(position: Position, group: str) -> int:
     return position.traffic[group].issued if group in position.traffic else 0
 
 
-def _may_end(rank: int, waiting: Mapping[int, Wait], still: Set[int]) -> bool:
-    wait = waiting[rank]
+def _may_end(rank: int, wait: Wait, positions: Mapping[int, Position], still: Set[int]) -> bool:
     if wait.slot:
         return not wait.ranks & still
-    partners = (waiting.get(peer) for peer in wait.ranks)
-    matched = any(other and not other.slot and other.op != wait.op and rank in other.ranks for other in partners)
-    return matched or not wait.ranks <= still
+    # A transfer that both ends have started goes on, wherever their main threads are.
+    offers = (offer for peer in wait.ranks & positions.keys() for offer in positions[peer].offers)
+    return any(op != wait.op and rank in peers for op, peers in offers) or not wait.ranks <= still

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from .._ship import parcel
 from .._ship.anchors import Token
@@ -44,11 +45,20 @@ class Delivery:
         assert item.found
         whole = item.found
         known = self._known(whole, key, ranks)
-        found = self._with_references(whole, known, ranks, style) if known else whole
+        # Nothing of the ranks' is lost by this: an edit is only sent if they have not changed theirs.
+        is_edit = item.edited and not item.forced and not self._ledger.records[key].standing.behind
+        old = self._old(whole, key, known) if is_edit else {}
+        found, renewed = self._with_references(whole, known, old, ranks, style) if known or old else (whole, {})
         entry, blobs = parcel.pack(key, version, found, hasher, style.tick)
         brought = {at: (version, position) for position, at in enumerate(found.anchors) if at in whole.anchors}
+        brought |= renewed
         self._fresh.update({at: (token, ranks) for at, token in brought.items() if key != CALL})
         return Packed(item, ranks, entry, blobs, known | brought)
+
+    def _old(self, whole: Survey, key: str, known: dict[int, Token]) -> dict[int, Token]:
+        """The ranks' objects that can take on this value's new contents."""
+        anchors = {at: self._ledger.anchor(obj) for at, (_, obj) in whole.anchors.items() if at not in known}
+        return {at: anchor.token for at, anchor in anchors.items() if anchor and key in anchor.holders}
 
     def _known(self, whole: Survey, key: str, ranks: Ranks) -> dict[int, Token]:
         usable = {holder for holder in self._ledger.holders(whole) if self._may_refer(whole, key, holder)}
@@ -60,24 +70,27 @@ class Delivery:
                 known[at] = anchor.token
         return known
 
-    def _with_references(self, whole: Survey, known: dict[int, Token], ranks: Ranks, style: Style) -> Survey:
-        """Pickle again, referring to `known` objects. Those that the ranks have lost are taken out of it."""
+    def _with_references(
+        self, whole: Survey, known: dict[int, Token], old: dict[int, Token], ranks: Ranks, style: Style
+    ) -> tuple[Survey, dict[int, Token]]:
+        """Pickle again, referring to `known` objects and renewing `old` ones, and say which were renewed.
+
+        Objects that the ranks turn out to have lost are taken out of both.
+        """
         confirmed = {self._fresh[at][0] for at in known.keys() & self._fresh.keys()}
         while True:
-            used: set[Token] = set()
-
-            def refer(obj: object, used: set[Token] = used) -> Token | None:
-                if token := known.get(id(obj)):
-                    used.add(token)
-                return token
-
-            found = survey(whole.value, Style(refer=refer, tick=style.tick))
-            lost = self._missing(used - confirmed, ranks) if used - confirmed else set()
+            referred: dict[int, Token] = {}
+            renewed: dict[int, Token] = {}
+            refer, renew = partial(_look_up, known, referred), partial(_look_up, old, renewed)
+            found = survey(whole.value, Style(refer=refer, renew=renew if old else None, tick=style.tick))
+            unsure = {*referred.values(), *renewed.values()} - confirmed
+            lost = self._missing(unsure, ranks) if unsure else set()
             if not lost:
-                return found
-            confirmed |= used - lost
-            for at in [at for at, token in known.items() if token in lost]:
-                del known[at]
+                return found, renewed
+            confirmed |= unsure - lost
+            for tokens in (known, old):
+                for at in [at for at, token in tokens.items() if token in lost]:
+                    del tokens[at]
 
     def _may_refer(self, whole: Survey, key: str, holder: str) -> bool:
         """Whether the ranks' objects in `holder` can stand in for those that it shares with this value."""
@@ -95,6 +108,12 @@ class Delivery:
             return False
         is_model = "torch" in sys.modules and isinstance(whole.value, sys.modules["torch"].nn.Module)
         return not is_model or (theirs.original is not None and id(theirs.original.get()) in whole.anchors)
+
+
+def _look_up(tokens: dict[int, Token], used: dict[int, Token], obj: object) -> Token | None:
+    if token := tokens.get(id(obj)):
+        used[id(obj)] = token
+    return token
 
 
 def is_resend(ledger: Ledger, key: str, whole: Survey) -> bool:

@@ -37,6 +37,7 @@ GIVE_UP_SECONDS = 10.0
 
 @dataclass
 class Outcome:
+    serial: int
     done: dict[int, m.Done] = field(default_factory=dict)
     deaths: dict[int, Death] = field(default_factory=dict)
     # Why the ranks were told to stop: "failure", "interrupt", "timeout" or "deadlock".
@@ -45,7 +46,8 @@ class Outcome:
     places: list[str] = field(default_factory=list)
     culprit: int = 0
     killed: set[int] = field(default_factory=set)
-    stuck: set[int] = field(default_factory=set)
+    # Where the ranks were that had to be given up on.
+    stuck_places: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -70,7 +72,7 @@ class Exchange:
         self._crew, self._serial, self._jobs, self._view, self._interrupts = (crew, serial, jobs, view, interrupts)
         self._timeout, self._independent, self._doing = timeout, independent, doing
         self._transcript = Transcript(output, 0 if output == "rank0" else min(jobs), view.output)
-        self._outcome = Outcome()
+        self._outcome = Outcome(serial)
         self._awaited = set(jobs)
         self._heard = interrupts.count if isinstance(jobs[min(jobs)], m.Recover) else 0
         self._started = self._polled = self._moved = self._shown = self._stopped_at = time.monotonic()
@@ -142,7 +144,8 @@ class Exchange:
                     "An interrupt now ends the process, and its variables are lost."
                 )
         if now > self._give_up_at:
-            self._outcome.stuck, self._awaited = self._awaited, set()
+            stuck = {rank: position for rank, position in self._positions.items() if rank in self._awaited}
+            self._outcome.stuck_places, self._awaited = deadlock.describe(stuck, {}), set()
         elif self._is_overdue(now) and not self._outcome.stopped:
             # One more poll, so that the error can say where the ranks were.
             if not self._is_overdue(self._polled):

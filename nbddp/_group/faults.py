@@ -28,6 +28,12 @@ def lost_gpu(outcome: Outcome) -> set[int]:
     return {rank for rank, done in outcome.done.items() if done.failure and _FATAL_CUDA.search(done.failure.headline)}
 
 
+def skipped_reduction(outcome: Outcome) -> bool:
+    """DistributedDataParallel notices unused parameters a step late, after a step on unreduced gradients."""
+    failures = [done.failure for done in outcome.done.values() if done.failure]
+    return any("Expected to have finished reduction" in failure.headline for failure in failures)
+
+
 def error_for(
     outcome: Outcome, timeout: float | None, afterword: Sequence[str], unsent: Mapping[str, str]
 ) -> BaseException:

@@ -79,7 +79,7 @@ def _fetch(
 def _checked(rank: int, answers: dict[int, Done], names: Sequence[str]) -> Fetched:
     done = answers[rank]
     if done.failure:
-        raise faults.error_for(Outcome({rank: done}), None, [], {})
+        raise faults.error_for(Outcome(done.serial, {rank: done}), None, [], {})
     fetched: Fetched = done.value
     for name in fetched.absent.intersection(names):
         have = [each for each in sorted(answers) if answers[each].value and name not in answers[each].value.absent]

@@ -37,7 +37,8 @@ class Session:
         self.placement, self._lasting = placement, lasting
         self.everyone = frozenset(range(placement.size))
         self._serials = itertools.count(1)
-        self._needs_recovery = False
+        # The fault that is yet to be recovered from.
+        self._fault: Outcome | None = None
         # Why the process group is beyond repair.
         self._broken: str | None = None
         self._modules = usermodules.Watcher()
@@ -86,7 +87,7 @@ class Session:
     def prepare(self, view: View) -> None:
         """Make the ranks ready to run code, or raise with the reason why they cannot."""
         self.catch_up()
-        if self._needs_recovery and self.is_whole:
+        if self._fault and self.is_whole:
             with self.uninterrupted():
                 for line in self._recover(view):
                     view.note(line)
@@ -118,11 +119,12 @@ class Session:
         answers = self.ask(jobs, view, doing="Comparing values with the ranks'")
         return {rank: done.value for rank, done in answers.items()}
 
-    def deliver(self, jobs: Mapping[int, m.Deliver], view: View) -> None:
+    def deliver(self, jobs: Mapping[int, m.Deliver], view: View) -> list[str]:
         keep = False
         try:
-            self.ask(jobs, view, doing="Loading values in the ranks")
+            answers = self.ask(jobs, view, doing="Loading values in the ranks")
             keep = True
+            return _lines(answers)
         finally:
             for rank in jobs:
                 self.crew.members[rank].post(m.Request(0, m.Settle(keep)))
@@ -155,7 +157,7 @@ class Session:
                 self.on_assigned(rank, done.assigned)
 
     def _after_fault(self, outcome: Outcome, view: View) -> list[str]:
-        self._needs_recovery = True
+        self._fault = outcome
         lines = [f"The second interrupt ended {name_ranks(outcome.killed)}."] if outcome.killed else []
         if lost := faults.lost_gpu(outcome):
             self._broken = f"After this CUDA error, the values that {name_ranks(lost)} had on the GPU are lost."
@@ -164,11 +166,13 @@ class Session:
         return lines + (["The ranks keep their variables."] if self.is_whole else self._state_lines())
 
     def _recover(self, view: View) -> list[str]:
-        jobs = dict.fromkeys(self.everyone, m.Recover(next(self._serials)))
+        assert self._fault
+        job = m.Recover(next(self._serials), self._fault.serial, faults.skipped_reduction(self._fault))
+        jobs = dict.fromkeys(self.everyone, job)
         outcome = self._exchange(jobs, view, timeout=_RECOVERY_SECONDS, doing="Reconnecting the ranks")
         if outcome.ok:
-            self._needs_recovery = False
-            return list(dict.fromkeys(line for rank in sorted(outcome.done) for line in outcome.done[rank].value))
+            self._fault = None
+            return _lines(outcome.done)
         if outcome.stopped != "interrupt":
             reason = str(faults.error_for(outcome, _RECOVERY_SECONDS, [], {})).partition("\n")[0]
             self._broken = f"The process group could not be formed again: {reason}"
@@ -178,12 +182,17 @@ class Session:
         lines = [self._broken] if self._broken else []
         if self.stuck:
             lines.append(f"Nothing could stop {name_ranks(self.stuck)}. If that changes, the ranks will work again.")
+            lines += [f"  {place}" for place in self._fault.stuck_places] if self._fault else []
         alive = sorted(self.everyone - {*self.dead, *silent})
         if not alive:
             return [*lines, "No rank is left." if len(self.dead) == len(self.everyone) else _HOW_TO_GO_ON]
         rank = min(set(alive) - set(self.stuck) or alive)
         pull = f"`%ddp pull NAME --rank {rank}`, or Group.pull(name, rank={rank})"
         return [*lines, f"Values can still be pulled from {name_ranks(alive)}: {pull}. {_HOW_TO_GO_ON}"]
+
+
+def _lines(answers: Mapping[int, m.Done]) -> list[str]:
+    return list(dict.fromkeys(line for rank in sorted(answers) for line in answers[rank].value))
 
 
 def _start(environments: list[dict[str, str]], view: View) -> Crew:

@@ -36,7 +36,7 @@ class Courier(Protocol):
     """Takes jobs to the ranks, and raises if they fail."""
 
     def inspect(self, jobs: Mapping[int, Inspect], view: View) -> dict[int, Inspection]: ...
-    def deliver(self, jobs: Mapping[int, Deliver], view: View) -> None: ...
+    def deliver(self, jobs: Mapping[int, Deliver], view: View) -> list[str]: ...
     def uninterrupted(self) -> AbstractContextManager[None]: ...
 
 
@@ -85,12 +85,13 @@ class Sync:
         packed = [delivery.pack(key, self.new_version(), hasher, meter.style(key)) for key in targets]
         jobs = self._jobs(plan.items, packed, drops, reads or Reads())
         with self._courier.uninterrupted():
-            if jobs:
-                self._courier.deliver(jobs, view)
-                self._imported.update(*(job.parcel.imports for job in jobs.values()))
+            remarks = self._courier.deliver(jobs, view) if jobs else []
+            self._imported.update(*(job.parcel.imports for job in jobs.values()))
             self._remember(plan.items, packed, drops, epoch)
             view.status("")
             self._tell(decisions, packed, reads or Reads(), view)
+            for line in remarks:
+                view.note(line)
         return frozenset(plan.reachable)
 
     def about_to_run(self, reads: Reads, reachable: frozenset[str]) -> None:
@@ -200,7 +201,7 @@ class Sync:
             entries = tuple(each.entry for each in packed if rank in each.ranks)
             drop = tuple(key for key, ranks in drops.items() if rank in ranks)
             if entries or drop or imports:
-                jobs[rank] = Deliver(Parcel(entries, context.sources, imports), drop)
+                jobs[rank] = Deliver(Parcel(entries, context.sources, imports), drop, tuple(items))
         return jobs
 
     def _remember(

@@ -84,8 +84,11 @@ class DdpMagics(Magics):
                 if given.outputs:
                     error.args = (f"{error}\n{_not_pulled(given.outputs)}",)
                 raise
-            if given.outputs:
-                group._pull(given.outputs, source, bind=True, timeout=given.timeout)
+            # A typo in one name must not keep the others from coming.
+            there = _held(group, given.outputs, source)
+            for names in (there, [name for name in given.outputs if name not in there]):
+                if names:
+                    group._pull(names, source, bind=True, timeout=given.timeout)
 
     @line_magic("ddp")  # type: ignore[arg-type]
     def manage_ranks(self, line: str) -> None:
@@ -187,13 +190,16 @@ def _kernel_values(names: list[str]) -> dict[str, object]:
     return {name: notebook.lookup(name) for name in names}
 
 
+def _held(group: Group, names: list[str], rank: int) -> list[str]:
+    """Those of the names that the rank has been sent or has assigned."""
+    standings = {name: record.standing for name in names if (record := group._sync.ledger.records.get(name))}
+    return [name for name, standing in standings.items() if rank in standing.own | standing.copies]
+
+
 def _pull_what_there_is(group: Group, names: list[str], rank: int) -> None:
     """After an interrupt. The cell may not have come to assign them all."""
     shown = view.factory()
-    records = group._sync.ledger.records
-    there = [
-        name for name in names if name in records and rank in records[name].standing.own | records[name].standing.copies
-    ]
+    there = _held(group, names, rank)
     try:
         if there:
             group._pull(there, rank, bind=True)

@@ -100,7 +100,7 @@ class Interrupter:
         while self._finished < serial:
             now = time.monotonic()
             # A bare `except:` in a loop swallows the first. But a handler that saves must not get a second.
-            swallowed = self._raised_at and now - self._raised_at > _RAISE_AGAIN_SECONDS and not frames.handling()
+            swallowed = self._raised_at and now - self._raised_at > _RAISE_AGAIN_SECONDS and not _is_cleaning_up()
             if self._raised_at is None or swallowed:
                 self._raised_at = None
                 _signal_main_thread()
@@ -133,6 +133,13 @@ class Interrupter:
         # torch raises from its SIGCHLD handler when a worker dies, which between requests would hit our loop.
         if hasattr(signal, "SIGCHLD"):
             self._child_handler = signal.signal(signal.SIGCHLD, self._child_handler or signal.SIG_DFL)  # type: ignore[arg-type]
+
+
+def _is_cleaning_up() -> bool:
+    # Leaving an executor's `with` block waits for all of its tasks, which is no clean-up worth waiting for.
+    places = frames.places(frames.main_frame())
+    joins = any(module.startswith("concurrent.futures") and function == "shutdown" for module, function in places)
+    return bool(frames.handling()) and not joins
 
 
 def _interrupt_os_system() -> None:

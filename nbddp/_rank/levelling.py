@@ -22,20 +22,38 @@ class Replica:
     # How far its schedulers and GradScaler have come, and a digest of their state.
     followers: int
     followers_digest: str
+    # How many optimizers share the steps.
+    optimizers: int = 1
+    # Digests of its weights at the start of the cell, and now.
+    at_start: str = ""
+    now: str = ""
+    # The rank that raised skipped the rest of its step, so it is the one that is behind.
+    raised: bool = False
 
     @property
     def clean(self) -> bool:
         return self.sound_steps == self.steps and not self.mid_step
 
 
-def choose_source(replicas: Sequence[Replica]) -> Replica | None:
-    """The replica to copy, or None if they are level or were meant to differ."""
+def choose_source(replicas: Sequence[Replica], unreduced: bool = False) -> Replica | None:
+    """The replica to copy, or None if they are level or were meant to differ.
+
+    `unreduced` says that the fault is known to have followed a step without an all-reduce.
+    """
+    best = max(replicas, key=lambda each: (each.clean, each.sound_steps, each.followers, not each.raised, -each.rank))
+    if unreduced and have_parted(replicas):
+        return best
     states = {(each.steps, each.followers_digest) for each in replicas}
     if len(replicas) < 2 or (len(states) == 1 and all(each.clean for each in replicas)):
         return None
-    # Replicas that differed before the fault, as in local SGD, are the user's business.
+    # Replicas that differed before the fault, as in local SGD, are the user's business. So is one that is
+    # further ahead than an all-reduce would have let it get.
     common = min(each.sound_steps for each in replicas)
     before = {each.samples.get(common) for each in replicas}
-    if len(before) > 1 or None in before:
-        return None
-    return max(replicas, key=lambda each: (each.clean, each.sound_steps, each.followers, -each.rank))
+    lead = max(each.sound_steps - common - each.optimizers for each in replicas)
+    return None if len(before) > 1 or None in before or lead > 0 else best
+
+
+def have_parted(replicas: Sequence[Replica]) -> bool:
+    """Whether they were equal when the cell began, and are no longer."""
+    return len({each.at_start for each in replicas}) == 1 and len({each.now for each in replicas}) > 1

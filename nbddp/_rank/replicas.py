@@ -15,8 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .. import _torch_private
 from .._ship import notebook, tensors
+from .._wire.messages import Recover
 from .._words import name_ranks
-from .levelling import Replica, choose_source
+from .levelling import Replica, choose_source, have_parted
 from .training_state import TrainingState, digest, find_helpers, updates
 
 # More than a GPU's queue holds.
@@ -25,21 +26,28 @@ _SAMPLE_SIZE = 16
 
 
 class _History:
-    """The recent steps of one wrapped model."""
+    """The steps of one wrapped model in the present cell. It may outlive a wrapper that was a local variable."""
 
     def __init__(self, serial: tuple[int, int], ddp: Any) -> None:
-        self.serial = serial
-        self.optimizers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self.restart(ddp)
+        self.key = (serial, tuple(dist.get_process_group_ranks(ddp.process_group)))
+        self.wrapper = weakref.ref(ddp)
+        self.weights = _torch_private.ddp_parameters(ddp)
+        self.buffer_names = _torch_private.ddp_buffer_names(ddp)
+        self._optimizers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self.restart()
 
-    def restart(self, ddp: Any) -> None:
+    def restart(self) -> None:
         self.steps = 0
         self.mid_step = False
         self.sound_steps: int | None = None
+        self.stepped_by: set[int] = set()
         self.samples: collections.deque[tuple[int, torch.Tensor, Any]] = collections.deque(maxlen=_STEPS_REMEMBERED)
-        trained = [weight for weight in _torch_private.ddp_parameters(ddp) if weight.requires_grad]
+        # Not subclasses, on which even a slice can be a collective.
+        self._plain = [weight for weight in self.weights if type(weight) is torch.nn.Parameter]
+        trained = [weight for weight in self._plain if weight.requires_grad]
         self._sampled = trained[:1] + trained[-1:]
         self.sample()
+        self._at_start = self.samples[0][1]
 
     def sample(self) -> None:
         # No .item(), so the GPU is never waited for.
@@ -51,35 +59,59 @@ class _History:
             event.record()
         self.samples.append((self.steps, values, event))
 
-    def is_stepped_by(self, optimizer: Any, ddp: Any) -> bool:
-        if optimizer not in self.optimizers:
-            self.optimizers[optimizer] = updates(optimizer, ddp)
-        return self.optimizers[optimizer]
+    def is_stepped_by(self, optimizer: Any) -> bool:
+        if optimizer not in self._optimizers:
+            self._optimizers[optimizer] = updates(optimizer, self.weights)
+        return self._optimizers[optimizer]
 
-    def account(self, training: TrainingState) -> Replica:
-        sound = self.steps if self.sound_steps is None else min(self.sound_steps, self.steps)
-        samples = {step: digest(values.tolist()) for step, values, _ in self.samples}
-        return Replica(dist.get_rank(), self.steps, sound, self.mid_step, samples, *training.progress())
+    def account(self, training: TrainingState, raised: bool) -> Replica:
+        followers, followers_digest = training.progress()
+        sums = [weight.detach().real.sum(dtype=torch.float64).item() for weight in self._plain]
+        return Replica(
+            rank=dist.get_rank(),
+            steps=self.steps,
+            sound_steps=self.steps if self.sound_steps is None else min(self.sound_steps, self.steps),
+            mid_step=self.mid_step,
+            samples={step: digest(values.tolist()) for step, values, _ in self.samples},
+            followers=followers,
+            followers_digest=followers_digest,
+            optimizers=len(self.stepped_by),
+            at_start=digest(self._at_start.tolist()),
+            now=digest(sums),
+            raised=raised,
+        )
 
 
 class Replicas:
     """Watches every DistributedDataParallel that this rank makes."""
 
     def __init__(self) -> None:
+        # By the model inside the wrapper.
         self._histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
-        self._generation = 0
+        self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._generation = self._request = 0
         self._made = itertools.count()
         stock = DistributedDataParallel.__init__
 
         @functools.wraps(stock)
         def __init__(ddp: Any, *args: Any, **kwargs: Any) -> None:
             stock(ddp, *args, **kwargs)
+            self._wrappers.add(ddp)
             # Wrapping is a collective, so the ranks of a group count alike.
-            self._histories[ddp] = _History((self._generation, next(self._made)), ddp)
+            self._histories[ddp.module] = _History((self._generation, next(self._made)), ddp)
 
         DistributedDataParallel.__init__ = __init__  # type: ignore[method-assign, assignment]
         register_optimizer_step_pre_hook(functools.partial(self._on_step, False))
         register_optimizer_step_post_hook(functools.partial(self._on_step, True))
+
+    def begin(self, request: int) -> None:
+        """What happened in earlier cells was not a fault's doing."""
+        self._request = request
+        for model, history in list(self._histories.items()):
+            if history.wrapper() is None:
+                del self._histories[model]
+            else:
+                history.restart()
 
     def before_abort(self) -> None:
         """From any thread: note which steps the GPU has finished while their all-reduces could still be trusted."""
@@ -88,49 +120,65 @@ class Replicas:
                 done = [step for step, _, event in list(history.samples) if event is None or event.query()]
                 history.sound_steps = max(done, default=0) if history.samples[-1][2] else None
 
-    def mend(self, generation: int, new_groups: dict[int, Any]) -> list[str]:
+    def mend(self, job: Recover, new_groups: dict[int, Any], raised: bool) -> list[str]:
         """On all ranks at once, after the groups were rebuilt. Returns lines for the user."""
-        self._generation, self._made = generation, itertools.count()
+        if self._request != job.failed:
+            self.begin(job.failed)
+        self._generation, self._made = job.generation, itertools.count()
         helpers = find_helpers()
         for helper in helpers:
             if isinstance(helper, torch.amp.GradScaler):
                 _torch_private.reset_scaler(helper)
-        models = {
-            (history.serial, tuple(dist.get_process_group_ranks(ddp.process_group))): (ddp, history)
-            for ddp, history in self._histories.items()
-        }
-        training = {key: TrainingState(ddp, helpers) for key, (ddp, _) in models.items()}
-        everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, {key: models[key][1].account(each) for key, each in training.items()})
-        lines = []
-        for key, (ddp, history) in sorted(models.items(), key=lambda item: item[0]):
-            # Half-made gradients would be added to the next step's, on some ranks only.
-            ddp.zero_grad(set_to_none=True)
+        for ddp in list(self._wrappers):
             _torch_private.rebuild_reducer(ddp, new_groups)
-            accounts = [everyone[rank].get(key) for rank in key[1]]
-            if all(accounts) and (source := choose_source(accounts)):
-                training[key].copy_from(source.rank)
-                lines.append(_levelled(ddp, source, key[1]))
-            history.restart(ddp)
+        groups = {tuple(dist.get_process_group_ranks(group)): group for group in new_groups.values()}
+        models = {}
+        accounts = {}
+        for model, history in self._histories.items():
+            # Half-made gradients would be added to the next step's, on some ranks only.
+            model.zero_grad(set_to_none=True)
+            if history.key[1] in groups:
+                buffers = [buffer for name, buffer in model.named_buffers() if name in history.buffer_names]
+                training = TrainingState(history.weights, buffers, helpers)
+                models[history.key], accounts[history.key] = (model, training), history.account(training, raised)
+        everyone: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, accounts)
+        lines = []
+        for key in sorted(models):
+            (model, training), members = models[key], key[1]
+            if not all(replicas := [everyone[rank].get(key) for rank in members]):
+                continue
+            if source := choose_source(replicas, job.unreduced):
+                training.copy_from(source.rank, groups[members])
+                lines.append(_levelled(_name_of(model), source, members))
+            elif have_parted(replicas):
+                lines.append(
+                    f"The replicas of {_name_of(model)} now differ, though not by a step, and were left as they are. "
+                    "If that is not meant, wrap the inner model again, which copies rank 0's weights to the others."
+                )
         return lines
 
     def _on_step(self, finished: bool, optimizer: Any, *_: object) -> None:
         if torch.compiler.is_compiling():
             return
-        for ddp, history in list(self._histories.items()):
-            if history.is_stepped_by(optimizer, ddp):
+        for history in list(self._histories.values()):
+            if history.is_stepped_by(optimizer):
                 history.mid_step = not finished
                 if finished:
                     history.steps += 1
+                    history.stepped_by.add(id(optimizer))
                     history.sample()
 
 
-def _levelled(ddp: Any, source: Replica, members: tuple[int, ...]) -> str:
-    model = tensors.unwrapped(ddp)
-    names = [name for name, value in notebook.namespace().items() if tensors.unwrapped(value) is model]
-    what = f"`{names[0]}`" if names else f"the {type(model).__name__}"
+def _name_of(model: Any) -> str:
+    inner = tensors.unwrapped(model)
+    names = [name for name, value in notebook.namespace().items() if tensors.unwrapped(value) is inner]
+    return f"`{names[0]}`" if names else f"the {type(inner).__name__}"
+
+
+def _levelled(what: str, source: Replica, members: tuple[int, ...]) -> str:
     line = (
         f"The fault left the replicas of {what} a step apart, so it and its optimizer were copied "
-        f"from rank {source.rank} to {name_ranks(set(members) - {source.rank})}."
+        f"from rank {source.rank} to {name_ranks(set(members) - {source.rank})}. Counters of your own were not."
     )
     return line if source.clean else f"{line} No rank's last step was whole, so one step may be off."

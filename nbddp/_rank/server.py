@@ -51,6 +51,7 @@ class Server:
         self._loaders = LoaderWatch(self._send_progress)
         self._busy = threading.Event()
         self._line_file = open(birth.file("line"), "wb", buffering=0)  # noqa: SIM115 (open for life)
+        self._raised_in = 0
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
         builtins.input = getpass.getpass = _refusal("input()", "Ask in an ordinary cell, and use the answer here.")
@@ -84,12 +85,15 @@ class Server:
             classes.set_scope(f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{request.serial}")
             deaths.mark()
             self._loaders.reset()
+            self._replicas.begin(request.serial)
         self._write_line("")
         self._busy.set()
         with self._variables.noting_assignments(assigned) if runs_code else contextlib.nullcontext():
             value, failure, exited = _attempt(lambda: self._interrupter.run(request.serial, lambda: self._do(job)))
         if os.getpid() != self._pid:
             os._exit(bool(failure))  # The user's own os.fork() ran off the end of the cell.
+        if failure and failure.kind == "own":
+            self._raised_in = request.serial
         self._busy.clear()
         self._interrupter.finish(request.serial)
         self._capture.finish()
@@ -110,7 +114,7 @@ class Server:
             case m.Inspect():
                 return self._variables.inspect(job)
             case m.Deliver():
-                self._variables.deliver(job)
+                return self._variables.deliver(job)
             case m.Fetch():
                 return self._variables.fetch(job)
             case m.Execute():
@@ -145,7 +149,7 @@ class Server:
     def _recover(self, job: m.Recover) -> list[str]:
         self._replicas.before_abort()
         new_groups = self._groups.rebuild(job.generation)
-        lines = self._replicas.mend(job.generation, new_groups)
+        lines = self._replicas.mend(job, new_groups, raised=self._raised_in == job.failed)
         self._groups.drop_retired()
         self._loaders.mend()
         _wait_for_gpu()

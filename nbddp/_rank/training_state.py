@@ -18,9 +18,9 @@ from .._ship import notebook
 class TrainingState:
     """A wrapped model with its optimizers, schedulers and scalers."""
 
-    def __init__(self, ddp: Any, helpers: list[Any]) -> None:
-        self._ddp = ddp
-        optimizers = [each for each in helpers if isinstance(each, torch.optim.Optimizer) and updates(each, ddp)]
+    def __init__(self, weights: list[Any], buffers: list[Any], helpers: list[Any]) -> None:
+        self._weights, self._buffers = weights, buffers
+        optimizers = [each for each in helpers if isinstance(each, torch.optim.Optimizer) and updates(each, weights)]
         # ZeRO holds a different share of the state on each rank, and accelerate's wrapper holds none.
         sharded = any(hasattr(each, "consolidate_state_dict") for each in optimizers)
         self._optimizers = [each for each in optimizers if "state" in vars(each) and not sharded]
@@ -32,16 +32,16 @@ class TrainingState:
         ]
 
     def progress(self) -> tuple[int, str]:
-        """How far the schedulers and scalers have come, and a digest of that."""
+        """How far the schedulers and scalers have come, and a digest of that and of the learning rates."""
         epochs = sorted(each.last_epoch for each in self._followers if hasattr(each, "last_epoch"))
         scalers = [each.state_dict() for each in self._followers if isinstance(each, torch.amp.GradScaler)]
         ahead = sum(epochs) + sum(map(_torch_private.scaler_streak, scalers))
-        return ahead, digest([epochs, sorted(map(repr, scalers))])
+        rates = sorted(repr(_numbers(group)) for each in self._optimizers for group in each.param_groups)
+        return ahead, digest([epochs, sorted(map(repr, scalers)), rates])
 
-    def copy_from(self, source: int) -> None:
-        group = self._ddp.process_group
-        weights = _torch_private.ddp_parameters(self._ddp)
-        for tensor in (*weights, *_torch_private.ddp_buffers(self._ddp)):
+    def copy_from(self, source: int, group: Any) -> None:
+        weights = self._weights
+        for tensor in (*weights, *self._buffers):
             dense = tensor.detach().contiguous()
             dist.broadcast(dense, source, group)
             tensor.detach().copy_(dense)
@@ -96,8 +96,8 @@ def _labelled(objects: list[Any]) -> dict[tuple[str, int], Any]:
     return found
 
 
-def updates(optimizer: Any, ddp: Any) -> bool:
-    own = set(map(id, _torch_private.ddp_parameters(ddp)))
+def updates(optimizer: Any, weights: list[Any]) -> bool:
+    own = set(map(id, weights))
     return any(id(weight) in own for group in optimizer.param_groups for weight in group["params"])
 
 

@@ -7,9 +7,11 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import xxhash
 
-from .._ship import anchors, assignments, classes, notebook, returning
+from .. import _torch_private
+from .._ship import anchors, assignments, classes, notebook, renewal, returning
 from .._ship.anchors import Anchors, Handle
 from .._ship.explain import Unpicklable
 from .._ship.notebook import MISSING
@@ -17,6 +19,7 @@ from .._ship.parcel import unpack
 from .._ship.pickler import Hasher, Survey, survey
 from .._ship.tensors import unwrapped
 from .._wire.messages import CALL, Deliver, Fetch, Fetched, Inspect, Inspection
+from .orphans import find_orphans
 
 
 class Variables:
@@ -39,7 +42,8 @@ class Variables:
         missing = {token for token, obj in found.items() if obj is MISSING}
         return Inspection(frozenset(changed), digests, frozenset(missing))
 
-    def deliver(self, job: Deliver) -> None:
+    def deliver(self, job: Deliver) -> list[str]:
+        """Returns lines for the user."""
         importlib.invalidate_caches()
         job.parcel.prepare()
         for name in job.drop:
@@ -55,6 +59,9 @@ class Variables:
                 continue
             value, loaded[entry.version] = unpack(entry, resolve)
             self._anchors.add(entry.version, loaded[entry.version])
+            for obj in loaded[entry.version]:
+                if isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
+                    _torch_private.link_scheduler(obj)
             if entry.key == CALL:
                 self.call = value
             elif not classes.is_key(entry.key):
@@ -63,8 +70,10 @@ class Variables:
         hasher = Hasher(trust_mappings=True)
         keys = [entry.key for entry in job.parcel.entries if entry.key != CALL]
         self._pending = {key: _digest(classes.value_of(key), hasher) for key in keys}
+        return find_orphans(job.needed, set(keys))
 
     def settle(self, keep: bool) -> None:
+        renewal.settle(keep)
         if keep:
             self._arrived_as.update(self._pending)
         else:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import linecache
 import threading
+import weakref
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -16,13 +19,18 @@ from . import failures, frames
 from .process_groups import ProcessGroups
 
 _NEW_GROUP = "new_group"
+_MONITORED = "monitored_barrier"
+
+Exchange = tuple[str, tuple[int, ...]]
 
 
 class Whereabouts:
     def __init__(self, groups: ProcessGroups) -> None:
         self._groups = groups
         self._uncounted: collections.Counter[tuple[int, str]] = collections.Counter()
-        self._last_exchange: tuple[str, tuple[int, ...]] | None = None
+        self._started: weakref.WeakKeyDictionary[Any, Exchange] = weakref.WeakKeyDictionary()
+        self._barriers: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._in_barrier: str | None = None
         self._exchanges = 0
         for name in ("send", "recv", "recv_anysource", "monitored_barrier"):
             setattr(dist.ProcessGroup, name, self._watch(name, getattr(dist.ProcessGroup, name)))
@@ -36,6 +44,10 @@ class Whereabouts:
                 issued = _torch_private.sequence_number(group) - self._uncounted[self._groups.formed_at, name]
                 members = tuple(dist.get_process_group_ranks(group))
                 found[name] = Traffic(members, issued, tuple(pending.get(name, ())))
+                if barriers := self._barriers[self._groups.formed_at, name]:
+                    found[f"{_MONITORED} {name}"] = Traffic(
+                        members, barriers, (_MONITORED,) * (self._in_barrier == name)
+                    )
             # Every rank must make every group, which makes that a collective of sorts.
             everyone = tuple(range(dist.get_world_size()))
             found[_NEW_GROUP] = Traffic(everyone, _torch_private.groups_created(), tuple(pending.get(_NEW_GROUP, ())))
@@ -43,28 +55,41 @@ class Whereabouts:
 
     def is_waiting(self) -> bool:
         frame = frames.main_frame()
-        module, function = next(frames.places(frame), ("", ""))
-        if module.startswith("torch.distributed.") or function == "watched":
+        module, _ = next(frames.places(frame), ("", ""))
+        if module.startswith("torch.distributed.") or self._in_barrier or self._exchange(frame):
             return True
-        return (module.startswith(_torch_private.WAITING_MODULES) or ".wait(" in frames.users_line(frame)) and bool(
-            self._pending()
-        )
+        return (module.startswith(_torch_private.WAITING_MODULES) or _calls_wait(frame)) and bool(self._pending())
 
     def position(self, poll: int, shielded: bool) -> Position:
         frame = frames.main_frame()
-        module, function = next(frames.places(frame), ("", ""))
-        exchanging = module.startswith("torch.distributed.") and function in ("send", "recv")
         error = frames.handling()
         return Position(
-            poll,
-            frames.users_line(frame),
-            self.traffic(with_pending=True),
-            self.is_waiting(),
-            self._last_exchange if exchanging else None,
-            self._exchanges,
-            failures.headline(error) if isinstance(error, Exception) else None,
-            shielded,
+            poll=poll,
+            line=frames.users_line(frame),
+            traffic=self.traffic(with_pending=True),
+            waiting=self.is_waiting(),
+            exchange=self._exchange(frame),
+            offers=self._offers(),
+            exchanges=self._exchanges,
+            handling=failures.headline(error) if isinstance(error, Exception) else None,
+            shielded=shielded,
         )
+
+    def _offers(self) -> tuple[Exchange, ...]:
+        with contextlib.suppress(RuntimeError):  # The main thread is adding one.
+            return tuple(exchange for work, exchange in list(self._started.items()) if not work.is_completed())
+        return ()
+
+    def _exchange(self, frame: FrameType | None) -> Exchange | None:
+        """The send or receive that the main thread waits in. If it could be one of several, they count as one."""
+        module, function = next(frames.places(frame), ("", ""))
+        if module.startswith("torch.distributed.") and function in ("send", "recv"):
+            offers = self._offers()[-1:]
+        else:
+            offers = self._offers() if _calls_wait(frame) and not self._pending() else ()
+        if not offers:
+            return None
+        return " or ".join(sorted({op for op, _ in offers})), tuple(sorted({r for _, peers in offers for r in peers}))
 
     def _pending(self) -> dict[str, list[str]]:
         # What the user's other threads do, such as an asynchronous checkpoint, may rightly outlast a cell.
@@ -83,16 +108,26 @@ class Whereabouts:
 
         @functools.wraps(stock)
         def watched(group: Any, *args: Any, **kwargs: Any) -> Any:
-            with contextlib.suppress(KeyError, IndexError):
-                members = dist.get_process_group_ranks(group)
-                peers = [members[args[1]]] if name in ("send", "recv") else set(members) - {dist.get_rank()}
-                self._last_exchange = (name.partition("_")[0], tuple(peers))
             self._exchanges += 1
+            key = (self._groups.formed_at, group.group_name)
+            if name == _MONITORED:
+                self._barriers[key] += 1
+                self._in_barrier = group.group_name
             before = _torch_private.sequence_number(group)
             try:
-                return stock(group, *args, **kwargs)
+                work = stock(group, *args, **kwargs)
             finally:
-                advance = _torch_private.sequence_number(group) - before
-                self._uncounted[self._groups.formed_at, group.group_name] += advance
+                self._in_barrier = None
+                self._uncounted[key] += _torch_private.sequence_number(group) - before
+            with contextlib.suppress(KeyError, IndexError, TypeError):
+                members = dist.get_process_group_ranks(group)
+                peers = [members[args[1]]] if name in ("send", "recv") else set(members) - {dist.get_rank()}
+                self._started[work] = (name.partition("_")[0], tuple(peers))
+            return work
 
         return watched
+
+
+def _calls_wait(frame: FrameType | None) -> bool:
+    """Whether the innermost Python line calls `.wait(`, which is then C code, as a Work's is."""
+    return bool(frame and ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno))

@@ -1,4 +1,4 @@
-"""The kernel's state that is in no variable: environment, folder, torch's settings, seed and own modules.
+"""The kernel's state that is in no variable: environment, folder, torch's settings, seed, logging and modules.
 
 Only changes are sent, so a setting made in the ranks stays until the kernel's own changes.
 """
@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import usermodules
+from . import logsettings, usermodules
 
 # In the order in which they are set. The newer precision switches come last, since the older set them too.
 _BACKEND_SETTINGS = (
@@ -51,6 +51,7 @@ class Ambient:
     torch: dict[str, object] = field(default_factory=dict)
     # The seed, and how often one has been set: running `torch.manual_seed(0)` again is a change too.
     seeding: tuple[int, int] | None = None
+    logging: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Changes:
     path: tuple[str, ...] | None = None
     torch: dict[str, object] = field(default_factory=dict)
     seed: int | None = None
+    logging: tuple[Any, ...] = ()
     reloads: usermodules.Reloads | None = None
 
 
@@ -76,7 +78,8 @@ def capture(without: frozenset[str]) -> Ambient:
         folder = None
     environment = {name: value for name, value in os.environ.items() if name not in without}
     settings = {name: _read(get) for name, (get, _) in _settings().items()}
-    return Ambient(environment, folder, tuple(map(str, sys.path)), settings, (torch.initial_seed(), _seedings))
+    seeding = (torch.initial_seed(), _seedings)
+    return Ambient(environment, folder, tuple(map(str, sys.path)), settings, seeding, logsettings.capture())
 
 
 def changes(old: Ambient, new: Ambient, reloads: usermodules.Reloads | None = None) -> Changes:
@@ -88,6 +91,7 @@ def changes(old: Ambient, new: Ambient, reloads: usermodules.Reloads | None = No
         new.path if new.path != old.path else None,
         {name: value for name, value in new.torch.items() if value != old.torch.get(name) and value is not None},
         new.seeding[0] if new.seeding and new.seeding != old.seeding else None,
+        tuple(setting for setting in new.logging if setting not in old.logging),
         reloads,
     )
 
@@ -109,6 +113,8 @@ def follow(changes: Changes, rank: int) -> None:
             put(setting)
     if changes.seed is not None:
         _seed(changes.seed, rank)
+    for each in changes.logging:
+        logsettings.follow(each)
     if changes.reloads:
         usermodules.reload(changes.reloads)
 

@@ -24,7 +24,7 @@ Token = tuple[str, int]
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MUTABLE_BUILTINS = frozenset({list, dict, set, bytearray, object, types.CellType, types.FunctionType})
 # Their instances are singletons, constants, or made anew by each pickling.
-_SKIPPED_MODULES = frozenset({"builtins", "dataclasses", "pickle", "typing", __package__ + ".classes"})
+_SKIPPED_MODULES = frozenset({"builtins", "dataclasses", "pickle", "typing", f"{__package__}.classes"})
 _SKIPPED_NAMES = frozenset(
     {"TypedStorage", "_ArrayFunctionDispatcher", "dtype", "layout", "memory_format", "qscheme", "ufunc"}
 )

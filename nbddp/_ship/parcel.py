@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from . import blobs, code, sources
+from . import blobs, code, renewal, sources
 from .pickler import Hasher, Needs, Survey
 
 
@@ -117,7 +117,7 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, reference: Any) -> object:
         assert self.resolve
-        return self.resolve(reference)
+        return reference if isinstance(reference, renewal.CONTAINERS) else self.resolve(reference)
 
 
 def _positions(survey: Survey) -> tuple[int, ...]:

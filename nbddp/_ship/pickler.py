@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 import xxhash
 
-from . import anchors, blobs, classes, code, functions, notebook, oddities
+from . import anchors, blobs, classes, code, functions, notebook, oddities, renewal
 from .explain import Unpicklable
 
 # Below this size a buffer stays inside the pickle.
@@ -67,6 +67,8 @@ class Style:
     shared_names: frozenset[str] = frozenset()
     # Gives a reference for an object that is not to be copied, else None.
     refer: Callable[[Any], object] | None = None
+    # Gives the token of the receiver's object that is to take on this one's contents, else None.
+    renew: Callable[[Any], anchors.Token | None] | None = None
     tick: blobs.Tick = blobs.no_tick
 
 
@@ -212,6 +214,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _ReferringPickler(_Pickler):
     """Slower, since pickle calls persistent_id for every number and string too."""
 
-    def persistent_id(self, obj: object) -> object:
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._refilled: dict[int, anchors.Token] = {}
+
+    def persistent_id(self, obj: Any) -> object:
         assert self.style.refer
-        return self.style.refer(obj)
+        if type(obj) is renewal.Old:
+            return obj.token
+        reference = self.style.refer(obj)
+        if reference is not None or not self.style.renew or type(obj) not in renewal.CONTAINERS:
+            return reference
+        if id(obj) not in self._refilled and (token := self.style.renew(obj)):
+            self._refilled[id(obj)] = token
+            return renewal.Refill(renewal.Old(token), obj.copy())
+        return self._refilled.get(id(obj))
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduction = super().reducer_override(obj)
+        is_ordinary = reduction is NotImplemented and type(obj) not in self.dispatch_table
+        if self.style.renew and is_ordinary and renewal.can_renew(obj) and (token := self.style.renew(obj)):
+            return renewal.renewing(renewal.Old(token), obj.__reduce_ex__(5))
+        return reduction

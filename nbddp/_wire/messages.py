@@ -130,6 +130,8 @@ class Deliver:
 
     parcel: Parcel
     drop: tuple[str, ...]
+    # All the keys that the request involves, sent now or not.
+    needed: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -183,6 +185,9 @@ class Recover:
     """Rebuild the process groups and level the replicas. Answer with lines for the user."""
 
     generation: int
+    # The request that went wrong, and whether DistributedDataParallel said that it had skipped an all-reduce.
+    failed: int
+    unreduced: bool
 
 
 Job = Join | Follow | Inspect | Deliver | Settle | Execute | Call | Fetch | Recover
@@ -253,6 +258,8 @@ class Position:
     waiting: bool = False
     # "send" or "recv", and the ranks of which any one could end that wait.
     exchange: tuple[str, tuple[int, ...]] | None = None
+    # The same for the sends and receives that it has started and not seen the end of.
+    offers: tuple[tuple[str, tuple[int, ...]], ...] = ()
     # Counts its sends and receives, so that one long wait can be told from many short ones.
     exchanges: int = 0
     # The exception that an `except` or `finally` block is running for.

@@ -1,0 +1,98 @@
+"""The notebook's own logging set-up and warning filters, as plain data that ranks can follow."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+_KERNELS_OWN = ("IPKernelApp", "Comm", "Application")
+
+
+@dataclass(frozen=True)
+class Handler:
+    """A handler that writes to "stdout", "stderr" or a file."""
+
+    target: str
+    level: int
+    format: str | None
+    date_format: str | None
+    style: str
+
+
+@dataclass(frozen=True)
+class Logger:
+    name: str
+    level: int
+    propagate: bool
+    handlers: tuple[Handler, ...]
+
+
+# As warnings.filterwarnings takes it: action, message, category, module, line.
+Filter = tuple[Any, str, type[Warning], str, int]
+
+_added: dict[str, list[logging.Handler]] = {}
+
+
+def capture() -> tuple[Logger | Filter, ...]:
+    """In the order in which they are to be applied."""
+    named = [each for each in list(logging.root.manager.loggerDict.values()) if isinstance(each, logging.Logger)]
+    configured = [each for each in named if (each.level or each.handlers) and _is_users(each.name)]
+    loggers = [
+        Logger(each.name, each.level, each.propagate, tuple(filter(None, map(_describe, each.handlers))))
+        for each in (logging.root, *configured)
+    ]
+    filters = [
+        (action, _pattern(message), category, _pattern(module), line)
+        for action, message, category, module, line in reversed(warnings.filters)
+        if isinstance(category, type) and category.__module__ == "builtins"
+    ]
+    return (*loggers, *filters)
+
+
+def follow(setting: Logger | Filter) -> None:
+    if not isinstance(setting, Logger):
+        warnings.filterwarnings(*setting)
+        return
+    logger = logging.getLogger(setting.name)
+    logger.setLevel(setting.level)
+    logger.propagate = setting.propagate
+    for handler in _added.pop(setting.name, []):
+        logger.removeHandler(handler)
+    _added[setting.name] = list(map(_build, setting.handlers))
+    for handler in _added[setting.name]:
+        logger.addHandler(handler)
+
+
+def _is_users(name: str) -> bool:
+    """Libraries and modules set up their own loggers when a rank imports them."""
+    top = name.partition(".")[0]
+    return top == "__main__" or (top not in sys.modules and top not in _KERNELS_OWN)
+
+
+def _describe(handler: Any) -> Handler | None:
+    if type(handler) is logging.FileHandler:
+        target = handler.baseFilename
+    elif type(handler) is logging.StreamHandler and handler.stream in (sys.stdout, sys.stderr):
+        target = "stdout" if handler.stream is sys.stdout else "stderr"
+    else:
+        return None
+    formatter = handler.formatter if type(handler.formatter) is logging.Formatter else logging.Formatter()
+    style = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}.get(type(formatter._style), "%")
+    return Handler(target, handler.level, formatter._fmt, formatter.datefmt, style)
+
+
+def _build(spec: Any) -> logging.Handler:
+    is_stream = spec.target in ("stdout", "stderr")
+    handler = (
+        logging.StreamHandler(getattr(sys, spec.target)) if is_stream else logging.FileHandler(spec.target, delay=True)
+    )
+    handler.setLevel(spec.level)
+    handler.setFormatter(logging.Formatter(spec.format, spec.date_format, spec.style))
+    return handler
+
+
+def _pattern(matcher: Any) -> str:
+    return str(getattr(matcher, "pattern", matcher) or "")
