@@ -144,20 +144,22 @@ def test_without_a_group_the_helpers_act_for_one_process():
 
 def test_the_helpers_work_under_torchrun(tmp_path):
     code = """
-        import nbddp, torch
+        import os, nbddp, torch
         before = nbddp.rank(), nbddp.local_rank(), nbddp.world_size()
         torch.distributed.init_process_group("gloo")
         model, total = nbddp.wrap(torch.nn.Linear(1, 1)), nbddp.reduce(1)
         if nbddp.rank() == 1:
             print(before, type(model).__name__, total)
         torch.distributed.barrier()
+        os._exit(0)  # gloo can hang while the interpreter shuts down.
     """
     (tmp_path / "job.py").write_text(textwrap.dedent(code))
     starter = """
         from torch.distributed.run import main
         main("--nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 job.py".split())
     """
-    assert run_python(tmp_path, starter, env={"GLOO_SOCKET_IFNAME": "lo"}) == "(1, 1, 2) DistributedDataParallel 2\n"
+    output = run_python(tmp_path, starter, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert output.endswith("(1, 1, 2) DistributedDataParallel 2\n")
 
 
 def test_groups_work_where_ipython_and_ipywidgets_do_not_import(tmp_path):

@@ -14,7 +14,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .._wire.messages import Birth, Display, Output, Text
@@ -41,6 +41,19 @@ def redirect(birth: Birth) -> None:
         raw = io.FileIO(descriptor, "w", closefd=False)
         stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
         setattr(sys, name, stream)
+
+
+@contextlib.contextmanager
+def hushed() -> Iterator[None]:
+    """Drop what C code prints meanwhile. Some builds of gloo announce every connection."""
+    kept = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nothing:
+            os.dup2(nothing.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 class Budget:

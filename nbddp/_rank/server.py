@@ -26,7 +26,7 @@ from .._wire import messages as m
 from .._wire.channel import Channel
 from . import failures, frames
 from .interrupts import Interrupter
-from .output import Capture
+from .output import Capture, hushed
 from .process_groups import ProcessGroups
 from .replicas import Replicas
 from .variables import Variables
@@ -108,7 +108,8 @@ class Server:
     def _do(self, job: m.Job) -> object:
         match job:
             case m.Join():
-                self._groups.join(job.store_port, job.backend)
+                with hushed():
+                    self._groups.join(job.store_port, job.backend)
             case m.Follow():
                 ambient.follow(job.changes, self._rank)
             case m.Inspect():
@@ -148,7 +149,8 @@ class Server:
 
     def _recover(self, job: m.Recover) -> list[str]:
         self._replicas.before_abort()
-        new_groups = self._groups.rebuild(job.generation)
+        with hushed():
+            new_groups = self._groups.rebuild(job.generation)
         lines = self._replicas.mend(job, new_groups, raised=self._raised_in == job.failed)
         self._groups.drop_retired()
         self._loaders.mend()

@@ -173,7 +173,8 @@ def _bare_class(meta: Any, name: str, bases: tuple[type, ...], namespace: dict[s
     native = next(m for m in meta.__mro__ if isinstance(vars(m).get("__new__"), types.BuiltinFunctionType))
     maker = abc.ABCMeta if native is type and issubclass(meta, abc.ABCMeta) else native
     cls: type = maker.__new__(meta, name, bases, dict(namespace))
-    native.__init__(cls, name, bases, namespace)
+    initialisers = (vars(each).get("__init__") for each in meta.__mro__)
+    next(each for each in initialisers if isinstance(each, types.WrapperDescriptorType))(cls, name, bases, namespace)
     return cls
 
 
