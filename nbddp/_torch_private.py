@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import copy
 import copyreg
+import functools
 import os
 import pickle
 import sys
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 # Frames, by module and function, that mean something to us when they are on the main thread's stack.
@@ -200,10 +203,10 @@ def ddp_parameters(ddp: Any) -> list[Any]:
     return list(ddp._module_parameters)
 
 
-def ddp_buffers(ddp: Any) -> list[Any]:
+def ddp_buffer_names(ddp: Any) -> set[str]:
     """The buffers that it keeps in step."""
     synced = vars(ddp).get("forward_sync_buffers", vars(ddp).get("broadcast_buffers"))
-    return [buffer for name, buffer in ddp.module.named_buffers() if synced and name not in ddp.parameters_to_ignore]
+    return {name for name, _ in ddp.module.named_buffers() if synced} - set(ddp.parameters_to_ignore)
 
 
 def rebuild_reducer(ddp: Any, new_groups: dict[int, Any]) -> None:
@@ -228,6 +231,23 @@ def rebuild_reducer(ddp: Any, new_groups: dict[int, Any]) -> None:
         dist._register_comm_hook(ddp.reducer, state, hook)
     if builtin_hook:
         ddp._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, builtin_hook))
+
+
+def link_scheduler(scheduler: Any) -> None:
+    """Patch the optimizer's `step` as the scheduler did when it was made, or it warns of a wrong order."""
+    optimizer = getattr(scheduler, "optimizer", None)
+    if optimizer is None or hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+        return
+    owner = weakref.ref(optimizer)
+
+    @functools.wraps(type(optimizer).step)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        stepping: Any = owner()
+        stepping._opt_called = True
+        return type(stepping).step(stepping, *args, **kwargs)
+
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    optimizer.step = step
 
 
 def scaler_streak(state: dict[str, Any]) -> int:
@@ -268,17 +288,29 @@ def loader_workers(iterator: Any) -> list[tuple[Any, int]]:
 
 def drop_persistent_workers(loader: Any) -> None:
     """Have the loader start new workers at its next pass."""
-    from torch.utils.data._utils import signal_handling
-
     iterator, loader._iterator = loader._iterator, None
     if iterator is not None:
-        # Or torch would raise over each worker that we end.
-        if iterator._worker_pids_set:
-            iterator._worker_pids_set = False
-            signal_handling._remove_worker_pids(id(iterator))
-        for process, _ in loader_workers(iterator):
-            process.kill()
+        _kill_workers(iterator)
         iterator._shutdown_workers()
+
+
+def hurry_closing_loader(frame: FrameType | None) -> None:
+    """If this stack is closing a loader, which waits 5 s for each busy worker, end those workers."""
+    while frame and frame.f_code.co_name != "_shutdown_workers":
+        frame = frame.f_back
+    if frame and frame.f_globals.get("__name__") == "torch.utils.data.dataloader":
+        _kill_workers(frame.f_locals.get("self"))
+
+
+def _kill_workers(iterator: Any) -> None:
+    from torch.utils.data._utils import signal_handling
+
+    # Or torch would raise over each worker that we end.
+    if getattr(iterator, "_worker_pids_set", False):
+        iterator._worker_pids_set = False
+        signal_handling._remove_worker_pids(id(iterator))
+    for process, _ in loader_workers(iterator):
+        process.kill()
 
 
 # --- nbddp.DataLoader (tested in tests/loader/test_torch_private_loader.py) ---

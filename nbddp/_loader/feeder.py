@@ -212,7 +212,7 @@ class Feeder:
             # Constants and imports are copied: the place where one was first seen may differ in a worker.
             if known is None or id(obj) in anew or not _has_identity(obj):
                 return None
-            return list(known[0])
+            return known[0]
 
         with contextlib.suppress(Unpicklable):
             return parcels.pack_value(patches, refer)

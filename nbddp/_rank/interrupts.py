@@ -26,6 +26,7 @@ _RETRY_SECONDS = 0.02
 # Closing connections in the middle of a transfer can strand a peer, so traffic gets this long to drain.
 _DRAIN_SECONDS = 0.25
 _RAISE_AGAIN_SECONDS = 3.0
+_WORKER_SECONDS = 0.5
 
 # For how long each of these may put an interrupt off.
 _SHIELDS: dict[tuple[str, str], float] = {
@@ -99,7 +100,7 @@ class Interrupter:
         while self._finished < serial:
             now = time.monotonic()
             # A bare `except:` in a loop swallows the first. But a handler that saves must not get a second.
-            swallowed = self._raised_at and now - self._raised_at > _RAISE_AGAIN_SECONDS and not frames.handling()
+            swallowed = self._raised_at and now - self._raised_at > _RAISE_AGAIN_SECONDS and not _is_cleaning_up()
             if self._raised_at is None or swallowed:
                 self._raised_at = None
                 _signal_main_thread()
@@ -109,6 +110,8 @@ class Interrupter:
                 self._release()
                 _interrupt_os_system()
                 free_at = now
+            if now - self._since > _WORKER_SECONDS:
+                _torch_private.hurry_closing_loader(frames.main_frame())
             time.sleep(_RETRY_SECONDS)
 
     def _on_abort(self, _: int, frame: FrameType | None) -> None:
@@ -130,6 +133,13 @@ class Interrupter:
         # torch raises from its SIGCHLD handler when a worker dies, which between requests would hit our loop.
         if hasattr(signal, "SIGCHLD"):
             self._child_handler = signal.signal(signal.SIGCHLD, self._child_handler or signal.SIG_DFL)  # type: ignore[arg-type]
+
+
+def _is_cleaning_up() -> bool:
+    # Leaving an executor's `with` block waits for all of its tasks, which is no clean-up worth waiting for.
+    places = frames.places(frames.main_frame())
+    joins = any(module.startswith("concurrent.futures") and function == "shutdown" for module, function in places)
+    return bool(frames.handling()) and not joins
 
 
 def _interrupt_os_system() -> None:

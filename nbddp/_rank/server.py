@@ -27,7 +27,7 @@ from .._wire import messages as m
 from .._wire.channel import Channel
 from . import failures, frames
 from .interrupts import Interrupter
-from .output import Capture
+from .output import Capture, hushed
 from .process_groups import ProcessGroups
 from .replicas import Replicas
 from .variables import Variables
@@ -52,6 +52,7 @@ class Server:
         self._loaders = LoaderWatch(self._send_progress)
         self._busy = threading.Event()
         self._line_file = open(birth.file("line"), "wb", buffering=0)  # noqa: SIM115 (open for life)
+        self._raised_in = 0
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
         builtins.input = getpass.getpass = _refusal("input()", "Ask in an ordinary cell, and use the answer here.")
@@ -86,12 +87,15 @@ class Server:
             cells.enter(getattr(job, "cell", None))
             deaths.mark()
             self._loaders.reset()
+            self._replicas.begin(request.serial)
         self._write_line("")
         self._busy.set()
         with self._variables.noting_assignments(assigned) if runs_code else contextlib.nullcontext():
             value, failure, exited = _attempt(lambda: self._interrupter.run(request.serial, lambda: self._do(job)))
         if os.getpid() != self._pid:
             os._exit(bool(failure))  # The user's own os.fork() ran off the end of the cell.
+        if failure and failure.kind == "own":
+            self._raised_in = request.serial
         self._busy.clear()
         self._interrupter.finish(request.serial)
         self._capture.finish()
@@ -106,13 +110,14 @@ class Server:
     def _do(self, job: m.Job) -> object:
         match job:
             case m.Join():
-                self._groups.join(job.store_port, job.backend)
+                with hushed():
+                    self._groups.join(job.store_port, job.backend)
             case m.Follow():
                 ambient.follow(job.changes, self._rank)
             case m.Inspect():
                 return self._variables.inspect(job)
             case m.Deliver():
-                self._variables.deliver(job)
+                return self._variables.deliver(job)
             case m.Fetch():
                 return self._variables.fetch(job)
             case m.Execute():
@@ -146,8 +151,9 @@ class Server:
 
     def _recover(self, job: m.Recover) -> list[str]:
         self._replicas.before_abort()
-        new_groups = self._groups.rebuild(job.generation)
-        lines = self._replicas.mend(job.generation, new_groups)
+        with hushed():
+            new_groups = self._groups.rebuild(job.generation)
+        lines = self._replicas.mend(job, new_groups, raised=self._raised_in == job.failed)
         self._groups.drop_retired()
         self._loaders.mend()
         _wait_for_gpu()
