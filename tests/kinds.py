@@ -15,7 +15,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     "class with a global": Kind(
-        "FACTOR = 3\nclass Scaled:\n    def __init__(self, x): self.x = x * FACTOR",
+        "FACTOR = 3\nclass Scaled:\n    def __init__(self, x): self.x = [0, x][1:][0] * FACTOR",
         "Scaled(2)",
         "type(value) is Scaled and value.x == 6",
     ),

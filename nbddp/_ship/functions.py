@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import functools
 import importlib
-import marshal
 import sys
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
+
+import cloudpickle
 
 from .. import _torch_private
 
@@ -55,18 +56,27 @@ def reduce_callable(obj: Any) -> Reduction | None:
     return _function, (obj.__code__, module, obj.__closure__), (state, vars(obj)), None, None, _fill_function
 
 
-def reduce_code(code: CodeType) -> Reduction:
-    # Later versions of the format depend on reference counts, so equal code would give unequal bytes.
-    return marshal.loads, (marshal.dumps(code, 2),)
+def _reduce_code(code: CodeType) -> Reduction:
+    # Not marshal, whose bytes depend on reference counts, so that equal code would hash differently.
+    _, arguments = cloudpickle.Pickler.dispatch_table[CodeType](code)
+    return _code, (arguments, code.co_filename)
 
 
-def reduce_cell(cell: CellType) -> Reduction:
+def _reduce_cell(cell: CellType) -> Reduction:
     try:
         contents = cell.cell_contents
     except ValueError:
         return _cell, ()
     # Filled after it is made, since it may hold the function that it belongs to.
     return _cell, (), (contents,), None, None, _fill_cell
+
+
+# Reducers for what functions are made of.
+PARTS: dict[type, Callable[[Any], Reduction]] = {CodeType: _reduce_code, CellType: _reduce_cell}
+
+
+def _code(arguments: tuple[Any, ...], filename: str) -> CodeType:
+    return CodeType(*arguments).replace(co_filename=filename)
 
 
 def _function(code: CodeType, module: str, closure: tuple[CellType, ...] | None) -> FunctionType:

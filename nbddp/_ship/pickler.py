@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -132,6 +132,7 @@ def survey(value: object, style: Style | None = None) -> Survey:
     payload = stream.getvalue()
     if b"cuda:" in payload:
         needs.gpu_values = {obj for _, obj in memo.values() if type(obj) is str and FIXED_GPU.fullmatch(obj)}
+        needs.gpu_values -= needs.gpu_literals
     return Survey(value, payload, buffers, anchors.choose(memo, value), needs)
 
 
@@ -166,10 +167,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class(obj)
         if kind is FunctionType or kind is functions.CACHED_FUNCTION:
             return None if notebook.importable(obj) else self._reduce_function(obj)
-        if kind is CodeType:
-            return functions.reduce_code(obj)
-        if kind is CellType:
-            return functions.reduce_cell(obj)
+        if kind in functions.PARTS:
+            return functions.PARTS[kind](obj)
         if issubclass(kind, ModuleType):
             return self._reduce_module(obj)
         if made_by_multiprocessing(obj):

@@ -54,7 +54,7 @@ def line_in_words(filename: str, number: int) -> str:
 
 def crash_line(dump: str) -> str | None:
     """The innermost line of the user's in a stack that faulthandler wrote."""
-    stack = dump.partition("Current thread")[2] or dump
+    stack = dump.partition("Current thread 0x")[2] or dump
     for filename, number in re.findall(r'File "(.*)", line (\d+) in', stack):
         if is_users(filename):
             return line_in_words(filename, int(number))

@@ -11,7 +11,7 @@ import pickle
 import sys
 import uuid
 from multiprocessing.reduction import ForkingPickler
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -81,10 +81,8 @@ class _Send:
             return self._reduce_class(obj) if classes.travels_by_value(obj) else None
         if kind is FunctionType or kind is functions.CACHED_FUNCTION:
             return None if notebook.importable(obj) else self._reduce_function(obj)
-        if kind is CodeType:
-            return functions.reduce_code(obj)
-        if kind is CellType:
-            return functions.reduce_cell(obj)
+        if kind in functions.PARTS:
+            return functions.PARTS[kind](obj)
         if issubclass(kind, ModuleType):
             return cloudpickle.Pickler.dispatch_table[ModuleType](obj)  # type: ignore[no-any-return]
         if anchors.is_storage(obj) and "torch" in sys.modules:
