@@ -10,6 +10,7 @@ import copyreg
 import functools
 import os
 import pickle
+import signal
 import sys
 import weakref
 from collections.abc import Callable
@@ -279,6 +280,14 @@ def loader_hooks() -> dict[str, tuple[Any, str]]:
 def wrap_loader_hook(name: str, wrapper: Callable[[Any], Any]) -> None:
     owner, attribute = loader_hooks()[name]
     setattr(owner, attribute, wrapper(getattr(owner, attribute)))
+
+
+def install_child_handler() -> Any:
+    """Have torch set its SIGCHLD handler now, rather than with the first workers, and return it."""
+    from torch.utils.data._utils import signal_handling
+
+    signal_handling._set_SIGCHLD_handler()
+    return signal.getsignal(signal.SIGCHLD)
 
 
 def loader_workers(iterator: Any) -> list[tuple[Any, int]]:

@@ -364,6 +364,27 @@ def test_when_all_ranks_have_died_the_next_cell_starts_new_ones(notebook):
     assert notebook.run("%%ddp\npass").notes == ["All ranks had died, so new ones start."]
 
 
+def test_a_worker_that_dies_between_cells_harms_nothing(notebook):
+    notebook.run("%%ddp -n 1\nbatches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))")
+    (worker,) = psutil.Process(*notebook.by_rank("os.getpid()")).children()
+    worker.kill()
+    assert eventually(lambda: worker.status() == psutil.STATUS_ZOMBIE)
+    assert notebook.by_rank("1") == [1]
+
+
+def test_an_error_that_a_signal_follows_is_raised_once(notebook):
+    result = notebook.fail("""
+        %%ddp -n 1
+        events = get_ipython().events
+        def trigger(*_):
+            del events.trigger
+            raise RuntimeError("as from a signal handler")
+        events.trigger = trigger
+        raise ValueError("first")
+    """)
+    assert "ValueError: first" in shown(result)[0] and notebook.by_rank("1") == [1]
+
+
 def test_a_persistent_workers_bus_error_is_explained_and_the_loader_works_again(notebook):
     notebook.run("""
         import signal

@@ -60,6 +60,7 @@ def test_loaders():
     hooks = {name: getattr(*place) for name, place in private.loader_hooks().items()}
     assert list(inspect.signature(hooks["deliver"]).parameters) == ["self", "data", "worker_idx"]
     loader = torch.utils.data.DataLoader(range(9), num_workers=1, persistent_workers=True)
+    assert private.install_child_handler().__module__ == "torch.utils.data._utils.signal_handling"
     ((process, asked),) = private.loader_workers(iter(loader))
     assert process.is_alive() and asked == 2
     private.drop_persistent_workers(loader)

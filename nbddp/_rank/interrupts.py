@@ -58,7 +58,9 @@ class Interrupter:
         self._aborting = 0
         self._since = 0.0
         self._raised_at: float | None = None
-        self._child_handler: object = None
+        if hasattr(signal, "SIGCHLD"):
+            self._torchs_child_handler = _torch_private.install_child_handler()
+            signal.signal(signal.SIGCHLD, self._on_child)
         signal.signal(signal.SIGINT, self._on_interrupt)
         signal.signal(_SIGNAL, self._on_abort)
         if hasattr(os, "register_at_fork"):
@@ -68,12 +70,14 @@ class Interrupter:
         """Call `job`. Only in here does a signal raise anything."""
         self._running = serial
         try:
-            self._swap_child_handler()
-            self._armed = True
-            return job()
+            try:
+                self._armed = True
+                return job()
+            finally:
+                self._armed = False
         finally:
+            # Again, since a signal can raise just before the line above.
             self._armed = False
-            self._swap_child_handler()
             signal.signal(signal.SIGINT, self._on_interrupt)
             signal.signal(_SIGNAL, self._on_abort)
 
@@ -129,10 +133,10 @@ class Interrupter:
         # An exception in a finalizer is printed and dropped.
         return any(waited < _SHIELDS.get(place, 0) or (place[1] == "__del__" and waited < 8) for place in places)
 
-    def _swap_child_handler(self) -> None:
-        # torch raises from its SIGCHLD handler when a worker dies, which between requests would hit our loop.
-        if hasattr(signal, "SIGCHLD"):
-            self._child_handler = signal.signal(signal.SIGCHLD, self._child_handler or signal.SIG_DFL)  # type: ignore[arg-type]
+    def _on_child(self, number: int, frame: FrameType | None) -> None:
+        # torch's handler raises when a worker has died, which between requests would hit our own loop.
+        if self._armed:
+            self._torchs_child_handler(number, frame)
 
 
 def _is_cleaning_up() -> bool:

@@ -86,14 +86,19 @@ class RankShell(InteractiveShell):
         self.compile.source = job.source  # type: ignore[attr-defined]
         quiet = not job.show_result or self.displayhook.semicolon_at_end_of_expression(job.code)
         self.ast_node_interactivity = "none" if quiet else "last_expr"
-        result = self.run_cell(job.code)
-        error = result.error_before_exec or result.error_in_exec or self._error
-        result.error_before_exec = result.error_in_exec = self._error = None
-        if error:
-            try:
-                raise error
-            finally:
-                del error
+        self._error = None
+        try:
+            result = self.run_cell(job.code)
+            self._error = self._error or result.error_before_exec or result.error_in_exec
+            result.error_before_exec = result.error_in_exec = None
+        except BaseException as late:
+            # A signal can raise inside IPython, after the cell has failed already.
+            self._error = self._error or late
+        try:
+            if self._error:
+                raise self._error
+        finally:
+            self._error = None
 
     async def run_code(self, code_obj: CodeType, result: Any = None, *, async_: bool = False) -> bool:
         try:
