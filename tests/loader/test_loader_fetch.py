@@ -7,6 +7,7 @@ from loader_data import FORK, Calls, Counting, Noisy, Numbers, flat, listed
 
 from nbddp import DataLoader
 
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 workers = pytest.mark.parametrize("num_workers", [0, 2])
 
 

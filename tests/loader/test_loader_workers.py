@@ -1,6 +1,7 @@
 """Workers' lives, and their faults."""
 
 import ctypes
+import gc
 import itertools
 import os
 import signal
@@ -252,11 +253,14 @@ def test_an_interrupt_at_any_line_loses_and_repeats_nothing(num_workers):
                     raise KeyboardInterrupt
             return trace
 
+        # Python drops an exception that is raised in a finalizer, so none is to run meanwhile.
+        gc.disable()
         sys.settrace(trace)
         try:
             return next(batches)
         finally:
             sys.settrace(None)
+            gc.enable()
 
     dataset, oracle = Noisy(8), Noisy(8)
     loader = DataLoader(
