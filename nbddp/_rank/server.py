@@ -6,6 +6,7 @@ import ast
 import atexit
 import builtins
 import contextlib
+import ctypes
 import getpass
 import os
 import queue
@@ -157,6 +158,9 @@ class Server:
         _wait_for_gpu()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
+        # The old groups' threads and buckets leave holes in glibc's heaps, which would add up over many faults.
+        with contextlib.suppress(AttributeError, OSError, TypeError):
+            ctypes.CDLL(None).malloc_trim(0)
         return lines
 
     def _release(self) -> None:
