@@ -152,7 +152,8 @@ def test_an_interrupt_leaves_the_workers_warm_and_the_pass_whole(notebook):
         batches = iter(nbddp.DataLoader(data, num_workers=1))
         values([next(batches)])
         print("training", flush=True)
-        __import__("time").sleep(600)
+        while True:  # One long sleep would miss a signal that came just before it.
+            __import__("time").sleep(0.01)
     """).wait_for("training")
     notebook.interrupt()
     running.finish()
