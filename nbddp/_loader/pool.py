@@ -29,6 +29,7 @@ from .pinning import Pinner
 
 _CHECK_SECONDS = 0.5
 _STOP_SECONDS = 2.0
+_DROP_SECONDS = 5.0
 
 _serials = itertools.count()
 # Our ends of the pipes. A fork that kept them would keep the workers from noticing that we are gone.
@@ -78,7 +79,8 @@ class _Member:
     held: collections.deque[object] = field(default_factory=collections.deque)
     # Its ordinary task and its urgent one, by urgency.
     tasks: dict[bool, Task] = field(default_factory=dict)
-    told_to_drop: set[int] = field(default_factory=set)
+    # When it was told to drop each, by serial.
+    told_to_drop: dict[int, float] = field(default_factory=dict)
     own: collections.deque[Task | p.Forget] = field(default_factory=collections.deque)
 
 
@@ -98,7 +100,7 @@ class Pool:
         self.closed = False
         # Makes the error that ended the pool.
         self.error: Callable[[], Exception] | None = None
-        # Whether a worker could not follow a change, so that new ones are needed.
+        # Whether a worker could not follow a change or drop a job, so that new ones are needed.
         self.outdated = False
 
     def start(self, root: dict[str, Any] | None, first: p.Update, packed: parcels.Packed | None) -> None:
@@ -195,6 +197,8 @@ class Pool:
                 for member in self._members:
                     if self.is_sound and member.process.exitcode is not None and not member.pipe.poll():
                         self._mourn(member)
+                    # It may hang for ever, in a sample that nobody wants any more.
+                    self.outdated |= any(time.monotonic() - at > _DROP_SECONDS for at in member.told_to_drop.values())
 
     def _take_posted(self) -> None:
         while self._posted:
@@ -215,7 +219,7 @@ class Pool:
         for member in self._members:
             for task in member.tasks.values():
                 if task.cancelled and task.order.serial not in member.told_to_drop:
-                    member.told_to_drop.add(task.order.serial)
+                    member.told_to_drop[task.order.serial] = time.monotonic()
                     self._tell(member, p.Cancel(task.order.serial))
         # Those with nothing to do come first.
         for member in sorted(self._members, key=lambda each: len(each.tasks)):
@@ -266,7 +270,7 @@ class Pool:
     def _take_answer(self, member: _Member, answer: p.Answer) -> None:
         urgent = next(urgent for urgent, task in member.tasks.items() if task.order.serial == answer.serial)
         task, outcome = member.tasks.pop(urgent), answer.outcome
-        member.told_to_drop.discard(answer.serial)
+        member.told_to_drop.pop(answer.serial, None)
         task.worker = number = member.identity.number
         if outcome is None:
             self._queues[urgent].appendleft(task)

@@ -220,6 +220,16 @@ def test_a_timeout_names_the_indices_and_replaces_the_stuck_worker():
     assert flat(loader) == [0, 1, 2, 3]
 
 
+def test_a_worker_that_hangs_in_an_unwanted_batch_is_replaced(monkeypatch):
+    monkeypatch.setattr("nbddp._loader.pool._DROP_SECONDS", 0.1)
+    begun = FORK.Event()
+    dataset = Calls(lambda self, index: (begun.set(), threading.Event().wait()) if self.hangs else index, 4, hangs=True)
+    batches = iter(DataLoader(dataset, 2, num_workers=1))
+    assert begun.wait(60)
+    dataset.hangs = False
+    assert flat(batches) == [0, 1, 2, 3]
+
+
 def test_a_fork_that_uses_the_loader_starts_its_own_workers():
     loader = DataLoader(Numbers(), 2, num_workers=1)
     batches = iter(loader)
