@@ -26,7 +26,7 @@ def pace(loader: LoaderSnapshot) -> str:
 
 
 def loader_lines(loaders: Mapping[int, tuple[LoaderSnapshot, ...]]) -> list[str]:
-    """A line for each rank's loaders. There are no times in them, so equal runs give equal text."""
+    """A line for each rank's loaders, with counts but no times."""
     lines = []
     for rank, own in sorted(loaders.items()):
         for loader in own:
