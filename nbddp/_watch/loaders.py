@@ -127,7 +127,7 @@ class LoaderWatch:
             except StopIteration:
                 each.finished = True
                 raise
-            except RuntimeError as error:
+            except (RuntimeError, ConnectionError, EOFError) as error:
                 each.dead = set(workers.dead(iterator))
                 if not each.tally:
                     workers.explain(error, iterator, each.loader(), each.label)

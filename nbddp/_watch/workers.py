@@ -60,7 +60,7 @@ def dead(iterator: Any) -> dict[int, Any]:
     return {worker: process for worker, process in enumerate(processes) if process.exitcode}
 
 
-def explain(error: RuntimeError, iterator: Any, loader: Any, label: str) -> None:
+def explain(error: Exception, iterator: Any, loader: Any, label: str) -> None:
     """Add what we know to an error of the loader's, or raise a better one."""
     if loader is not None:
         blame_gpu_tensor(error, loader.dataset)
@@ -70,6 +70,9 @@ def explain(error: RuntimeError, iterator: Any, loader: Any, label: str) -> None
         if line := sources.crash_line(deaths.read_end(_crash_file(process.pid))):
             lines.append(f"Its last line was {line}")
         lines += deaths.hints(process.exitcode)
+    if lines and not isinstance(error, RuntimeError):
+        # The worker died in the middle of handing over a batch.
+        raise RuntimeError("\n".join(lines)) from None
     if lines:
         error.args = ("\n".join([str(error).strip(), *lines]),)
 
