@@ -49,7 +49,7 @@ def test_the_arguments_are_the_stock_ones_and_three_more():
         {"batch_sampler": data.BatchSampler(range(20), 7, True)},
         {"batch_size": 4, "collate_fn": sum},
     ],
-    ids=str,
+    ids=lambda options: ", ".join(options) or "defaults",
 )
 def test_batches_and_length_are_the_stock_loaders(options, num_workers):
     stock, ours = data.DataLoader(Numbers(), **options), DataLoader(Numbers(), num_workers=num_workers, **options)
