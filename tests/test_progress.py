@@ -27,12 +27,18 @@ FINAL = [f"rank {rank}: loader, epoch 1, 8/8 batches (by worker: 4, 4)" for rank
 
 def test_a_widget_moves_while_the_cell_runs_and_a_static_copy_stays(notebook):
     cell = notebook.start(LOOP).wait_until(lambda result: "".join(result.widget_values[-1:]).count("3/8") == 2)
-    assert "application/vnd.jupyter.widget-view+json" in cell.result.displays[0]
+    assert "application/vnd.jupyter.widget-view+json" in cell.result.displays[-1]
     assert re.findall(r">(\d) batch", cell.result.widget_values[-1]) == ["2", "1"] * 2
     (notebook.folder / "go").touch()
     (final,) = cell.finish().displays
     assert final.keys() == {"text/plain", "text/html"} and final["text/plain"].splitlines() == FINAL
     assert notebook.run("%%ddp\npass").displays == []
+
+
+def test_a_slow_pull_does_not_show_the_bars_again(notebook):
+    notebook.run("import time\nclass Slow:\n    def __reduce__(self): time.sleep(0.5); return int, ()")
+    result = notebook.run("%%ddp -n 1 -o slow\nslow = Slow()\nlist(torch.utils.data.DataLoader(range(2)));")
+    assert len([each for each in result.displays if each]) == 1
 
 
 def test_text_and_off_modes(notebook):

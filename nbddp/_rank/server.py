@@ -52,6 +52,7 @@ class Server:
         self._interrupter = Interrupter(self._whereabouts.is_waiting, self._release)
         self._loaders = LoaderWatch(self._send_progress)
         self._busy = threading.Event()
+        self._progress_lock = threading.RLock()
         self._line_file = open(birth.file("line"), "wb", buffering=0)  # noqa: SIM115 (open for life)
         self._raised_in = 0
         self._contested: frozenset[str] = frozenset()
@@ -101,7 +102,7 @@ class Server:
         self._interrupter.finish(request.serial)
         self._capture.finish()
         if runs_code:
-            self._send_progress()
+            self._send_progress(last=True)
             self._groups.end_cell()
             self._variables.tidy()
         modules = usermodules.imported_files() if runs_code else {}
@@ -202,10 +203,16 @@ class Server:
             if self._busy.is_set():
                 self._send_progress()
 
-    def _send_progress(self) -> None:
-        if os.getpid() == self._pid and (loaders := self._loaders.snapshot()):
-            self._capture.drain()
-            self._send(m.Progress(loaders))
+    def _send_progress(self, last: bool = False) -> None:
+        """After the `last`, none may follow, or a pull or a recovery would show the cell's bars again."""
+        if os.getpid() != self._pid:
+            return
+        with self._progress_lock:
+            if loaders := self._loaders.snapshot():
+                self._capture.drain()
+                self._send(m.Progress(loaders))
+            if last:
+                self._loaders.reset()
 
     def _note_statement(self, code: CodeType) -> None:
         first = next((line for _, _, line in code.co_lines() if line), 0)
