@@ -155,7 +155,7 @@ def job():
 def steady():
     """Samples a second with 4 workers and no training step. The loaders take turns, so a busy spell hits both."""
     cases = [
-        ("batch 512", "images(), 512", 9),
+        ("batch 512", "images(), 512", 15),
         ("batch 4", "torch.utils.data.Subset(images(), range(2000)), 4", 5),
         ("batch 1, no transform", "torch.utils.data.TensorDataset(torch.rand(1000, 8), torch.rand(1000)), 1", 5),
         ("batch of 19 MB, no transform", "torch.rand(3, 224, 224).expand(1600, -1, -1, -1), 32", 5),
