@@ -17,7 +17,7 @@ from .._errors import NbddpError, RankDied
 from .._host import deaths, scratch
 from .._host.reap import Leader, end_sessions, runaways
 from .._ship import sources
-from .._watch.snapshots import LoaderSnapshot
+from .._watch.run import Run
 from .._wire.channel import Listener
 from .._wire.messages import Birth, Done, Hello, Position, Progress, Stop, Text, Traffic, Where
 from . import starters
@@ -51,7 +51,6 @@ class Member:
         # The request that it has not answered.
         self.owes: int | None = None
         self.traffic: dict[str, Traffic] = {}
-        self.loaders: tuple[LoaderSnapshot, ...] = ()
         self.ended = threading.Event()
         self._hung_up = threading.Event()
         self._exited = threading.Event()
@@ -134,6 +133,8 @@ class Crew:
         self.members: list[Member] = []
         # Answers that the session has yet to look at.
         self.answered: collections.deque[tuple[int, Done]] = collections.deque()
+        # Where reports go, while users' code runs.
+        self.run: Run | None = None
         self._owner = os.getpid()
         self._scratch = scratch.current().inner()
         self._ranks: dict[Link, Member] = {}
@@ -233,9 +234,8 @@ class Crew:
         if message is None:
             member.hung_up()
         elif isinstance(message, Progress):
-            # Only the latest matters, so these cannot pile up behind a stuck rank.
-            first, member.loaders = not member.loaders, message.loaders
-            if first:
+            # Not through the queue, where they would pile up behind a stuck rank.
+            if (run := self.run) and run.hear(member.rank, message.report):
                 self.events.put((member.rank, message))
         else:
             self.events.put((member.rank, message))

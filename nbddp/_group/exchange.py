@@ -13,6 +13,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from .._watch.run import Run
 from .._wire import messages as m
 from .._words import name_ranks
 from . import deadlock
@@ -67,8 +68,13 @@ class Exchange:
         timeout: float | None = None,
         independent: bool = False,
         doing: str = "",
+        run: Run | None = None,
     ) -> None:
-        """With `independent`, one rank's failure does not stop the others. `doing` is shown if it takes long."""
+        """With `independent`, one rank's failure does not stop the others. `doing` is shown if it takes long.
+
+        `run` is kept informed of jobs that run users' code.
+        """
+        self._run = run or Run({}, 0)
         self._crew, self._serial, self._jobs, self._view, self._interrupts = (crew, serial, jobs, view, interrupts)
         self._timeout, self._independent, self._doing = timeout, independent, doing
         self._transcript = Transcript(output, 0 if output == "rank0" else min(jobs), view.output)
@@ -86,8 +92,7 @@ class Exchange:
         self._has_polled_at_end = False
 
     def run(self) -> Outcome:
-        for member in self._crew.members:
-            member.loaders = ()
+        self._crew.run = self._run
         for rank, job in self._jobs.items():
             member = self._crew.members[rank]
             aside = member.owes is not None
@@ -99,7 +104,7 @@ class Exchange:
                     self._on_event(*self._crew.events.get(timeout=self._patience()))
                 self._on_time(time.monotonic())
         finally:
-            self._show_progress()
+            self._crew.run = None
             self._view.status("")
             self._transcript.finish()
         return self._outcome
@@ -112,6 +117,8 @@ class Exchange:
         self._crew.note(rank, event)
         if isinstance(event, m.Output):
             self._transcript.add(rank, event)
+            if isinstance(event, m.Text):
+                self._run.printed(rank, event.text)
         elif isinstance(event, m.Progress):
             self._show_progress()
         elif isinstance(event, m.Position):
@@ -121,10 +128,12 @@ class Exchange:
             if event.serial == self._serial and rank in self._awaited:
                 self._awaited.remove(rank)
                 self._outcome.done[rank] = event
+                self._run.ended(rank, _ending(event.failure))
                 if event.failure and not self._independent:
                     self._stop("failure", _GRACE_SECONDS)
         elif isinstance(event, Death):
             self._asked.discard(rank)
+            self._run.ended(rank, "dead")
             if rank not in self._outcome.killed and (rank in self._awaited or not self._independent):
                 self._outcome.deaths[rank] = event
                 self._stop("failure", _GRACE_SECONDS)
@@ -240,5 +249,8 @@ class Exchange:
 
     def _show_progress(self) -> None:
         self._shown = time.monotonic()
-        if loaders := {member.rank: member.loaders for member in self._crew.members if member.loaders}:
-            self._view.progress(loaders)
+        self._view.refresh()
+
+
+def _ending(failure: m.Failure | None) -> str:
+    return "done" if failure is None else "stopped" if failure.kind in ("aborted", "peer") else "failed"

@@ -17,6 +17,7 @@ from .. import _settings
 from .._errors import NbddpError, OptionError
 from .._ship import returning, sources
 from .._training import DEVICE_VARIABLE
+from .._watch.run import Run
 from .._wire import messages as m
 from . import pulling, starters, view
 from .names import Ranks
@@ -154,7 +155,10 @@ class Group:
         sync = self._sync  # Not self, which must stay collectable.
         self._session.on_assigned = lambda rank, names: sync.assigned(rank, names, reads, reachable)
         sync.about_to_run(reads, reachable)
-        return self._session.ask(dict.fromkeys(sorted(ranks), job), shown, **options)
+        members = self._session.crew.members
+        run = Run({rank: hello.host for rank in sorted(ranks) if (hello := members[rank].hello)}, len(members))
+        with shown.following(run):
+            return self._session.ask(dict.fromkeys(sorted(ranks), job), shown, run=run, **options)
 
     @contextlib.contextmanager
     def _request(self, timeout: float | None = None) -> Iterator[view.View]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from .. import _settings
+from .._watch.run import Run
 from .._watch.snapshots import LoaderSnapshot
 from .._watch.text import loader_lines
 from .._wire.messages import Display, Output, Text
@@ -20,6 +22,7 @@ class View:
         self._mode = _settings.progress_mode()
         self._status = ""
         self._loaders: Loaders = {}
+        self._run: Run | None = None
 
     def output(self, item: Output) -> None:
         if isinstance(item, Text):
@@ -40,8 +43,24 @@ class View:
             self.note(text)
         self._status = text
 
+    @contextlib.contextmanager
+    def following(self, run: Run) -> Iterator[None]:
+        self._run = run
+        try:
+            yield
+        finally:
+            self.refresh()
+
+    def refresh(self) -> None:
+        if self._run and self._run.loaders:
+            self.progress(self._run.loaders)
+
     def progress(self, loaders: Loaders) -> None:
         self._loaders = loaders
+
+    def diagnosis(self) -> None:
+        """Show the last run's loaders in full."""
+        print("\n".join(loader_lines(self._loaders)) or "Nothing has been seen.")
 
     def close(self) -> None:
         if self._loaders and self._mode == "text":

@@ -102,6 +102,8 @@ class DdpMagics(Magics):
             Send these names now, replacing the ranks' values.
         %ddp pull a b [--rank R | --all]
             Bring rank 0's values into the kernel; or rank R's; or a list by rank.
+        %ddp doctor
+            Show the last run's findings in full, and what each loader covered.
         %ddp restart [options of start]
             Replace the ranks with new ones. Their variables are lost.
         %ddp stop
@@ -119,6 +121,8 @@ class DdpMagics(Magics):
                 self.stop()
             elif command == "status":
                 print(status.table(self._group._session) if self._group else "No ranks are running.")
+            elif command == "doctor":
+                view.factory().diagnosis()
             elif command == "push":
                 values = _kernel_values(given.names)
                 self._existing().push(**values)

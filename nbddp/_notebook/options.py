@@ -9,7 +9,7 @@ from typing import NoReturn
 from .._errors import OptionError
 from .._group.transcript import MODES
 
-COMMANDS = ("start", "status", "push", "pull", "restart", "stop")
+COMMANDS = ("start", "status", "push", "pull", "doctor", "restart", "stop")
 
 
 class _Parser(argparse.ArgumentParser):

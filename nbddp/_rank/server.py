@@ -1,4 +1,4 @@
-"""A rank's loop: the main thread does the jobs, one thread listens, and one reports while users' code runs."""
+"""A rank's loop: the main thread does the jobs, and another listens."""
 
 from __future__ import annotations
 
@@ -12,9 +12,7 @@ import os
 import queue
 import sys
 import threading
-import time
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, NoReturn
 
 import torch
@@ -23,20 +21,16 @@ from .._errors import NbddpError
 from .._host import deaths
 from .._loader import cells
 from .._ship import ambient, assignments, classes, notebook, returning, sources, usermodules
-from .._watch.loaders import LoaderWatch
 from .._wire import messages as m
 from .._wire.channel import Channel
-from . import failures, frames
+from . import failures
 from .interrupts import Interrupter
 from .output import Capture, hushed
 from .process_groups import ProcessGroups
 from .replicas import Replicas
+from .reporting import Reporter
 from .variables import Variables
 from .whereabouts import Whereabouts
-
-_REPORT_SECONDS = 0.05
-_REPORTS_PER_PROGRESS = 4
-_LINE_BYTES = 1024
 
 
 class Server:
@@ -50,23 +44,20 @@ class Server:
         self._whereabouts = Whereabouts(self._groups)
         self._replicas = Replicas()
         self._interrupter = Interrupter(self._whereabouts.is_waiting, self._release)
-        self._loaders = LoaderWatch(self._send_progress)
-        self._busy = threading.Event()
-        self._progress_lock = threading.RLock()
-        self._line_file = open(birth.file("line"), "wb", buffering=0)  # noqa: SIM115 (open for life)
+        self._reporter = Reporter(birth, self._capture, self._replicas, self._send)
         self._raised_in = 0
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
         builtins.input = getpass.getpass = _refusal("input()", "Ask in an ordinary cell, and use the answer here.")
         sys.breakpointhook = _refusal("breakpoint()", "To debug, run the cell without its %%ddp line.")
         if shell:
-            shell.on_output, shell.on_statement = self._capture.publish, self._note_statement
+            shell.on_output, shell.on_statement = self._capture.publish, self._reporter.note_statement
             shell.after_command = self._interrupter.raise_if_aborted
             shell.ast_transformers.append(self._marker)
 
     def serve(self) -> NoReturn:
         threading.Thread(target=self._listen, name="nbddp-listen", daemon=True).start()
-        threading.Thread(target=self._report, name="nbddp-report", daemon=True).start()
+        self._reporter.start()
         while request := self._requests.get():
             self._handle(request)
             del request
@@ -88,21 +79,19 @@ class Server:
             classes.set_scope(f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{request.serial}")
             cells.enter(getattr(job, "cell", None))
             deaths.mark()
-            self._loaders.reset()
             self._replicas.begin(request.serial)
-        self._write_line("")
-        self._busy.set()
+        self._reporter.begin(runs_code)
         with self._variables.noting_assignments(assigned) if runs_code else contextlib.nullcontext():
             value, failure, exited = _attempt(lambda: self._interrupter.run(request.serial, lambda: self._do(job)))
         if os.getpid() != self._pid:
             os._exit(bool(failure))  # The user's own os.fork() ran off the end of the cell.
         if failure and failure.kind == "own":
             self._raised_in = request.serial
-        self._busy.clear()
+        self._reporter.pause()
         self._interrupter.finish(request.serial)
         self._capture.finish()
         if runs_code:
-            self._send_progress(last=True)
+            self._reporter.conclude(failed=failure is not None)
             self._groups.end_cell()
             self._variables.tidy()
         modules = usermodules.imported_files() if runs_code else {}
@@ -157,7 +146,7 @@ class Server:
             new_groups = self._groups.rebuild(job.generation)
         lines = self._replicas.mend(job, new_groups, raised=self._raised_in == job.failed)
         self._groups.drop_retired()
-        self._loaders.mend()
+        self._reporter.mend()
         _wait_for_gpu()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
@@ -190,39 +179,6 @@ class Server:
     def _handle_aside(self, request: m.Request) -> None:
         value, failure, _ = _attempt(lambda: self._do(request.job))
         self._send(m.Done(request.serial, value, failure))
-
-    def _report(self) -> None:
-        while True:
-            self._busy.wait()
-            for _ in range(_REPORTS_PER_PROGRESS):
-                time.sleep(_REPORT_SECONDS)
-                if self._busy.is_set():
-                    self._capture.drain()
-                    if line := frames.users_line(frames.main_frame()):
-                        self._write_line(line)
-            if self._busy.is_set():
-                self._send_progress()
-
-    def _send_progress(self, last: bool = False) -> None:
-        """After the `last`, none may follow, or a pull or a recovery would show the cell's bars again."""
-        if os.getpid() != self._pid:
-            return
-        with self._progress_lock:
-            if loaders := self._loaders.snapshot():
-                self._capture.drain()
-                self._send(m.Progress(loaders))
-            if last:
-                self._loaders.reset()
-
-    def _note_statement(self, code: CodeType) -> None:
-        first = next((line for _, _, line in code.co_lines() if line), 0)
-        self._write_line(sources.line_in_words(code.co_filename, first))
-
-    def _write_line(self, line: str) -> None:
-        """A rank that is killed cannot say where it was, so it keeps that written down."""
-        with contextlib.suppress(OSError):
-            self._line_file.seek(0)
-            self._line_file.write(line.encode()[:_LINE_BYTES].ljust(_LINE_BYTES))
 
     def _send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # The listening thread sees that the kernel has gone.

@@ -26,3 +26,10 @@ class LoaderSnapshot:
     seconds: float
     finished: bool
     workers: tuple[WorkerSnapshot, ...] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    """All that one process has to say of the run so far."""
+
+    loaders: tuple[LoaderSnapshot, ...]

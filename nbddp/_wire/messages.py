@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .._ship.anchors import Token
     from .._ship.parcel import Parcel
     from .._ship.sources import Source
-    from .._watch.snapshots import LoaderSnapshot
+    from .._watch.snapshots import Report
 
 # The key under which a function and its arguments are delivered. No variable can have it.
 CALL = "<call>"
@@ -315,9 +315,9 @@ class Clear:
 
 @dataclass(frozen=True)
 class Progress:
-    """Rank to kernel: the state of every loader that this request has used."""
+    """Rank to kernel: its loops, its logged values, and what the doctor needs to know."""
 
-    loaders: tuple[LoaderSnapshot, ...]
+    report: Report
 
 
 Output = Text | Display | Clear
