@@ -1,6 +1,8 @@
-"""What the benchmarks share: real kernels, torchrun, and a way to report."""
+"""What the benchmarks share: real kernels, torchrun, the choice of devices, and a way to report."""
 
+import compileall
 import contextlib
+import functools
 import os
 import statistics
 import subprocess
@@ -10,29 +12,77 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from harness import Notebook
+from harness import ROOT, Notebook
+
+# pip has compiled the peers. A checkout would otherwise be compiled at each import, if Python may not cache it.
+compileall.compile_dir(ROOT / "nbddp", quiet=1)
+
+ON_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0")
+
+
+@contextlib.contextmanager
+def new_kernel(**env):
+    """A kernel in which nothing has run, working in a folder of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        # A profile of its own: without the user's start-up files, and without notices among the figures.
+        profile = Path(folder, "ipython", "profile_default")
+        profile.mkdir(parents=True)
+        (profile / "ipython_kernel_config.py").write_text("c.Application.log_level = 'ERROR'")
+        with contextlib.closing(Notebook(Path(folder), {"IPYTHONDIR": str(profile.parent), **env})) as notebook:
+            yield notebook
 
 
 @contextlib.contextmanager
 def kernel(**env):
-    """A new kernel with the extension loaded, working in a folder of its own."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Notebook(Path(folder), env)) as notebook:
+    """The same with the extension loaded."""
+    with new_kernel(**env) as notebook:
         notebook.run("%load_ext nbddp\nimport time, nbddp, torch, numpy as np")
         yield notebook
+
+
+@functools.cache
+def gpus():
+    """How many GPUs a benchmark on two ranks uses: 2, 1 that they share, or 0."""
+    code = "import torch; print(torch.cuda.device_count())"
+    return min(2, int(subprocess.check_output([sys.executable, "-c", code])))
+
+
+def devices():
+    """For two ranks, as `--devices` takes them."""
+    return ("cpu", "0,0", "0,1")[gpus()]
+
+
+def backend():
+    return "nccl" if gpus() == 2 else "gloo"
 
 
 def torchrun(script, ranks=2):
     """Run a script under torchrun, and return what it printed."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(script)]
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
+    return subprocess.run(command, env=os.environ | ON_LOOPBACK, check=True, capture_output=True, text=True).stdout
 
 
 def seconds(action, *arguments):
     start = time.perf_counter()
     action(*arguments)
     return time.perf_counter() - start
+
+
+def in_turns(rounds, ways, pause=0.0):
+    """Call each of `ways` once a round, and return their results by name.
+
+    Each round starts with the next one, so that none always follows the same neighbour. The `pause` before a
+    call keeps what another has left running in the background out of its time.
+    """
+    names = list(ways)
+    results = {name: [] for name in names}
+    for turn in range(rounds):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            time.sleep(pause)
+            results[name].append(ways[name]())
+    return results
 
 
 def show(label, values, unit="s"):
@@ -42,5 +92,19 @@ def show(label, values, unit="s"):
     return middle
 
 
+def ratio(label, value):
+    """Print a ratio that has no target."""
+    print(f"{label:<56}{value:9.3f}", flush=True)
+
+
 def check(label, value, most):
     print(f"{label:<56}{value:9.3f}    target: at most {most:g}, {'met' if value <= most else 'MISSED'}", flush=True)
+
+
+def run_parts(*parts):
+    """Call the functions that the command line names, or all of them."""
+    by_name = {part.__name__: part for part in parts}
+    if unknown := [name for name in sys.argv[1:] if name not in by_name]:
+        sys.exit(f"There is no part {unknown[0]!r}. Choose from: {', '.join(by_name)}.")
+    for name in sys.argv[1:] or by_name:
+        by_name[name]()
