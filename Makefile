@@ -17,13 +17,14 @@ lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy nbddp
+	$(BIN)/lint-imports --no-cache
 
 # Stores fresh outputs, from the CPU as in the tests.
 notebooks: $(VENV)/.test
 	CUDA_VISIBLE_DEVICES= $(BIN)/python notebooks/run.py --save notebooks/*.ipynb
 
 bench: $(VENV)/.test
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/run.py $(ONLY)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
