@@ -1,20 +1,52 @@
+"""The manual's links lead somewhere, its samples run, and the messages that it quotes exist."""
+
 import re
 
 import pytest
 from harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# What a page's samples take to be there from earlier cells.
+GIVEN = {
+    "loader.md": """
+        data = torch.utils.data.TensorDataset(torch.rand(128, 2), torch.rand(128))
+        neighbours, schedule = lambda x: x.argmax(0), lambda epoch: epoch / 3
+    """
+}
+
+
+def samples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def headings(text):
+    return re.findall(r"^#+ (.*)", re.sub(r"^```.*?^```", "", text, flags=re.DOTALL | re.MULTILINE), re.MULTILINE)
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings(page.read_text("utf-8"))}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/reference.md"])
-def test_code_samples_run(notebook, name):
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
-    assert samples
-    for sample in samples:
+@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
+def test_code_samples_run(notebook, page):
+    notebook.run(GIVEN.get(page.name, "pass"))
+    for sample in samples(page):
         notebook.run(sample)
+
+
+def test_the_messages_that_troubleshooting_gives_as_nbddps_are_in_its_source():
+    section = (
+        (ROOT / "docs/troubleshooting.md").read_text("utf-8").partition("## Messages of nbddp")[2].partition("\n## ")[0]
+    )
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "nbddp").rglob("*.py"))
+    quoted = [part.strip() for heading in headings(section) for part in heading.strip("`").split("…")]
+    assert quoted and [part for part in quoted if part not in source] == []
