@@ -21,6 +21,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"ranks {listing(ordered)}"
 
 
+def on_hosts(hosts: Iterable[str | None]) -> str:
+    """As in " on gpu1 and gpu2", or nothing for the kernel's own machine."""
+    names = list(dict.fromkeys(filter(None, hosts)))
+    return f" on {listing(names) if len(names) <= 4 else counted(len(names), 'host')}" if names else ""
+
+
 def counted(number: int, noun: str, plural: str | None = None) -> str:
     """Count as in "1 rank" or "1,000 batches"."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

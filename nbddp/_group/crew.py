@@ -1,31 +1,30 @@
-"""The processes of one group: start them, hear from them, and end them."""
+"""The processes of one group: hear from them, and end them. `local.py` and `cluster.py` start them."""
 
 from __future__ import annotations
 
+import abc
 import collections
 import contextlib
-import multiprocessing
 import os
 import queue
-import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from .._errors import NbddpError, RankDied
-from .._host import deaths, scratch
-from .._host.reap import Leader, end_sessions, runaways
-from .._ship import sources
+from .._host import deaths
+from .._ship import ambient, reach, sources
 from .._watch.run import Run
-from .._wire.channel import Listener
-from .._wire.messages import Birth, Done, Hello, Position, Progress, Stop, Text, Traffic, Where
-from . import starters
+from .._wire.messages import Deliver, Done, Follow, Hello, Position, Progress, Stop, Text, Traffic, Where
+from .._words import name_ranks, on_hosts
 from .link import Link
+from .placement import Placement
+from .view import View
 
 _EXIT_SECONDS = 10.0
 # How long an exit code may lag behind the end of the channel.
-_EXITCODE_SECONDS = 2.0
+EXITCODE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -36,15 +35,25 @@ class Death:
     when: float
     # What is known of the cause, a line each.
     details: tuple[str, ...]
+    # If the rank was on another machine: which, and whether that as a whole was lost.
+    host: str | None = None
+    with_node: bool = False
+
+    @property
+    def ending(self) -> str:
+        return "was lost with its node" if self.with_node else deaths.ending(self.exitcode)
+
+    def line(self, rank: int) -> str:
+        return f"rank {rank}{on_hosts([self.host])} {self.ending}"
 
 
-class Member:
-    """One rank. The methods that a starter calls run on other threads."""
+class Member(abc.ABC):
+    """One rank. Its `host` is None on the kernel's machine."""
 
-    def __init__(self, crew: Crew, birth: Birth) -> None:
-        self.rank, self.birth = birth.rank, birth
+    def __init__(self, crew: Crew, rank: int, host: str | None) -> None:
+        self.rank, self.host = rank, host
         self._crew = crew
-        self.leader: Leader | None = None
+        self.pid: int | None = None
         self.link: Link | None = None
         self.hello: Hello | None = None
         self.death: Death | None = None
@@ -54,103 +63,111 @@ class Member:
         self.ended = threading.Event()
         self._hung_up = threading.Event()
         self._exited = threading.Event()
-        self._once = threading.Lock()
+        self._dying = threading.Lock()
 
-    def born(self, pid: int) -> None:
-        self.leader = Leader.of(pid)
-        self._crew.janitor.watch(self.leader)
-        self._crew.events.put((self.rank, self.leader))
-        if self._crew.closed:
-            self.kill()
-
-    def exited(self, exitcode: int | None) -> None:
-        self._exited.set()
-        if self._crew.closed:  # Perhaps at exit, when no thread can be started.
-            self._bury(exitcode)
-        else:
-            threading.Thread(target=self._bury, args=(exitcode,), name="nbddp-bury", daemon=True).start()
-
-    def stillborn(self, reason: str) -> None:
-        self._crew.events.put((self.rank, Death(None, time.time(), (f"It could not be started: {reason}",))))
-        self.ended.set()
+    @property
+    def quiet(self) -> float:
+        """For how many seconds its machine has not answered."""
+        return 0.0
 
     def hung_up(self) -> None:
         self._hung_up.set()
         # No code comes if the template was killed, or if the rank closed its channel and lives on.
-        if not self._exited.wait(_EXITCODE_SECONDS):
-            self._bury(None)
+        if not self._exited.wait(EXITCODE_SECONDS):
+            self._on_lingering()
 
     def post(self, message: object) -> None:
         if self.link:
             self.link.post(message)
 
-    def kill(self) -> None:
-        if self.leader and not self.ended.is_set():
-            end_sessions([self.leader])
+    @abc.abstractmethod
+    def kill(self) -> None: ...
 
-    def _bury(self, exitcode: int | None) -> None:
-        if not self._once.acquire(blocking=False):
-            return
-        when = time.time()
-        assert self.leader
-        # Before its workers are ended, which makes noise of its own.
-        details = () if self._crew.closed else self._details(exitcode)
-        end_sessions([self.leader])
-        self._crew.janitor.forget(self.leader)
+    @abc.abstractmethod
+    def _on_lingering(self) -> None:
+        """Its channel has ended, and nothing says that its process has."""
+
+    def _in_background(self, burial: Callable[[], None]) -> None:
+        if self._crew.closed:  # Perhaps at exit, when no thread can be started.
+            burial()
+        else:
+            threading.Thread(target=burial, name="nbddp-bury", daemon=True).start()
+
+    def _lay_out(self, exitcode: int | None, when: float, remains: deaths.Remains) -> None:
         if self.link:
-            self._hung_up.wait(_EXITCODE_SECONDS)  # Its last messages come first.
-        if not self._crew.closed and (words := self._unsent("stdout")):
-            self._crew.events.put((self.rank, Text("stdout", words)))
-        self._crew.events.put((self.rank, Death(exitcode, when, details)))
-        self.ended.set()
-
-    def _details(self, exitcode: int | None) -> tuple[str, ...]:
+            self._hung_up.wait(EXITCODE_SECONDS)  # Its last messages come first.
+        if remains.stdout:
+            self._crew.events.put((self.rank, Text("stdout", remains.stdout)))
         details = []
-        if line := sources.crash_line(deaths.read_end(self.birth.file("crash"))):
+        if line := sources.crash_line(remains.crash):
             details.append(f"Its last line was {line}")
-        elif line := deaths.read_end(self.birth.file("line")).strip():
-            details.append(f"It was last seen at {line}")
-        if words := self._unsent("stderr").strip():
+        elif remains.line:
+            details.append(f"It was last seen at {remains.line}")
+        if words := remains.stderr.strip():
             details += ["Its last words were:", *(f"  {line}" for line in words.splitlines()[-12:])]
-        return (*details, *deaths.hints(exitcode))
+        self._die(Death(exitcode, when, (*details, *remains.hints), self.host))
 
-    def _unsent(self, stream: str) -> str:
-        sent = dict(zip(("stdout", "stderr"), deaths.read_end(self.birth.file("sent")).split(), strict=False))
-        return deaths.read_end(self.birth.file(stream), 4000, start=int(sent.get(stream, 0)))
+    def _die(self, death: Death) -> None:
+        if self._dying.acquire(blocking=False):
+            self._crew.events.put((self.rank, death))
+            self.ended.set()
 
 
 class DeviceUnusable(NbddpError):
     """A rank cannot use its GPU."""
 
 
-class Crew:
+class Crew(abc.ABC):
     """`events` has pairs of a rank and a message of its or its Death."""
 
-    def __init__(self, environments: list[dict[str, str]], method: str, on_wait: Callable[[], None]) -> None:
+    placement: Placement
+
+    def __init__(self) -> None:
         self.events: queue.SimpleQueue[tuple[int, object]] = queue.SimpleQueue()
         self.closed = False
-        self.janitor = scratch.janitor()
         self.members: list[Member] = []
         # Answers that the session has yet to look at.
         self.answered: collections.deque[tuple[int, Done]] = collections.deque()
         # Where reports go, while users' code runs.
         self.run: Run | None = None
+        # Those of the kernel's variables that the ranks started with.
+        self.environment: dict[str, str] = {}
+        self._own_variables: frozenset[str] = frozenset()
         self._owner = os.getpid()
-        self._scratch = scratch.current().inner()
         self._ranks: dict[Link, Member] = {}
-        key = secrets.token_bytes(32)
-        authkey = bytes(multiprocessing.current_process().authkey)
-        try:
-            # It is open only until all have joined.
-            with contextlib.closing(Listener(key, lambda channel: Link(channel, self._on_message))) as listener:
-                for rank, environment in enumerate(environments):
-                    birth = Birth(rank, listener.address, key, authkey, environment, self._scratch)
-                    self.members.append(Member(self, birth))
-                    (starters.fork if method == "template" else starters.spawn)(birth, self.members[-1])
-                self._await_hellos(on_wait)
-        except BaseException:
-            self.close(gently=False)
-            raise
+
+    # Ranks on the kernel's machine share its files and its environment. A cluster has more to do in these.
+
+    def capture(self) -> ambient.Ambient:
+        """The kernel's state, as far as these ranks follow it."""
+        return ambient.capture(self._own_variables)
+
+    def follow(self, changes: ambient.Changes, code: str, view: View) -> dict[int, Follow]:
+        """The jobs, if any, that must be done before `code` runs."""
+        return {} if changes == ambient.Changes() else dict.fromkeys(range(len(self.members)), Follow(changes))
+
+    def followed(self) -> None:  # noqa: B027 (nothing to do here)
+        """Those jobs are done."""
+
+    def supply(self, jobs: Mapping[int, Deliver], view: View) -> Mapping[int, Deliver]:
+        """The same jobs, with every file that they name where the ranks can open it."""
+        return jobs
+
+    def receivers(self, view: View) -> reach.Reach:
+        return reach.Reach()
+
+    @abc.abstractmethod
+    def memory(self) -> dict[int, int | None]:
+        """In bytes, for the ranks that can be measured."""
+
+    def name(self, ranks: Iterable[int]) -> str:
+        """As in "ranks 2 and 3", or "ranks 2 and 3 on gpu2"."""
+        ranks = sorted(ranks)
+        return name_ranks(ranks) + on_hosts(self.members[rank].host for rank in ranks)
+
+    def unheard(self, seconds: float) -> set[int]:
+        """The living ranks whose machine has not answered for so long."""
+        return {member.rank for member in self.members if member.quiet >= seconds and not member.death}
 
     def note(self, rank: int, event: object) -> None:
         """Update a member from an event that was taken off the queue."""
@@ -191,37 +208,41 @@ class Crew:
         if self.closed or os.getpid() != self._owner:
             return
         self.closed = True
-        detached = set()
         try:
-            detached = runaways(member.leader for member in self.members if member.leader and not member.ended.is_set())
-            leaving = [member for member in self.members if gently and member.link and member.owes is None]
+            self._before_stop()
+            idle = (member for member in self.members if member.link and member.owes is None)
+            leaving = [member for member in idle if gently and member.quiet < EXITCODE_SECONDS]
             for member in leaving:
                 member.post(Stop())
             deadline = time.monotonic() + _EXIT_SECONDS
             for member in leaving:
                 member.ended.wait(deadline - time.monotonic())
         finally:
-            running = [member for member in self.members if member.leader and not member.ended.is_set()]
-            end_sessions((member.leader for member in running if member.leader), detached)
-            for member in running:
-                member.ended.wait(_EXITCODE_SECONDS)
-            for link in list(self._ranks):
-                link.close()
-            self._scratch.remove()
+            try:
+                self._end_the_rest()
+            finally:
+                for link in list(self._ranks):
+                    link.close()
+
+    @abc.abstractmethod
+    def _before_stop(self) -> None:
+        """Find the ranks' descendants, which cannot be traced once the ranks have exited."""
+
+    @abc.abstractmethod
+    def _end_the_rest(self) -> None: ...
 
     def _await_hellos(self, on_wait: Callable[[], None]) -> None:
-        while not all(member.hello and member.leader for member in self.members):
+        while not all(member.hello and member.pid for member in self.members):
             try:
                 rank, event = self.events.get(timeout=0.25)
             except queue.Empty:
                 on_wait()
                 continue
             if isinstance(event, Death):
-                lines = [f"rank {rank} {deaths.ending(event.exitcode)} as it started.", *event.details]
-                raise RankDied("\n".join(lines), rank, event.exitcode)
+                raise RankDied("\n".join([f"{event.line(rank)} as it started.", *event.details]), rank, event.exitcode)
             if isinstance(event, Hello):
                 if event.device_error:
-                    raise DeviceUnusable(f"rank {rank} cannot use its GPU: {event.device_error}")
+                    raise DeviceUnusable(f"{self.name([rank])} cannot use its GPU: {event.device_error}")
                 self.members[rank].hello = event
 
     def _on_message(self, link: Link, message: object) -> None:

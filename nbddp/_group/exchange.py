@@ -1,8 +1,8 @@
 """One request to the ranks, from sending it until every rank has answered, died or been given up on.
 
-running ── failure, death, interrupt, time limit or deadlock ──> aborting ── all answer ──> over
-                                                                    ├─ second interrupt: kill the rest
-                                                                    └─ no answer in time: leave them stuck
+running ── failure, death, silence, interrupt, time limit or deadlock ──> aborting ── all answer ──> over
+                                                                             ├─ second interrupt: kill the rest
+                                                                             └─ no answer in time: leave them stuck
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from .._watch.run import Run
 from .._wire import messages as m
 from .._words import name_ranks
-from . import deadlock
+from . import deadlock, node
 from .crew import Crew, Death
 from .interrupts import Interrupts
 from .transcript import Transcript
@@ -41,7 +41,7 @@ class Outcome:
     serial: int
     done: dict[int, m.Done] = field(default_factory=dict)
     deaths: dict[int, Death] = field(default_factory=dict)
-    # Why the ranks were told to stop: "failure", "interrupt", "timeout" or "deadlock".
+    # Why the ranks were told to stop: "failure", "silence", "interrupt", "timeout" or "deadlock".
     stopped: str | None = None
     # For a timeout or a deadlock: where the ranks were, and the first that the others waited for.
     places: list[str] = field(default_factory=list)
@@ -49,6 +49,8 @@ class Outcome:
     killed: set[int] = field(default_factory=set)
     # Where the ranks were that had to be given up on.
     stuck_places: list[str] = field(default_factory=list)
+    # The ranks whose machines stopped answering.
+    silent: set[int] = field(default_factory=set)
 
     @property
     def ok(self) -> bool:
@@ -90,6 +92,7 @@ class Exchange:
         self._last_state: object = None
         self._sightings = 0
         self._has_polled_at_end = False
+        self._quiet: set[int] = set()
 
     def run(self) -> Outcome:
         self._crew.run = self._run
@@ -145,11 +148,12 @@ class Exchange:
             self._on_interrupt(now)
         if now - self._shown >= _TICK:
             self._show_progress()
-            if self._doing and now - self._started > 1:
+            self._mind_silence()
+            if self._doing and not self._quiet and now - self._started > 1:
                 self._view.status(self._doing)
             if self._outcome.stopped and self._awaited and now - self._stopped_at > _KILL_AFTER_SECONDS:
                 self._view.status(
-                    f"Waiting for {name_ranks(self._awaited)} to stop. "
+                    f"Waiting for {self._crew.name(self._awaited)} to stop. "
                     "An interrupt now ends the process, and its variables are lost."
                 )
         if now > self._give_up_at:
@@ -163,6 +167,25 @@ class Exchange:
                 self._stop_at_positions("timeout")
         elif now - self._polled > self._poll_interval():
             self._start_poll(now)
+
+    def _mind_silence(self) -> None:
+        was_quiet, self._quiet = self._quiet, self._crew.unheard(node.QUIET_SECONDS)
+        # Ranks that were told to stop are not worth the long wait.
+        silent = self._quiet if self._outcome.stopped else self._crew.unheard(node.SILENT_SECONDS)
+        if self._independent:
+            self._quiet, silent = self._quiet & self._awaited, silent & self._awaited
+        if silent := silent - self._outcome.silent:
+            self._stop("silence", 0)
+            self._outcome.silent |= silent
+            self._awaited -= silent
+            self._asked -= silent
+            for rank in silent:
+                self._run.ended(rank, "stopped")
+        elif self._quiet and not self._outcome.stopped:
+            seconds = max(self._crew.members[rank].quiet for rank in self._quiet)
+            self._view.status(f"No answer from {self._crew.name(self._quiet)}: {seconds:.0f} s so far.")
+        elif was_quiet:
+            self._view.status("")
 
     def _on_interrupt(self, now: float) -> None:
         if not self._outcome.stopped:
@@ -210,7 +233,7 @@ class Exchange:
         self._poll += 1
         self._polled = now
         self._positions = {}
-        self._asked = {member.rank for member in self._crew.members if not member.death}
+        self._asked = {member.rank for member in self._crew.members if not member.death} - self._outcome.silent
         self._finished_at_poll = self._asked - self._awaited
         for rank in self._asked:
             self._crew.members[rank].post(m.Where(self._serial * 2**32 + self._poll))
@@ -235,7 +258,7 @@ class Exchange:
         elif now - self._moved > _STALL_SECONDS and deadlock.waits(self._positions):
             places = deadlock.describe(self._positions, self._endings())
             self._view.status("\n".join([f"Some ranks wait for others: {now - self._moved:.0f} s so far.", *places]))
-        elif not self._doing:
+        elif not self._doing and not self._quiet:
             self._view.status("")
 
     def _may_have_left_collectives(self) -> bool:

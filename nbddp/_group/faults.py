@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import tblib
 
 from .._errors import RankDied, RankError, RankTimeout, SendError
-from .._host import deaths
 from .._ship import notebook, returning
 from .._wire.messages import Failure
 from .._words import name_ranks
@@ -35,12 +34,16 @@ def skipped_reduction(outcome: Outcome) -> bool:
 
 
 def error_for(
-    outcome: Outcome, timeout: float | None, afterword: Sequence[str], unsent: Mapping[str, str]
+    outcome: Outcome,
+    timeout: float | None,
+    afterword: Sequence[str],
+    unsent: Mapping[str, str],
+    name: Callable[[Iterable[int]], str] = name_ranks,
 ) -> BaseException:
     """`afterword` says what became of the ranks. `unsent` has the reasons why names were not sent."""
     failures = {rank: done.failure for rank, done in sorted(outcome.done.items()) if done.failure}
     own = {rank: failure for rank, failure in failures.items() if failure.kind in ("own", "send")}
-    dead = [f"{death_line(rank, death)}." for rank, death in outcome.deaths.items()]
+    dead = _death_lines(outcome.deaths)
     if outcome.stopped == "interrupt":
         return interrupt(*dead, *afterword)
     if outcome.stopped in ("timeout", "deadlock"):
@@ -50,28 +53,40 @@ def error_for(
         places = [f"  {line}" for line in outcome.places]
         return RankTimeout("\n".join([first, *places, *dead, *afterword]), outcome.culprit)
 
+    if outcome.silent and not own and not outcome.deaths:
+        lines = [f"{name(outcome.silent)} stopped answering.", *_others(failures, own, set()), *afterword]
+        return RankTimeout("\n".join(lines), min(outcome.silent))
+
     # A broken connection is only the cause if nothing else is.
     causes = own or ({} if outcome.deaths else failures)
     earliest = min(causes.values(), key=lambda failure: failure.when, default=None)
     if outcome.deaths:
-        rank, death = min(outcome.deaths.items(), key=lambda item: item[1].when)
+        rank, death = min(outcome.deaths.items(), key=lambda item: (item[1].when, item[0]))
         if earliest is None or death.when < earliest.when:
-            others = [line for line in dead if not line.startswith(f"rank {rank} ")]
-            lines = [f"{death_line(rank, death)}.", *death.details, *others, *_others(failures, own, set())]
+            first, *others = _death_lines({rank: death} | outcome.deaths)
+            lines = [first, *death.details, *others, *_others(failures, own, set())]
             return RankDied("\n".join([*lines, *afterword]), rank, death.exitcode)
     assert earliest
     if earliest.kind == "send":
         return SendError(earliest.headline)
     same = {rank for rank, failure in causes.items() if _looks(failure) == _looks(earliest)}
     first, _, more = earliest.headline.partition("\n")
-    lines = [f"{name_ranks(same)} raised {first}", earliest.traceback, more.strip("\n"), _hint(first, unsent)]
+    lines = [f"{name(same)} raised {first}", earliest.traceback, more.strip("\n"), _hint(first, unsent)]
     error = RankError("\n".join(filter(None, [*lines, *dead, *_others(failures, own, same), *afterword])), min(same))
     error.__cause__ = _exception(causes[min(same)])
     return error
 
 
-def death_line(rank: int, death: Death) -> str:
-    return f"rank {rank} {deaths.ending(death.exitcode)}"
+def _death_lines(deaths: Mapping[int, Death]) -> list[str]:
+    """A line for each rank, but only one for all the ranks of a node that was lost."""
+
+    def line(rank: int, death: Death) -> str:
+        if not death.with_node:
+            return f"{death.line(rank)}."
+        together = [other for other, theirs in deaths.items() if theirs.with_node and theirs.host == death.host]
+        return f"the node {death.host} was lost, and {name_ranks(together)} with it."
+
+    return list(dict.fromkeys(line(rank, death) for rank, death in deaths.items()))
 
 
 def _looks(failure: Failure) -> tuple[str, str]:

@@ -20,6 +20,7 @@ from .._training import DEVICE_VARIABLE
 from .._watch.run import Run
 from .._wire import messages as m
 from . import pulling, starters, view
+from .machines import Hosts, Machines, choose_machines, with_ranks
 from .names import Ranks
 from .placement import Devices, Placement, place
 from .reads import Reads, find_reads, plain_python
@@ -37,16 +38,31 @@ class Group:
 
     `nprocs` defaults to one rank for each visible GPU, or 2 without any. `devices` is "cpu" or GPU
     numbers, one for each rank and counted within CUDA_VISIBLE_DEVICES. `backend` is "nccl" or "gloo".
+
+    For several machines, give `hosts`, on which `launcher` (by default "ssh {host}") starts torchrun, or
+    `nnodes`, to join them by hand. `nprocs` and `devices` then hold for each machine. The nodes dial the
+    kernel at `listen`, "ADDRESS" or "ADDRESS:PORT", which defaults to any of its addresses.
     """
 
     __module__ = "nbddp"
     _lasting = True
 
-    def __init__(self, nprocs: int | None = None, *, devices: Devices = None, backend: str | None = None) -> None:
-        self._placement = choose_placement(nprocs, devices, backend)
+    def __init__(
+        self,
+        nprocs: int | None = None,
+        *,
+        devices: Devices = None,
+        backend: str | None = None,
+        hosts: Hosts = None,
+        launcher: str | None = None,
+        nnodes: int | None = None,
+        listen: str | None = None,
+    ) -> None:
+        where = choose_where(nprocs, devices, backend, hosts=hosts, launcher=launcher, nnodes=nnodes, listen=listen)
         self._lock = threading.Lock()
         with contextlib.closing(view.factory()) as shown:
-            self._session = Session(self._placement, shown, lasting=self._lasting)
+            self._session = Session(where, shown, lasting=self._lasting)
+        self._placement = self._session.placement
         self._closer = weakref.finalize(self, self._session.crew.close)
         self._sync = Sync(self._placement.size, len(set(self._placement.gpus)), self._session)
         self._session.unsent = self._sync.unsent
@@ -54,8 +70,8 @@ class Group:
 
     @property
     def pids(self) -> list[int]:
-        """The ranks' process ids, by rank."""
-        return [member.leader.pid for member in self._session.crew.members if member.leader]
+        """The ranks' process ids, by rank. Each is that on the rank's own machine."""
+        return [member.pid for member in self._session.crew.members if member.pid]
 
     def run(
         self,
@@ -133,7 +149,7 @@ class Group:
         sources.install(source)
         reads = find_reads(plain_python(code))
         with self._request(timeout) as shown:
-            self._session.prepare(shown)
+            self._session.prepare(shown, code)
             reachable = self._sync.send(shown, reads=reads, pushed=pushed, epoch=epoch)
             contested = self._sync.ledger.contested_in_ranks(reads.binds)
             job = m.Execute(code, source, contested, is_cell, self._session.next_cell())
@@ -169,7 +185,7 @@ class Group:
             raise NbddpError("This group is busy with a call from another thread.")
         try:
             self._session.timeout = timeout
-            with contextlib.closing(view.factory()) as shown:
+            with contextlib.closing(view.factory()) as shown, self._session.reaching(shown):
                 yield shown
         finally:
             self._lock.release()
@@ -206,10 +222,13 @@ def launch(
         return group.run(fn, args, kwargs, timeout=timeout)
 
 
-def choose_placement(nprocs: int | None, devices: Devices, backend: str | None) -> Placement:
+def choose_where(nprocs: int | None, devices: Devices, backend: str | None, **others: Any) -> Placement | Machines:
+    """`others` are the options for several machines."""
     if DEVICE_VARIABLE in os.environ:
         raise NbddpError("Ranks cannot start ranks of their own. Call this in an ordinary cell.")
     # Bad options are refused before anything starts.
+    if machines := choose_machines(**others):
+        return with_ranks(machines, nprocs, devices, backend)
     place(nprocs, "cpu", None, gpu_count=0, visible=None)
     if _settings.start_method() == "template":
         starters.warm()  # Its imports then run beside the kernel's.

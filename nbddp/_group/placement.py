@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from .._errors import OptionError
 from .._training import DEVICE_VARIABLE
 from .._wire.channel import LOOPBACK
-from .._words import counted
+from .._words import counted, on_hosts
 
+# On each machine.
 MOST_RANKS = 256
+_KERNEL = "this kernel"
 
 Devices = str | int | Iterable[object] | None
 
@@ -21,18 +23,27 @@ Devices = str | int | Iterable[object] | None
 class Placement:
     size: int
     backend: str
-    # For each rank, its GPU as the kernel numbers them. Empty on the CPU.
+    # For each rank, its GPU as its machine numbers them. Empty on the CPU.
     gpus: tuple[int, ...]
     # The ranks' CUDA_VISIBLE_DEVICES.
     visible: str
+    # The other machines that the ranks are on, as many on each.
+    hosts: tuple[str, ...] = ()
+
+    @property
+    def on_each_host(self) -> Placement:
+        size = self.size // (len(self.hosts) or 1)
+        return Placement(size, self.backend, self.gpus[:size], self.visible)
 
     def device(self, rank: int) -> str:
         """As the rank itself names it."""
         return f"cuda:{list(dict.fromkeys(self.gpus)).index(self.gpus[rank])}" if self.gpus else "cpu"
 
     def __str__(self) -> str:
-        where = f"GPU {','.join(map(str, self.gpus))}" if self.gpus else "the CPU"
-        return f"{counted(self.size, 'rank')} on {where} with {self.backend}"
+        each = self.on_each_host
+        where = f"GPU {','.join(map(str, each.gpus))}" if self.gpus else "the CPU"
+        hosts = on_hosts(self.hosts) + (f", {each.size} each," if len(self.hosts) > 1 else ",") if self.hosts else ""
+        return f"{counted(self.size, 'rank')}{hosts} on {where} with {self.backend}"
 
 
 def place(
@@ -43,15 +54,16 @@ def place(
     gpu_count: int,
     visible: str | None,
     has_nccl: bool = True,
+    who: str = _KERNEL,
 ) -> Placement:
-    """Choose, given how many GPUs the kernel sees and its CUDA_VISIBLE_DEVICES."""
+    """Choose for one machine, given how many GPUs `who` sees there and its CUDA_VISIBLE_DEVICES."""
     if nprocs is not None and (type(nprocs) is not int or not 1 <= nprocs <= MOST_RANKS):
         raise OptionError(f"The number of ranks must be from 1 to {MOST_RANKS}, but is {nprocs!r}.")
     if backend not in (None, "nccl", "gloo"):
         raise OptionError(f"The backend must be nccl or gloo, but is {backend!r}.")
     names = [name.strip() for name in visible.split(",")] if visible is not None else None
     gpu_count = gpu_count if names is None else min(gpu_count, len([name for name in names if name]))
-    have = f"this kernel sees {counted(gpu_count, 'GPU')}"
+    have = f"{who} sees {counted(gpu_count, 'GPU')}"
     have += "" if visible is None else f" (CUDA_VISIBLE_DEVICES={visible})"
 
     gpus = parse_devices(devices)
@@ -73,7 +85,8 @@ def place(
     nccl_fits = bool(gpus) and len(distinct) == len(gpus)
     if backend == "nccl" and not (nccl_fits and has_nccl):
         reason = "this torch was built without it" if nccl_fits else "it needs a separate GPU for each rank"
-        raise OptionError(f"NCCL cannot be used here: {reason}. Use gloo.")
+        where = "here" if who == _KERNEL else f"on {who}"
+        raise OptionError(f"NCCL cannot be used {where}: {reason}. Use gloo.")
     return Placement(
         size=len(gpus) or nprocs or 2,
         backend=backend or ("nccl" if nccl_fits and has_nccl else "gloo"),
@@ -113,12 +126,19 @@ def own_environment(placement: Placement, rank: int, run_id: str) -> dict[str, s
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_USE_AGENT_STORE": "True",
+        **rank_environment(placement, rank),
+        **interfaces,
+    }
+
+
+def rank_environment(placement: Placement, local_rank: int) -> dict[str, str]:
+    """The variables that we rely on, given the placement of one machine's ranks."""
+    return {
         "CUDA_VISIBLE_DEVICES": placement.visible,
-        DEVICE_VARIABLE: placement.device(rank),
+        DEVICE_VARIABLE: placement.device(local_rank),
         # Otherwise NCCL's watchdog kills a rank, and its model, over an error or a long wait.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
         "TORCH_NCCL_ENABLE_MONITORING": "0",
-        **interfaces,
     }
 
 

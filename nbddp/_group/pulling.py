@@ -58,7 +58,7 @@ def _fetch(
     shared = sync.ledger.shared_names()
     jobs = {each: Fetch(tuple(names), version, each in givers, shared) for each in helpers}
     answers = session.ask(jobs, view, independent=True, doing=f"Pulling {listing(f'`{name}`' for name in names)}")
-    fetched = {each: _checked(each, answers, names if required else ()) for each in givers}
+    fetched = {each: _checked(session, each, answers, names if required else ()) for each in givers}
     reads = {name for each in fetched.values() for name in each.reads}
     loaded = [_load(each, names) for each in fetched.values()]
     if rank is None:
@@ -76,10 +76,10 @@ def _fetch(
     return values, reads
 
 
-def _checked(rank: int, answers: dict[int, Done], names: Sequence[str]) -> Fetched:
+def _checked(session: Session, rank: int, answers: dict[int, Done], names: Sequence[str]) -> Fetched:
     done = answers[rank]
     if done.failure:
-        raise faults.error_for(Outcome(done.serial, {rank: done}), None, [], {})
+        raise faults.error_for(Outcome(done.serial, {rank: done}), None, [], {}, session.crew.name)
     fetched: Fetched = done.value
     for name in fetched.absent.intersection(names):
         have = [each for each in sorted(answers) if answers[each].value and name not in answers[each].value.absent]

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import os
-import time
-import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-import psutil
-
-from .. import _settings
-from .._errors import NbddpError, RankDied
+from .._errors import NbddpError, RankDied, RankTimeout
 from .._host import deaths
 from .._loader import cells
-from .._ship import ambient, usermodules
+from .._ship import ambient, reach, usermodules
 from .._wire import messages as m
-from .._words import name_ranks
-from . import faults
-from .crew import Crew, DeviceUnusable
+from .._words import listing, name_ranks
+from . import faults, local, node
+from .cluster import Cluster
 from .exchange import GIVE_UP_SECONDS, Exchange, Outcome
 from .interrupts import Interrupts
-from .placement import Placement, default_environment, own_environment
+from .machines import Machines
+from .placement import Placement
 from .view import View
 
-_USUAL_START_SECONDS = 15.0
 _RECOVERY_SECONDS = 120.0
 _HOW_TO_GO_ON = "`%ddp restart` then starts new ranks."
 
@@ -34,9 +29,8 @@ _HOW_TO_GO_ON = "`%ddp restart` then starts new ranks."
 class Session:
     """With `lasting` off, the ranks are about to be closed anyway, and a fault is not recovered from."""
 
-    def __init__(self, placement: Placement, view: View, *, lasting: bool) -> None:
-        self.placement, self._lasting = placement, lasting
-        self.everyone = frozenset(range(placement.size))
+    def __init__(self, where: Placement | Machines, view: View, *, lasting: bool) -> None:
+        self._lasting = lasting
         self._serials = itertools.count(1)
         self._cells = cells.Register()
         # The fault that is yet to be recovered from.
@@ -44,6 +38,7 @@ class Session:
         # Why the process group is beyond repair.
         self._broken: str | None = None
         self._modules = usermodules.Watcher()
+        self._reloaded: list[str] = []
         self._ranks_modules: dict[str, tuple[str, int | None]] = {}
         # Hears of the names that a rank assigned, also if its answer comes late.
         self.on_assigned: Callable[[int, Mapping[str, bool]], None] = lambda rank, names: None
@@ -51,20 +46,18 @@ class Session:
         self.timeout: float | None = None
         self.unsent: Mapping[str, str] = {}
 
-        run_id = uuid.uuid4().hex[:12]
-        own = [own_environment(placement, rank, run_id) for rank in range(placement.size)]
-        self._own_variables = frozenset(own[0])
-        now = ambient.capture(self._own_variables)
-        common = default_environment(placement, _usable_cpus(), now.environment) | now.environment
-        self._ambient = ambient.Ambient(now.environment)
         deaths.mark()
-        self.crew = _start([common | each for each in own], view)
+        self.crew = Cluster(where, view) if isinstance(where, Machines) else local.start(where, view)
+        self.placement = self.crew.placement
+        self.everyone = frozenset(range(self.placement.size))
+        self._ambient = ambient.Ambient(self.crew.environment)
         events = self.crew.events
         self._interrupts = Interrupts(lambda: events.put((0, None)))
         try:
             hello = self.crew.members[0].hello
             assert hello and hello.store_port
-            self.ask(dict.fromkeys(self.everyone, m.Join(hello.store_port, placement.backend)), view, recover=False)
+            jobs = dict.fromkeys(self.everyone, m.Join(hello.store_port, self.placement.backend))
+            self.ask(jobs, view, recover=False, doing="Connecting the ranks" if self.placement.hosts else "")
         except BaseException:
             self.crew.close(gently=False)
             raise
@@ -78,35 +71,48 @@ class Session:
         return [member.rank for member in self.crew.members if member.owes and not member.death]
 
     @property
+    def silent(self) -> set[int]:
+        """The ranks whose machines are not answering. They may yet do so again."""
+        quiet = self.crew.unheard(node.QUIET_SECONDS)
+        return self.crew.unheard(node.SILENT_SECONDS) | (quiet & self._fault.silent if self._fault else set())
+
+    @property
     def is_whole(self) -> bool:
-        return not (self.dead or self.stuck or self._broken)
+        return not (self.dead or self.stuck or self.silent or self._broken)
 
     def catch_up(self) -> None:
         """Take in what happened while no request was running."""
         self.crew.catch_up()
         self._take_answers()
 
-    def prepare(self, view: View) -> None:
-        """Make the ranks ready to run code, or raise with the reason why they cannot."""
+    @contextlib.contextmanager
+    def reaching(self, view: View) -> Iterator[None]:
+        """For a whole request: pickle for the ranks' machines, and explain it if one of those drops out."""
+        try:
+            with reach.towards(self.crew.receivers(view)):
+                yield
+        except node.OutOfReach as trouble:
+            self.catch_up()
+            self._require_whole()
+            raise NbddpError(str(trouble)) from None
+
+    def prepare(self, view: View, code: str = "") -> None:
+        """Make the ranks ready to run `code`, or raise with the reason why they cannot."""
         self.catch_up()
         if self._fault and self.is_whole:
             with self.uninterrupted():
                 for line in self._recover(view):
                     view.note(line)
-        if self.dead:
-            rank = self.dead[0]
-            death = self.crew.members[rank].death
-            assert death
-            lines = [f"{faults.death_line(rank, death)}, so these ranks cannot run code.", *self._state_lines()]
-            raise RankDied("\n".join(lines), rank, death.exitcode)
-        if not self.is_whole:
-            raise NbddpError("\n".join(["These ranks cannot run code.", *self._state_lines()]))
-        now = ambient.capture(self._own_variables)
-        reloaded = self._modules.look() + self._modules.edited(self._ranks_modules)
-        changes = ambient.changes(self._ambient, now, usermodules.reloads(reloaded))
-        if changes != ambient.Changes():
-            self.ask(dict.fromkeys(self.everyone, m.Follow(changes)), view)
+        self._require_whole()
+        now = self.crew.capture()
+        # Kept until the ranks are asked, since the watcher tells of each only once.
+        self._reloaded += self._modules.look() + self._modules.edited(self._ranks_modules)
+        changes = ambient.changes(self._ambient, now, usermodules.reloads(list(dict.fromkeys(self._reloaded))))
+        if jobs := self.crew.follow(changes, code, view):
+            self._reloaded = []
+            self.ask(jobs, view)
             self._ambient = now
+            self.crew.followed()
 
     def next_cell(self) -> cells.Cell:
         return self._cells.next_cell(self._ambient.seeding)
@@ -118,11 +124,14 @@ class Session:
             if outcome.ok or (options.get("independent") and not outcome.stopped):
                 return outcome.done
             afterword = self._after_fault(outcome, view) if recover and self._lasting else []
-            raise faults.error_for(outcome, self.timeout, afterword, self.unsent)
+            raise faults.error_for(outcome, self.timeout, afterword, self.unsent, self.crew.name)
 
     def inspect(self, jobs: Mapping[int, m.Inspect], view: View) -> dict[int, m.Inspection]:
         answers = self.ask(jobs, view, doing="Comparing values with the ranks'")
         return {rank: done.value for rank, done in answers.items()}
+
+    def supply(self, jobs: Mapping[int, m.Deliver], view: View) -> Mapping[int, m.Deliver]:
+        return self.crew.supply(jobs, view)
 
     def deliver(self, jobs: Mapping[int, m.Deliver], view: View) -> list[str]:
         keep = False
@@ -143,11 +152,26 @@ class Session:
         for rank in ranks:
             member = self.crew.members[rank]
             if member.death:
-                lines = [f"{faults.death_line(rank, member.death)}, and its variables are lost.", *self._state_lines()]
+                lines = [f"{member.death.line(rank)}, and its variables are lost.", *self._state_lines()]
                 raise RankDied("\n".join(lines), rank, member.death.exitcode)
+            if rank in self.silent:
+                raise RankTimeout("\n".join([f"rank {rank} cannot be reached.", *self._state_lines()]), rank)
             if member.owes and not self.crew.answers(rank, GIVE_UP_SECONDS / 2):
                 lines = [f"rank {rank} is busy in code that does not let Python run.", *self._state_lines([rank])]
                 raise NbddpError("\n".join(lines))
+
+    def _require_whole(self) -> None:
+        if self.dead:
+            rank = self.dead[0]
+            death = self.crew.members[rank].death
+            assert death
+            # No cell has told of a node that was lost between two of them.
+            details = death.details if death.with_node else ()
+            lines = [f"{death.line(rank)}, so these ranks cannot run code.", *details, *self._state_lines()]
+            raise RankDied("\n".join(lines), rank, death.exitcode)
+        if not self.is_whole:
+            text = "\n".join(["These ranks cannot run code.", *self._state_lines()])
+            raise RankTimeout(text, min(silent)) if (silent := self.silent) else NbddpError(text)
 
     def _exchange(self, jobs: Mapping[int, m.Job], view: View, **options: Any) -> Outcome:
         outcome = Exchange(self.crew, next(self._serials), jobs, view, self._interrupts, **options).run()
@@ -179,17 +203,24 @@ class Session:
         if outcome.ok:
             self._fault = None
             return _lines(outcome.done)
-        if outcome.stopped != "interrupt":
-            reason = str(faults.error_for(outcome, _RECOVERY_SECONDS, [], {})).partition("\n")[0]
+        if outcome.stopped not in ("interrupt", "silence"):
+            reason = str(faults.error_for(outcome, _RECOVERY_SECONDS, [], {}, self.crew.name)).partition("\n")[0]
             self._broken = f"The process group could not be formed again: {reason}"
         return []
 
-    def _state_lines(self, silent: Iterable[int] = ()) -> list[str]:
+    def _state_lines(self, busy: Iterable[int] = ()) -> list[str]:
         lines = [self._broken] if self._broken else []
-        if self.stuck:
-            lines.append(f"Nothing could stop {name_ranks(self.stuck)}. If that changes, the ranks will work again.")
+        if silent := self.silent:
+            members = [self.crew.members[rank] for rank in sorted(silent)]
+            hosts, seconds = listing(dict.fromkeys(each.host for each in members)), max(each.quiet for each in members)
+            lines.append(
+                f"Nothing has been heard from {hosts} for {seconds:.0f} s. If the network is back within "
+                f"{node.LOST_SECONDS:g} s in all, the ranks will work again, with their variables."
+            )
+        if stuck := set(self.stuck) - silent:
+            lines.append(f"Nothing could stop {self.crew.name(stuck)}. If that changes, the ranks will work again.")
             lines += [f"  {place}" for place in self._fault.stuck_places] if self._fault else []
-        alive = sorted(self.everyone - {*self.dead, *silent})
+        alive = sorted(self.everyone - {*self.dead, *busy, *silent})
         if not alive:
             return [*lines, "No rank is left." if len(self.dead) == len(self.everyone) else _HOW_TO_GO_ON]
         rank = min(set(alive) - set(self.stuck) or alive)
@@ -199,24 +230,3 @@ class Session:
 
 def _lines(answers: Mapping[int, m.Done]) -> list[str]:
     return list(dict.fromkeys(line for rank in sorted(answers) for line in answers[rank].value))
-
-
-def _start(environments: list[dict[str, str]], view: View) -> Crew:
-    started = time.monotonic()
-
-    def on_wait() -> None:
-        if time.monotonic() - started > _USUAL_START_SECONDS:
-            view.status("Starting the ranks, which are still importing torch")
-
-    method = _settings.start_method()
-    try:
-        return Crew(environments, method, on_wait)
-    except DeviceUnusable:
-        # Something that the template imported has touched CUDA.
-        if method == "spawn":
-            raise
-        return Crew(environments, "spawn", on_wait)
-
-
-def _usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1

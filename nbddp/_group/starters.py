@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import os
-import pickle
 import socket
 import subprocess
 import sys
@@ -13,7 +11,7 @@ import threading
 from typing import Protocol
 
 from .._host import deaths, scratch
-from .._host.python import start_python
+from .._host.python import start_python, start_rank
 from .._host.reap import Leader
 from .._wire.channel import Channel
 from .._wire.messages import Birth, Exited, Fork, Forked, Retire
@@ -40,17 +38,11 @@ class Parent(Protocol):
 def spawn(birth: Birth, parent: Parent) -> None:
     def tend() -> None:
         try:
-            with open(birth.file("stderr"), "ab") as log:
-                process = start_python(
-                    "nbddp._rank.process", stdin=subprocess.PIPE, stdout=log, stderr=log, env=birth.environment
-                )
+            process = start_rank(birth, birth.environment, birth.file("stderr"))
         except OSError as error:
             parent.stillborn(str(error))
             return
         parent.born(process.pid)
-        assert process.stdin
-        with contextlib.suppress(OSError), process.stdin:
-            process.stdin.write(pickle.dumps(birth))
         parent.exited(process.wait())
 
     threading.Thread(target=tend, name="nbddp-spawn", daemon=True).start()

@@ -36,6 +36,7 @@ class Courier(Protocol):
     """Takes jobs to the ranks, and raises if they fail."""
 
     def inspect(self, jobs: Mapping[int, Inspect], view: View) -> dict[int, Inspection]: ...
+    def supply(self, jobs: Mapping[int, Deliver], view: View) -> Mapping[int, Deliver]: ...
     def deliver(self, jobs: Mapping[int, Deliver], view: View) -> list[str]: ...
     def uninterrupted(self) -> AbstractContextManager[None]: ...
 
@@ -83,7 +84,7 @@ class Sync:
 
         delivery = Delivery(self.ledger, plan.items, targets, missing)
         packed = [delivery.pack(key, self.new_version(), hasher, meter.style(key)) for key in targets]
-        jobs = self._jobs(plan.items, packed, drops, reads or Reads())
+        jobs = self._courier.supply(self._jobs(plan.items, packed, drops, reads or Reads()), view)
         with self._courier.uninterrupted():
             remarks = self._courier.deliver(jobs, view) if jobs else []
             self._imported.update(*(job.parcel.imports for job in jobs.values()))

@@ -7,6 +7,8 @@ import os
 import re
 import shutil
 import signal
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from .._words import size
@@ -15,6 +17,26 @@ from .._words import size
 _KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat")
 
 _kills_at_mark = 0
+
+
+@dataclass(frozen=True)
+class Remains:
+    """What a dead rank left behind on its machine."""
+
+    # Its stack if it crashed, and the last line that it was seen at.
+    crash: str = ""
+    line: str = ""
+    # The output that it had not sent.
+    stdout: str = ""
+    stderr: str = ""
+    hints: tuple[str, ...] = ()
+
+
+def remains(file: Callable[[str], Path], exitcode: int | None) -> Remains:
+    """`file` is that of the rank's Birth. Call this before its workers are ended, which makes noise of its own."""
+    sent = [*map(int, read_end(file("sent")).split()), 0, 0]
+    stdout, stderr = read_end(file("stdout"), 4000, sent[0]), read_end(file("stderr"), 4000, sent[1])
+    return Remains(read_end(file("crash")), read_end(file("line")).strip(), stdout, stderr, tuple(hints(exitcode)))
 
 
 def mark() -> None:

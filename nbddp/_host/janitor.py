@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .python import start_python
-from .reap import Leader, end_sessions
+from .reap import Leader, end_sessions, see_off
 
 
 class Janitor:
@@ -33,11 +33,12 @@ class Janitor:
             bufsize=0,
         )
 
-    def watch(self, leader: Leader) -> None:
-        self._tell(leader, True)
+    def watch(self, leader: Leader, *, gently: bool = False) -> None:
+        """With `gently`, the process first gets time to clean up after itself."""
+        self._tell(leader, "see off" if gently else "kill")
 
     def forget(self, leader: Leader) -> None:
-        self._tell(leader, False)
+        self._tell(leader, None)
 
     def let_go(self) -> None:
         """Close this process's end of the pipe. A fork must, or it would keep the janitor waiting."""
@@ -49,19 +50,21 @@ class Janitor:
         self.let_go()
         self._process.wait()
 
-    def _tell(self, leader: Leader, watched: bool) -> None:
+    def _tell(self, leader: Leader, fate: str | None) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError, ValueError):
-            self._process.stdin.write(json.dumps([leader.pid, leader.started, watched]).encode() + b"\n")
+            self._process.stdin.write(json.dumps([leader.pid, leader.started, fate]).encode() + b"\n")
 
 
 def main(*folders: str) -> None:
-    leaders: set[Leader] = set()
+    fates: dict[Leader, str] = {}
     for line in sys.stdin:
-        pid, started, watched = json.loads(line)
-        (leaders.add if watched else leaders.discard)(Leader(pid, started))
+        pid, started, fate = json.loads(line)
+        fates.pop(Leader(pid, started), None)
+        fates.update({Leader(pid, started): fate} if fate else {})
     try:
-        end_sessions(leaders)
+        end_sessions(leader for leader, fate in fates.items() if fate == "kill")
+        see_off(leader for leader, fate in fates.items() if fate == "see off")
     finally:
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -14,11 +16,30 @@ def start_python(module: str, *args: str, **options: Any) -> subprocess.Popen[by
 
     Jupyter interrupts the kernel's whole process group; our processes must hear it from the kernel only.
     """
+    return start_apart(python_command(module, *args), **options)
+
+
+def python_command(module: str, *args: str) -> list[str]:
     # A relative entry may no longer lead to nbddp after a change of folder.
     path = [*map(str, sys.path), str(Path(__file__).parents[2])]
     code = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {module} import main; main(*sys.argv[2:])"
+    return [sys.executable, "-c", code, json.dumps(path), *args]
+
+
+def start_apart(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Run a command in a session of its own."""
     if sys.platform == "win32":
         options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
     else:
         options["start_new_session"] = True
-    return subprocess.Popen([sys.executable, "-c", code, json.dumps(path), *args], **options)
+    return subprocess.Popen(command, **options)
+
+
+def start_rank(birth: object, environment: dict[str, str], log: Path) -> subprocess.Popen[bytes]:
+    """Start a rank as a fresh interpreter. Its `birth` has the key, and so goes by pipe."""
+    with open(log, "ab") as file:
+        process = start_python("nbddp._rank.process", stdin=subprocess.PIPE, stdout=file, stderr=file, env=environment)
+    assert process.stdin
+    with contextlib.suppress(OSError), process.stdin:
+        process.stdin.write(pickle.dumps(birth))
+    return process

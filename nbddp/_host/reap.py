@@ -55,6 +55,28 @@ def end_sessions(leaders: Iterable[Leader], also: Iterable[psutil.Process] = ())
                 path.unlink()
 
 
+def see_off(leaders: Iterable[Leader], seconds: float = _PATIENCE / 2) -> None:
+    """End processes that clean up after themselves: wait `seconds` for them, then ask them, and only then kill."""
+    leaders = list(leaders)
+    processes = []
+    for pid in _sessions(leaders):
+        with contextlib.suppress(psutil.Error):
+            processes.append(psutil.Process(pid))
+    for process in _outlasting(processes, seconds):
+        with contextlib.suppress(psutil.Error):
+            process.terminate()
+    _outlasting(processes, _PATIENCE)
+    end_sessions(leaders)
+
+
+def _outlasting(processes: list[psutil.Process], seconds: float) -> list[psutil.Process]:
+    # Not psutil.wait_procs, which would take the exit codes of our children from those who wait for them.
+    deadline = time.monotonic() + seconds
+    while (left := list(filter(_is_running, processes))) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return left
+
+
 def _sessions(leaders: Iterable[Leader]) -> set[int]:
     # A pid is not given out again while its session has members, so a leader that is gone is still ours.
     return {leader.pid for leader in leaders if _start_time(leader.pid) in (None, leader.started)}

@@ -8,19 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from .._errors import NbddpError, OptionError, RankError
 from .._group import view
-from .._group.group import Group, check_name, choose_placement
+from .._group.group import Group, check_name, choose_where
 from .._group.interrupts import interrupt
-from .._group.placement import parse_devices
 from .._ship import notebook
 from .._words import listing
 from . import options, status
 from .activity import Activity
-
-_START_OPTIONS = ("nprocs", "devices", "backend")
 
 
 @magics_class
@@ -30,8 +27,9 @@ class DdpMagics(Magics):
         self._activity = activity
         self._group: Group | None = None
         # As the user gave them, so that `restart` can keep them.
-        self._options: dict[str, Any] = dict.fromkeys(_START_OPTIONS)
+        self._options: dict[str, Any] = dict.fromkeys(options.START_OPTIONS)
 
+    @no_var_expand
     @cell_magic("ddp")  # type: ignore[arg-type]
     def run_on_ranks(self, line: str, cell: str) -> None:
         """Run this cell on every rank, starting the ranks if there are none.
@@ -55,10 +53,10 @@ class DdpMagics(Magics):
           --output MODE        grouped: rank 0 live, the others at the end (default);
                                live: all as it comes; rank0: only rank 0.
 
-        See %ddp? for starting, stopping, pushing and pulling.
+        See %ddp? for several machines, and for stopping, pushing and pulling.
         """
         with _short_errors():
-            given = options.parse_cell(line)
+            given = options.parse_cell(self._expanded(line))
             pushed = _kernel_values(given.inputs)
             for name in given.outputs:
                 check_name(name)
@@ -90,12 +88,17 @@ class DdpMagics(Magics):
                 if names:
                     group._pull(names, source, bind=True, timeout=given.timeout)
 
+    @no_var_expand
     @line_magic("ddp")  # type: ignore[arg-type]
     def manage_ranks(self, line: str) -> None:
         """Start, inspect and stop the ranks that %%ddp cells run on, and move values.
 
         %ddp start [-n N] [--devices 0,1|cpu] [--backend nccl|gloo]
             Start the ranks. By default there is one for each GPU, else 2.
+        %ddp start --hosts a,b [--launcher 'ssh {host}'] [--listen ADDRESS[:PORT]] [-n N ...]
+            Start N ranks on each of these machines, with torchrun.
+        %ddp start --nnodes M [--listen ADDRESS[:PORT]] [-n N ...]
+            Print the command to run on each of M machines, and wait for them.
         %ddp status
             Show each rank's host, pid, device, memory and state. So does a bare %ddp.
         %ddp push a b
@@ -112,7 +115,7 @@ class DdpMagics(Magics):
         See %%ddp? for running a cell.
         """
         with _short_errors():
-            command, given = options.parse_line(line)
+            command, given = options.parse_line(self._expanded(line))
             if command == "start":
                 print(f"{self._running(given)._placement}.")
             elif command == "restart":
@@ -139,34 +142,32 @@ class DdpMagics(Magics):
             raise OptionError("No ranks are running. Start them with `%ddp start` or a %%ddp cell.")
         return self._group
 
+    def _expanded(self, line: str) -> str:
+        """As IPython would expand variables in a magic's line, with the locals of the magic's caller."""
+        assert self.shell
+        shielded = options.shield_placeholder(line)
+        expanded: str = self.shell.var_expand(shielded, depth=3)
+        # If any name in it is undefined, the whole line comes back as it was.
+        return line if expanded == shielded else expanded
+
     def _running(self, given: Namespace) -> Group:
         if self._group is None:
-            return self._start({name: getattr(given, name) for name in _START_OPTIONS})
+            return self._start(_start_options(given))
         session = self._group._session
         session.catch_up()
         if len(session.dead) == len(session.everyone):
             view.factory().note("All ranks had died, so new ones start.")
             return self._restart(given)
-        placement = session.placement
-        asked = (given.nprocs, parse_devices(given.devices), given.backend)
-        for wish, actual in zip(asked, (placement.size, placement.gpus, placement.backend), strict=True):
-            if wish not in (None, actual):
-                raise OptionError(
-                    f"The running group is {placement}. `%ddp restart` with these options replaces it, "
-                    "and loses the ranks' variables."
-                )
+        if options.contradicts(_start_options(given), self._options, session.placement):
+            raise OptionError(
+                f"The running group is {session.placement}. `%ddp restart` with these options replaces it, "
+                "and loses the ranks' variables."
+            )
         return self._group
 
     def _restart(self, given: Namespace) -> Group:
-        new = {name: value for name in _START_OPTIONS if (value := getattr(given, name)) is not None}
-        kept = dict(self._options)
-        # A list of GPUs and a count say the same thing, so a new one of either overrules the old other.
-        if parse_devices(new.get("devices")):
-            kept["nprocs"] = None
-        elif "nprocs" in new and len(parse_devices(kept["devices"]) or ()) not in (0, new["nprocs"]):
-            kept["devices"] = None
-        chosen = kept | new
-        choose_placement(**chosen)  # Bad options must not cost the running ranks.
+        chosen = options.for_restart(_start_options(given), self._options)
+        choose_where(**chosen)  # Bad options must not cost the running ranks.
         self.stop()
         return self._start(chosen)
 
@@ -184,6 +185,10 @@ def _short_errors() -> Iterator[None]:
         raise UsageError(str(error)) from None
     except KeyboardInterrupt as error:
         raise error if hasattr(error, "_render_traceback_") else interrupt() from None
+
+
+def _start_options(given: Namespace) -> dict[str, Any]:
+    return {name: getattr(given, name) for name in options.START_OPTIONS}
 
 
 def _kernel_values(names: list[str]) -> dict[str, object]:

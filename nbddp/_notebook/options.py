@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import re
 import shlex
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .._errors import OptionError
+from .._group.machines import parse_hosts, parse_launcher, parse_listen
+from .._group.placement import Placement, parse_devices
 from .._group.transcript import MODES
 
 COMMANDS = ("start", "status", "push", "pull", "doctor", "restart", "stop")
+START_OPTIONS = ("nprocs", "devices", "backend", "hosts", "launcher", "nnodes", "listen")
+_LAUNCHER = re.compile(r"""--launcher(?:=|\s+)(?:'[^']*'|"[^"]*"|\\.|\S)+""")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,7 +34,16 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument("-n", dest="nprocs", type=int, metavar="N")
         self.add_argument("--devices")
         self.add_argument("--backend", choices=("nccl", "gloo"))
+        self.add_argument("--hosts")
+        self.add_argument("--launcher")
+        self.add_argument("--nnodes", type=int, metavar="M")
+        self.add_argument("--listen")
         return self
+
+
+def shield_placeholder(line: str) -> str:
+    """Keep IPython's expansion of variables away from the launcher's {host}."""
+    return _LAUNCHER.sub(lambda found: re.sub(r"(?<!\{)\{host\}", "{{host}}", found[0]), line)
 
 
 def parse_cell(line: str) -> argparse.Namespace:
@@ -64,6 +78,36 @@ def parse_line(line: str) -> tuple[str, argparse.Namespace]:
     if "names" in options:
         options.names = names
     return command, options
+
+
+def contradicts(given: dict[str, Any], started_with: dict[str, Any], placement: Placement) -> bool:
+    """Whether these options ask for other ranks than the running ones."""
+    each = placement.on_each_host
+    asked = (given["nprocs"], parse_devices(given["devices"]), given["backend"], given["nnodes"])
+    actual = (each.size, each.gpus, each.backend, len(placement.hosts))
+    if any(wish not in (None, fact) for wish, fact in zip(asked, actual, strict=True)):
+        return True
+    for name, parse in (("hosts", parse_hosts), ("launcher", parse_launcher), ("listen", parse_listen)):
+        is_moot = not (placement.hosts if name == "listen" else started_with["hosts"])
+        if given[name] is not None and (is_moot or parse(given[name]) != parse(started_with[name])):
+            return True
+    return False
+
+
+def for_restart(given: dict[str, Any], started_with: dict[str, Any]) -> dict[str, Any]:
+    new = {name: value for name, value in given.items() if value is not None}
+    kept = dict(started_with)
+    # A list of GPUs and a count say the same thing, so a new one of either overrules the old other.
+    if parse_devices(new.get("devices")):
+        kept["nprocs"] = None
+    elif "nprocs" in new and len(parse_devices(kept["devices"]) or ()) not in (0, new["nprocs"]):
+        kept["devices"] = None
+    # The same goes for the two ways of getting nodes.
+    if "hosts" in new:
+        kept["nnodes"] = None
+    elif "nnodes" in new:
+        kept["hosts"] = kept["launcher"] = None
+    return kept | new
 
 
 def rank_list(text: str) -> list[int]:

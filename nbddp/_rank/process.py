@@ -55,8 +55,8 @@ def run(birth: Birth) -> None:
     stock.enable()
 
     channel = dial(birth.address, birth.key)
-    store = process_groups.host_store() if birth.rank == 0 else None
-    channel.send(Hello(birth.rank, socket.gethostname(), store.port if store else None, _claim_device()))
+    port = process_groups.store_port() if birth.rank == 0 else None
+    channel.send(Hello(birth.rank, socket.gethostname(), port, _claim_device()))
     Server(birth, channel, shell).serve()
 
 

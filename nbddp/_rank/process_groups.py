@@ -32,14 +32,16 @@ _UNUSED_TAG = 2**31 - 7
 _hosted: list[Any] = []
 
 
-def host_store() -> Any:
-    """Start the group's rendezvous store, on a free port of the loopback interface only."""
+def store_port() -> int:
+    """The port of torchrun's store. Without torchrun, start one on a free port of the loopback interface only."""
+    if port := int(os.environ["MASTER_PORT"]):
+        return port
     # Given only an address, TCPStore would listen on every interface.
     listener = socket.create_server((LOOPBACK, 0), backlog=1024)
-    port = listener.getsockname()[1]
+    port = int(listener.getsockname()[1])
     descriptor = listener.detach()
     _hosted.append(dist.TCPStore(LOOPBACK, port, None, True, _STORE_TIMEOUT, False, master_listen_fd=descriptor))
-    return _hosted[0]
+    return port
 
 
 class ProcessGroups:
@@ -50,7 +52,7 @@ class ProcessGroups:
         self._stock_recv = dist.ProcessGroup.recv
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._backend = ""
-        self._port = 0
+        self._master, self._port = os.environ["MASTER_ADDR"], 0
         self._timeout_was_set = False
         self._releasing = threading.Lock()
         self._retired: list[Any] = []
@@ -123,7 +125,7 @@ class ProcessGroups:
         thread.join(1)
 
     def _form(self, generation: int) -> None:
-        store = dist.TCPStore(LOOPBACK, self._port, None, False, _STORE_TIMEOUT)
+        store = dist.TCPStore(self._master, self._port, None, False, _STORE_TIMEOUT)
         # With the device given, NCCL connects now. Connecting at a first collective could not be aborted.
         device = _training.device() if self._backend == "nccl" else None
         hook = sys.excepthook

@@ -20,7 +20,7 @@ import torch
 from .._errors import NbddpError
 from .._host import deaths
 from .._loader import cells
-from .._ship import ambient, assignments, classes, notebook, returning, sources, usermodules
+from .._ship import ambient, assignments, classes, notebook, reach, returning, sources, usermodules
 from .._wire import messages as m
 from .._wire.channel import Channel
 from . import failures
@@ -37,6 +37,7 @@ class Server:
     def __init__(self, birth: m.Birth, channel: Channel, shell: Any) -> None:
         self._rank, self._channel, self._shell = birth.rank, channel, shell
         self._pid = os.getpid()
+        self._kernel = reach.Elsewhere() if birth.is_remote else reach.Reach()
         self._requests: queue.SimpleQueue[m.Request | None] = queue.SimpleQueue()
         self._capture = Capture(birth, self._send)
         self._variables = Variables()
@@ -110,7 +111,8 @@ class Server:
             case m.Deliver():
                 return self._variables.deliver(job)
             case m.Fetch():
-                return self._variables.fetch(job)
+                with reach.towards(self._kernel):
+                    return self._variables.fetch(job)
             case m.Execute():
                 self._execute(job)
             case m.Call():
@@ -137,8 +139,9 @@ class Server:
             if self._shell:
                 self._shell.events.trigger("post_execute")  # Shows the figures.
         _wait_for_gpu()
-        found = returning.survey_returning(result, "result", job.shared_names)
-        return returning.pack_returning(found, job.shared_names)[0]
+        with reach.towards(self._kernel):
+            found = returning.survey_returning(result, "result", job.shared_names)
+            return returning.pack_returning(found, job.shared_names)[0]
 
     def _recover(self, job: m.Recover) -> list[str]:
         self._replicas.before_abort()

@@ -65,6 +65,8 @@ class Changes:
     seed: int | None = None
     logging: tuple[Any, ...] = ()
     reloads: usermodules.Reloads | None = None
+    # On another machine: the folder with the copies of the user's modules, if those have changed.
+    mirror: str | None = None
 
 
 def capture(without: frozenset[str]) -> Ambient:
@@ -130,6 +132,8 @@ def follow(changes: Changes, rank: int) -> None:
         _seed(changes.seed, rank)
     for each in changes.logging:
         logsettings.follow(each)
+    if changes.mirror:
+        usermodules.relocate(changes.mirror)
     if changes.reloads:
         usermodules.reload(changes.reloads)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from . import reach
 from .blobs import LARGE
 from .functions import Reduction
 
@@ -35,6 +36,8 @@ def reduce_memmap(array: np.ndarray[Any, Any]) -> Reduction | None:
         return None
     # Changes to a map in mode "c" are not in the file.
     if root.mode == "c" or not root.filename or not os.path.exists(root.filename):
+        return None
+    if not reach.current().shares_file(os.fspath(root.filename)):
         return None
     whole = (os.fspath(root.filename), "r" if root.mode == "r" else "r+", root.offset, root.nbytes)
     start = array.ctypes.data - root.ctypes.data

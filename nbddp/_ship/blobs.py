@@ -85,6 +85,25 @@ def store(parts: Sequence[memoryview], digest: str, tick: Tick = no_tick) -> Blo
     return blob
 
 
+def holding(file: File) -> Blob:
+    """The blob of a file that `store` made, and that something still holds."""
+    return _blobs[file.digest]
+
+
+def places_for(size: int) -> Iterator[Path]:
+    """New paths at which there is room for a file of this size, the best first."""
+    place = scratch.current()
+    for folder in place.folders:
+        # Half of shared memory is left for loaders, whose workers die without it.
+        if size <= shutil.disk_usage(folder).free // (2 if folder == place.memory else 1):
+            yield folder / uuid.uuid4().hex
+
+
+def no_room(size: int, reason: str | None = None) -> str:
+    where = " or ".join(str(folder.parent) for folder in scratch.current().folders)
+    return f"no room for {size_in_words(size)} of data in {where} ({reason or 'not enough free space'})"
+
+
 def load(file: File, *, shipped: bool = True) -> memoryview:
     """Map a file. Each call gives a private copy, whose pages are shared until they are written.
 
@@ -150,13 +169,8 @@ def _link(digest: str) -> Path | None:
 
 
 def _write(parts: Sequence[memoryview], size: int, tick: Tick) -> Path:
-    place = scratch.current()
-    reason = "not enough free space"
-    for folder in place.folders:
-        # Half of shared memory is left for loaders, whose workers die without it.
-        if size > shutil.disk_usage(folder).free // (2 if folder == place.memory else 1):
-            continue
-        path = folder / uuid.uuid4().hex
+    reason = None
+    for path in places_for(size):
         try:
             with open(path, "xb") as stream:
                 for chunk in _chunks(parts):
@@ -165,12 +179,11 @@ def _write(parts: Sequence[memoryview], size: int, tick: Tick) -> Path:
             path.unlink(missing_ok=True)
             if not isinstance(error, OSError):
                 raise
-            reason = error.strerror or reason
+            reason = error.strerror
         else:
             return path
-    where = " or ".join(str(folder.parent) for folder in place.folders)
     raise SendError(
-        f"There is no room for {size_in_words(size)} of data in {where} ({reason}).\n"
+        f"There is {no_room(size, reason)}.\n"
         "Free some space, set TMPDIR to a larger disk before the kernel starts, or load the data in the ranks."
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 import warnings
 from dataclasses import dataclass
@@ -85,10 +86,13 @@ def _describe(handler: Any) -> Handler | None:
 
 
 def _build(spec: Any) -> logging.Handler:
-    is_stream = spec.target in ("stdout", "stderr")
-    handler = (
-        logging.StreamHandler(getattr(sys, spec.target)) if is_stream else logging.FileHandler(spec.target, delay=True)
-    )
+    handler: logging.Handler
+    if spec.target in ("stdout", "stderr"):
+        handler = logging.StreamHandler(getattr(sys, spec.target))
+    else:
+        # Another machine may not have the folder, and then every call of the logger would raise.
+        folder, name = os.path.split(spec.target)
+        handler = logging.FileHandler(spec.target if os.path.isdir(folder) else name, delay=True)
     handler.setLevel(spec.level)
     handler.setFormatter(logging.Formatter(spec.format, spec.date_format, spec.style))
     return handler

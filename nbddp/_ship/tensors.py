@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .. import _torch_private, _training
-from . import blobs
+from . import blobs, reach
 from .functions import Reduction
 
 _USER_SHARED = "_nbddp_user_shared"
@@ -77,8 +77,9 @@ def _reduce_storage(storage: torch.UntypedStorage, returning: bool) -> Reduction
         return _meta_storage, (storage.nbytes(),)
     if not returning and storage.device.type == "cpu":
         if storage.filename and os.path.exists(storage.filename):
-            return _open_file, (os.path.abspath(storage.filename), storage.nbytes())
-        if storage.nbytes() and shared_by_user(storage):
+            if reach.current().shares_file(path := os.path.abspath(storage.filename)):
+                return _open_file, (path, storage.nbytes())
+        elif storage.nbytes() and shared_by_user(storage) and reach.current().shares_memory():
             return _open_shared, (_torch_private.shared_storage_handle(storage),)
     device = "cpu" if returning else storage.device.type
     if not storage.nbytes():

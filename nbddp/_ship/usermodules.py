@@ -94,6 +94,15 @@ def reload(request: Reloads) -> None:
             importlib.reload(sys.modules[name])
 
 
+def relocate(mirror: str) -> None:
+    """Point imported packages at their copies in `mirror`. A node makes one when its own files fall behind."""
+    importlib.invalidate_caches()
+    for name, module in list(sys.modules.items()):
+        is_package = type(module) is ModuleType and "__path__" in vars(module)
+        if is_package and os.path.isdir(copy := os.path.join(mirror, *name.split("."))):
+            module.__path__ = [copy]
+
+
 _old_objects: dict[Any, Any] = {}
 _own_names: list[str] = []
 _modules_when_listed = 0

@@ -31,12 +31,16 @@ _JOIN_BELOW = 2**16
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
+class WrongKey(ConnectionError):
+    """Something listens there, but it is not of this group."""
+
+
 class Channel:
     """One end of a connection. Any thread may send; one thread receives."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.settimeout(None)
-        if sock.family == socket.AF_INET:
+        if sock.family in (socket.AF_INET, socket.AF_INET6):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = sock
         self._sending = threading.Lock()
@@ -44,6 +48,22 @@ class Channel:
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    def addresses(self) -> tuple[str, str]:
+        """That of this end, and that of the other."""
+        return self._socket.getsockname()[0], self._socket.getpeername()[0]
+
+    def end_if_unreachable(self, seconds: float) -> None:
+        """Have the channel end once the peer's machine has not answered for so long.
+
+        Its system answers for it, so a peer that is only busy or suspended is never taken to be gone.
+        """
+        interval = max(1, round(seconds / 30))
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        options = {"KEEPIDLE": interval, "KEEPINTVL": interval, "KEEPCNT": 30, "USER_TIMEOUT": int(seconds * 1000)}
+        for name, value in options.items():
+            if option := getattr(socket, f"TCP_{name}", None):
+                self._socket.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def send(self, message: object) -> None:
         buffers: list[pickle.PickleBuffer] = []
@@ -74,14 +94,16 @@ class Channel:
 
 
 class Listener:
-    """Accepts connections on loopback, and hands on those that prove to know `key`."""
+    """Accepts connections at `address`, and hands on those that prove to know `key`."""
 
-    def __init__(self, key: bytes, on_channel: Callable[[Channel], object]) -> None:
+    def __init__(
+        self, key: bytes, on_channel: Callable[[Channel], object], address: tuple[str, int] = (LOOPBACK, 0)
+    ) -> None:
         self._key = key
         self._on_channel = on_channel
-        self._server = socket.create_server((LOOPBACK, 0), backlog=1024)
+        self._server = open_port(address)
         self._server.setblocking(False)
-        self.address: tuple[str, int] = self._server.getsockname()
+        self.address: tuple[str, int] = self._server.getsockname()[:2]
         self._wake, self._woken = socket.socketpair()
         _sockets.update((self._server, self._wake, self._woken))
         self._thread = threading.Thread(target=self._serve, name="nbddp-listener", daemon=True)
@@ -144,8 +166,12 @@ class Listener:
         return True
 
 
+def open_port(address: tuple[str, int]) -> socket.socket:
+    return socket.create_server(address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET, backlog=1024)
+
+
 def dial(address: tuple[str, int], key: bytes) -> Channel:
-    """Connect to a Listener. Raises ConnectionError unless both ends have `key`."""
+    """Connect to a Listener. Raises WrongKey unless both ends have `key`."""
     sock = socket.create_connection(address, timeout=_HANDSHAKE_SECONDS)
     try:
         mine = secrets.token_bytes(_NONCE)
@@ -156,7 +182,7 @@ def dial(address: tuple[str, int], key: bytes) -> Channel:
     except (EOFError, OSError):
         pass
     sock.close()
-    raise ConnectionError(f"{address[0]}:{address[1]} does not share this group's key")
+    raise WrongKey(f"{address[0]}:{address[1]} does not share this group's key")
 
 
 def _proof(key: bytes, role: bytes, nonces: bytes) -> bytes:

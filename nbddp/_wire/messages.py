@@ -41,6 +41,8 @@ class Birth:
     authkey: bytes = field(repr=False)
     environment: dict[str, str] = field(repr=False)
     scratch: Scratch
+    # Whether the kernel is on another machine.
+    is_remote: bool = False
 
     def file(self, kind: str) -> Path:
         """A file that can be read after the rank's death.
@@ -82,7 +84,7 @@ class Exited:
 
 @dataclass(frozen=True)
 class Hello:
-    """Rank to kernel, first of all. Rank 0 gives the port of its rendezvous store."""
+    """Rank to kernel, first of all. Rank 0 gives the port of the rendezvous store."""
 
     rank: int
     host: str

@@ -1,0 +1,42 @@
+"""What this machine has: processors, memory in use, and addresses."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+
+import psutil
+
+# Bridges to containers and virtual machines, whose addresses are the same on many hosts.
+_INTERNAL = ("br-", "cni", "docker", "podman", "virbr")
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+
+
+def memory_of(pid: int) -> int | None:
+    """In bytes. Pages that ranks share with each other count in proportion."""
+    try:
+        info = psutil.Process(pid).memory_full_info()
+    except psutil.Error:
+        return None
+    return int(getattr(info, "pss", info.rss))
+
+
+def addresses() -> list[str]:
+    """The IPv4 addresses of the interfaces that are up. Those that other machines are likeliest to reach come first."""
+    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    found = [(name, address) for name, address in _interfaces() if name in up and ":" not in address]
+    found.sort(key=lambda each: (ipaddress.ip_address(each[1]).is_loopback, each[0].startswith(_INTERNAL)))
+    return [address for _, address in found]
+
+
+def interface_with(address: str) -> str | None:
+    return next((name for name, other in _interfaces() if other == address), None)
+
+
+def _interfaces() -> list[tuple[str, str]]:
+    families = (socket.AF_INET, socket.AF_INET6)
+    return [(name, at.address) for name, each in psutil.net_if_addrs().items() for at in each if at.family in families]

@@ -1,0 +1,126 @@
+"""The agent's handle on torchrun, and on the ranks that it starts."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import queue
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+
+import psutil
+
+from .._host import deaths, machine, scratch
+from .._host.python import start_python
+from .._host.reap import Leader, end_sessions, runaways
+from .._wire import nodes as n
+from .._wire.channel import Channel, Listener
+from .._wire.messages import Birth, Exited, Forked
+from .._wire.ticket import Ticket
+
+
+class Ranks:
+    """Its threads `send` the kernel news of ranks, and `tell` the agent the Hardware, or that all has Failed."""
+
+    def __init__(
+        self, kernel: tuple[str, int], key: bytes, send: Callable[[object], None], tell: Callable[[object], None]
+    ) -> None:
+        self._kernel, self._key, self._send, self._tell = kernel, key, send, tell
+        self._janitor, self._scratch = scratch.janitor(), scratch.current()
+        self._start: n.Start | None = None
+        self._leaders: dict[int, Leader] = {}
+        self._runaways: set[psutil.Process] = set()
+        self._ports: queue.SimpleQueue[n.Answer] = queue.SimpleQueue()
+        self._closed = False
+        self._keepers = Listener(key, lambda channel: _in_thread(self._tend, channel))
+        address, port = self._keepers.address
+        (ticket := self._scratch.disk / "keepers").write_text(Ticket((address,), port, key, 0).encode())
+        self._log = self._scratch.disk / "torchrun.log"
+        ours, theirs = socket.socketpair()
+        with theirs, open(self._log, "wb") as log:
+            self._process = start_python(
+                "nbddp._node.torchrun",
+                *(str(theirs.fileno()), str(ticket)),
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self._torchrun, self._channel = Leader.of(self._process.pid), Channel(ours)
+        self._janitor.watch(self._torchrun)
+        _in_thread(self._watch_torchrun)
+
+    def open_store(self, question: n.Listen) -> int:
+        self._channel.send(question)
+        answer = self._ports.get()
+        if answer.error:
+            raise OSError(answer.error)
+        return int(answer.value)
+
+    def start(self, start: n.Start) -> None:
+        self._start = start
+        deaths.mark()
+        with contextlib.suppress(OSError):  # If torchrun has ended, its watcher says so.
+            self._channel.send(start)
+
+    def kill(self, rank: int) -> None:
+        if leader := self._leaders.get(rank):
+            end_sessions([leader])
+
+    def memory(self) -> dict[int, int | None]:
+        return {rank: machine.memory_of(leader.pid) for rank, leader in dict(self._leaders).items()}
+
+    def find_runaways(self) -> None:
+        self._runaways = runaways(list(self._leaders.values()))
+
+    def close(self) -> None:
+        self._closed = True
+        end_sessions([self._torchrun, *list(self._leaders.values())], self._runaways)
+
+    def _watch_torchrun(self) -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                message = self._channel.receive()
+                self._ports.put(message) if isinstance(message, n.Answer) else self._tell(message)
+        lines = [f"torchrun {deaths.ending(self._process.wait())}."]
+        lines += [f"  {line}" for line in deaths.read_end(self._log, 4000).strip().splitlines()[-12:]]
+        self._tell(n.Failed("\n".join(lines)))
+        self._ports.put(n.Answer(0, error=lines[0]))
+
+    def _tend(self, keeper: Channel) -> None:
+        """Give a keeper its rank's Birth, and report on that rank until it has ended."""
+        with contextlib.suppress(EOFError, OSError):  # torchrun ends when a keeper does, and that is reported.
+            seat = keeper.receive()
+            assert isinstance(seat, n.Seat) and self._start
+            rank = int(seat.environment["RANK"])
+            environment = seat.environment | self._start.own[int(seat.environment["LOCAL_RANK"])]
+            # The same in all ranks, as on one machine, and yet it has not crossed the network.
+            authkey = hmac.digest(self._key, b"multiprocessing", "sha256")
+            birth = Birth(rank, self._kernel, self._key, authkey, environment, self._scratch, is_remote=True)
+            keeper.send(birth)
+            forked = keeper.receive()
+            assert isinstance(forked, Forked)
+            if not forked.pid:
+                self._tell(n.Failed(f"Rank {rank} could not be started: {forked.error}"))
+            else:
+                self._leaders[rank] = Leader.of(forked.pid)
+                self._janitor.watch(self._leaders[rank])
+                self._send(n.Born(rank, forked.pid))
+                exited = keeper.receive()
+                assert isinstance(exited, Exited)
+                self._bury(birth, exited.exitcode)
+            keeper.receive()  # It stays for as long as its channel does.
+
+    def _bury(self, birth: Birth, exitcode: int | None) -> None:
+        ended = n.Ended(birth.rank, exitcode, time.time(), deaths.remains(birth.file, exitcode))
+        end_sessions([self._leaders[birth.rank]])
+        self._janitor.forget(self._leaders.pop(birth.rank))
+        if not self._closed:
+            self._send(ended)
+
+
+def _in_thread(function: Callable[..., None], *args: object) -> None:
+    threading.Thread(target=function, args=args, name=f"nbddp{function.__name__}", daemon=True).start()

@@ -1,0 +1,55 @@
+"""What the receivers of a pickle share with this process. On another machine, that may be nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+
+
+class Reach:
+    """Receivers on this machine."""
+
+    def shares_file(self, path: str) -> bool:
+        """Whether they find this very file at this path."""
+        return True
+
+    def shares_memory(self) -> bool:
+        return True
+
+
+class Elsewhere(Reach):
+    """A receiver on another machine, of which nothing is known."""
+
+    def shares_file(self, path: str) -> bool:
+        return False
+
+    def shares_memory(self) -> bool:
+        return False
+
+
+# Of the thread only: another may be feeding a queue of multiprocessing's at the same time.
+_current: contextvars.ContextVar[Reach] = contextvars.ContextVar("reach")
+
+
+def current() -> Reach:
+    return _current.get(Reach())
+
+
+@contextlib.contextmanager
+def towards(receivers: Reach) -> Iterator[None]:
+    token = _current.set(receivers)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def identity(path: str) -> tuple[int, int, int] | None:
+    """Equal on the machines that mount one file, and unequal for a copy of it."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
