@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 
 from .._errors import NbddpError
 from .._wire.channel import Channel, WrongKey, dial
@@ -27,7 +28,8 @@ def main() -> None:
     parser.add_argument("ticket", help="the file that `%%ddp start --nnodes` names, or - for standard input")
     source = parser.parse_args().ticket
     # With -m, Python looks first in the working folder, where a user's `random.py` would break torchrun.
-    sys.path[:] = [entry for entry in sys.path if entry != os.getcwd()]
+    if sys.path[0] == os.getcwd() != str(Path(__file__).parents[2]):
+        del sys.path[0]
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         # Under nohup, a hang-up is to be ignored.
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:

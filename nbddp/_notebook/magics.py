@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
@@ -145,10 +146,7 @@ class DdpMagics(Magics):
     def _expanded(self, line: str) -> str:
         """As IPython would expand variables in a magic's line, with the locals of the magic's caller."""
         assert self.shell
-        shielded = options.shield_placeholder(line)
-        expanded: str = self.shell.var_expand(shielded, depth=3)
-        # If any name in it is undefined, the whole line comes back as it was.
-        return line if expanded == shielded else expanded
+        return options.expand_around_placeholder(line, functools.partial(self.shell.var_expand, depth=4))
 
     def _running(self, given: Namespace) -> Group:
         if self._group is None:

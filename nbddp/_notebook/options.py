@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import re
 import shlex
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .._errors import OptionError
-from .._group.machines import parse_hosts, parse_launcher, parse_listen
+from .._group.machines import HOST, parse_hosts, parse_launcher, parse_listen
 from .._group.placement import Placement, parse_devices
 from .._group.transcript import MODES
 
@@ -41,9 +42,10 @@ class _Parser(argparse.ArgumentParser):
         return self
 
 
-def shield_placeholder(line: str) -> str:
+def expand_around_placeholder(line: str, expand: Callable[[str], str]) -> str:
     """Keep IPython's expansion of variables away from the launcher's {host}."""
-    return _LAUNCHER.sub(lambda found: re.sub(r"(?<!\{)\{host\}", "{{host}}", found[0]), line)
+    shielded = _LAUNCHER.sub(lambda found: re.sub(r"\{\{host\}\}|\{host\}", "\0", found[0]), line)
+    return expand(shielded).replace("\0", HOST)
 
 
 def parse_cell(line: str) -> argparse.Namespace:

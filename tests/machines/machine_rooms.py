@@ -84,11 +84,11 @@ class Network:
                 need(made.returncode == 0, f"network namespaces ({made.stderr.strip()})")
                 stack.callback(_ip, "netns", "delete", name)
                 _ip("-n", name, "link", "set", "lo", "up")
-            _ip("-n", self.hub, "link", "add", "bridge", "up", "type", "bridge")
+            _ip("-n", self.hub, "link", "add", "bridge", "address", "02:00:00:00:00:01", "up", "type", "bridge")
             _ip("-n", self.hub, "address", "add", f"{self.KERNEL}/24", "dev", "bridge")
             for host, address in self.addresses.items():
                 _ip("-n", self.hub, "link", "add", host, "type", "veth", "peer", "name", "wire", "netns", host)
-                _ip("-n", self.hub, "link", "set", host, "master", "bridge", "up")
+                _ip("-n", self.hub, "link", "set", host, "master", "bridge", "arp", "off", "up")
                 _ip("-n", host, "address", "add", f"{address}/24", "dev", "wire")
                 _ip("-n", host, "link", "set", "wire", "up")
                 for name in ("work", "tmp", "shm"):
@@ -124,9 +124,8 @@ class Network:
             (self.folder / "kernel" / name).mkdir(parents=True, exist_ok=True)
         env = {"TMPDIR": str(self.folder / "kernel/tmp"), "NBDDP_PREWARM": "0", "ONLY_IN_THE_KERNEL": "1", **env}
         notebook = self._stack.enter_context(contextlib.closing(Notebook(self.folder / "kernel/work", env)))
-        notebook.run(
-            f"import ctypes\nwith open('/run/netns/{self.hub}') as hub:\n    assert ctypes.CDLL(None).setns(hub.fileno(), 0) == 0"
-        )
+        notebook.run(f"import ctypes\nhub = open('/run/netns/{self.hub}')")
+        assert notebook.value("ctypes.CDLL(None).setns(hub.fileno(), 0)") == 0
         notebook.run(LOAD)
         return notebook
 

@@ -54,7 +54,8 @@ def test_two_nodes_on_loopback_train_like_local_ranks_and_survive_the_loss_of_on
     (tmp_path / "beside/__init__.py").touch()
     (tmp_path / "beside/part.py").write_text("WORD = 'old'")
     notebook.run(f"{TRAINING}\nimport contextlib, os, time\nhosts = 'one,two'")
-    notebook.run(f"%ddp start -n 1 --hosts $hosts --launcher '{launcher} {{host}}' --listen {LOOPBACK}")
+    line = f"%ddp start -n $each --hosts $hosts --launcher '{launcher} {{host}}' --listen {LOOPBACK}"
+    notebook.run(f"def start(each):\n    {line}\nstart(1)")
     notebook.run("%%ddp -o model\nimport copy\nmodel = train(copy.deepcopy(untrained), data)")
     assert notebook.value("distance(model, nbddp.launch(train, (untrained, data), nprocs=2)[0])") < 1e-6
 

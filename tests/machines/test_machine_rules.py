@@ -94,8 +94,9 @@ def test_restart_keeps_the_machines_unless_others_are_given():
 
 
 def test_only_the_launchers_placeholder_is_kept_from_expansion():
-    line = "start --hosts {host} --launcher 'ssh -p $port {host}' -n {n}"
-    assert options.shield_placeholder(line) == "start --hosts {host} --launcher 'ssh -p $port {{host}}' -n {n}"
+    line = "start --hosts {host} --launcher 'ssh -p {port} {host}' -n {n}"
+    expanded = options.expand_around_placeholder(line, lambda text: text.format(host="a", port=22, n=2))
+    assert expanded == "start --hosts a --launcher 'ssh -p 22 {host}' -n 2"
 
 
 def test_imports_are_found_in_cells_that_are_not_python():

@@ -132,7 +132,7 @@ def test_own_modules_reach_ranks_and_their_spawned_workers(cluster):
     for name, text in {
         "shapes.py": "class Square:\n    word = 'old'\n",
         "kit/__init__.py": "from .sizes import SIZE\n",
-        "kit/sizes.py": "import json, pathlib\nSIZE = json.loads(pathlib.Path(__file__).with_name('n.json').read_text())",
+        "kit/sizes.py": "import pathlib\nSIZE = int(pathlib.Path(__file__).with_name('n.json').read_text())",
         "kit/n.json": "8",
         "loose/deep/late.py": "FACTOR = 10\n",
     }.items():
