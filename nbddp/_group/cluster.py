@@ -21,8 +21,9 @@ from .._wire import messages as m
 from .._wire import nodes as n
 from .._wire.channel import LOOPBACK, Listener
 from .._wire.ticket import Ticket
+from .._words import listing
 from . import launchers, muster, node
-from .crew import EXITCODE_SECONDS, Crew, Death, Member
+from .crew import EXITCODE_SECONDS, Crew, Death, Member, Rift
 from .link import Link
 from .machines import Machines, spread
 from .node import Node, OutOfReach
@@ -111,6 +112,15 @@ class Cluster(Crew):
     def receivers(self, view: View) -> reach.Reach:
         self._receivers.view = view
         return self._receivers
+
+    def rift(self) -> Rift | None:
+        first, answering = self._nodes[0], _answering(self._nodes)
+        apart = [each for each in answering if each.cut_off >= node.SILENT_SECONDS]
+        if not apart or first not in answering:
+            return None
+        hosts, seconds = listing(each.name for each in apart), max(each.cut_off for each in apart)
+        words = f"{hosts} could not reach {first.name} for {seconds:.0f} s, though the kernel reaches both."
+        return Rift(frozenset(rank for each in apart for rank in each.ranks), words)
 
     def memory(self) -> dict[int, int | None]:
         done, _ = wait([each.ask(n.Measure()) for each in _answering(self._nodes)], _ANSWER_SECONDS)

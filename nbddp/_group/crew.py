@@ -47,6 +47,15 @@ class Death:
         return f"rank {rank}{on_hosts([self.host])} {self.ending}"
 
 
+@dataclass(frozen=True)
+class Rift:
+    """A broken network between nodes."""
+
+    ranks: frozenset[int]
+    # Which hosts, and for how long.
+    words: str
+
+
 class Member(abc.ABC):
     """One rank. Its `host` is None on the kernel's machine."""
 
@@ -155,6 +164,10 @@ class Crew(abc.ABC):
 
     def receivers(self, view: View) -> reach.Reach:
         return reach.Reach()
+
+    def rift(self) -> Rift | None:
+        """The ranks that are cut off from rank 0, if all their machines still answer the kernel."""
+        return None
 
     @abc.abstractmethod
     def memory(self) -> dict[int, int | None]:

@@ -41,7 +41,7 @@ class Outcome:
     serial: int
     done: dict[int, m.Done] = field(default_factory=dict)
     deaths: dict[int, Death] = field(default_factory=dict)
-    # Why the ranks were told to stop: "failure", "silence", "interrupt", "timeout" or "deadlock".
+    # Why the ranks were told to stop: "failure", "silence", "rift", "interrupt", "timeout" or "deadlock".
     stopped: str | None = None
     # For a timeout or a deadlock: where the ranks were, and the first that the others waited for.
     places: list[str] = field(default_factory=list)
@@ -181,6 +181,9 @@ class Exchange:
             self._asked -= silent
             for rank in silent:
                 self._run.ended(rank, "stopped")
+        elif not self._independent and not self._outcome.stopped and (rift := self._crew.rift()):
+            self._outcome.culprit = min(rift.ranks)
+            self._stop("rift", 0)
         elif self._quiet and not self._outcome.stopped:
             seconds = max(self._crew.members[rank].quiet for rank in self._quiet)
             self._view.status(f"No answer from {self._crew.name(self._quiet)}: {seconds:.0f} s so far.")

@@ -53,6 +53,8 @@ def error_for(
         places = [f"  {line}" for line in outcome.places]
         return RankTimeout("\n".join([first, *places, *dead, *afterword]), outcome.culprit)
 
+    if outcome.stopped == "rift":
+        return RankTimeout("\n".join(["the network between the nodes is down.", *dead, *afterword]), outcome.culprit)
     if outcome.silent and not own and not outcome.deaths:
         lines = [f"{name(outcome.silent)} stopped answering.", *_others(failures, own, set()), *afterword]
         return RankTimeout("\n".join(lines), min(outcome.silent))

@@ -86,6 +86,8 @@ def parse_listen(listen: str | None) -> tuple[str, int]:
     if not found or int(found["port"] or 0) > 65535 or (found["four"] or "").isdigit():
         raise OptionError(f"To listen, give an address of this machine, `ADDRESS:PORT` or `:PORT`, not {listen!r}.")
     address = found["six"] or found["four"] or found["bare"] or ""
+    if address == "::":
+        raise OptionError("To listen with IPv6, give one address of this machine, for the nodes to dial.")
     return "" if address == "0.0.0.0" else address, int(found["port"] or 0)
 
 

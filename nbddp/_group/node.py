@@ -51,6 +51,8 @@ class Node:
         self.ranks = range(0)
         # For how long it has owed a sign of life.
         self.quiet = 0.0
+        # For how long it has failed to reach the first node, as of its last answer.
+        self.cut_off = 0.0
         # Why it was lost, a line each.
         self.lost: tuple[str, ...] = ()
         self.gone = threading.Event()
@@ -85,7 +87,8 @@ class Node:
     def hear(self, message: object) -> None:
         self.quiet = 0.0
         match message:
-            case n.Pong(theirs) if self._pinged:
+            case n.Pong(theirs, cut_off) if self._pinged:
+                self.cut_off = cut_off
                 trip = time.time() - self._pinged
                 self._timings = [*self._timings[-_TIMED_PINGS:], (trip, theirs - self._pinged - trip / 2)]
                 self._pinged = None

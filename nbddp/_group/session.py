@@ -78,7 +78,7 @@ class Session:
 
     @property
     def is_whole(self) -> bool:
-        return not (self.dead or self.stuck or self.silent or self._broken)
+        return not (self.dead or self.stuck or self.silent or self.crew.rift() or self._broken)
 
     def catch_up(self) -> None:
         """Take in what happened while no request was running."""
@@ -203,7 +203,7 @@ class Session:
         if outcome.ok:
             self._fault = None
             return _lines(outcome.done)
-        if outcome.stopped not in ("interrupt", "silence"):
+        if outcome.stopped not in ("interrupt", "silence", "rift"):
             reason = str(faults.error_for(outcome, _RECOVERY_SECONDS, [], {}, self.crew.name)).partition("\n")[0]
             self._broken = f"The process group could not be formed again: {reason}"
         return []
@@ -217,6 +217,8 @@ class Session:
                 f"Nothing has been heard from {hosts} for {seconds:.0f} s. If the network is back within "
                 f"{node.LOST_SECONDS:g} s in all, the ranks will work again, with their variables."
             )
+        if rift := self.crew.rift():
+            lines.append(f"{rift.words} If that changes, the ranks will work again, with their variables.")
         if stuck := set(self.stuck) - silent:
             lines.append(f"Nothing could stop {self.crew.name(stuck)}. If that changes, the ranks will work again.")
             lines += [f"  {place}" for place in self._fault.stuck_places] if self._fault else []

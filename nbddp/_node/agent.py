@@ -23,6 +23,7 @@ from .files import Copies, ModuleMirror
 from .ranks import Ranks
 
 _REACH_SECONDS = 10.0
+_PROBE_SECONDS = 2.0
 
 
 class Agent:
@@ -31,6 +32,7 @@ class Agent:
         self._own_address, kernel = channel.addresses()
         # The kernel's messages, and this node's own Hardware and Failed.
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._cut_off = 0.0
         self._copies, self._mirror = Copies(), ModuleMirror()
         self._ranks = Ranks((kernel, ticket.port), ticket.key, self._send, self._inbox.put)
 
@@ -53,12 +55,27 @@ class Agent:
         try:
             while True:
                 message = self._channel.receive()
-                self._send(n.Pong(time.time())) if isinstance(message, n.Ping) else self._inbox.put(message)
+                if isinstance(message, n.Ping):
+                    self._send(n.Pong(time.time(), self._cut_off))
+                else:
+                    self._inbox.put(message)
         except EOFError as error:
             cause = error.__cause__
             is_gone = cause is None or isinstance(cause, ConnectionError)
             how = "has gone" if is_gone else f"has been out of reach for {self._ticket.patience:g} s"
             self._inbox.put(n.Failed(f"The kernel {how}, so this node's ranks were ended."))
+
+    def _probe(self, master: tuple[str, int]) -> None:
+        """Ranks would wait for ever over a broken link between nodes, of which the kernel's pings see nothing."""
+        while True:
+            time.sleep(_PROBE_SECONDS)
+            began = time.monotonic()
+            try:
+                with contextlib.suppress(ConnectionRefusedError):  # Which is an answer too.
+                    socket.create_connection(master, _PROBE_SECONDS).close()
+                self._cut_off = 0.0
+            except OSError:
+                self._cut_off += _PROBE_SECONDS + min(_PROBE_SECONDS, time.monotonic() - began)
 
     def _handle(self, message: object) -> None:
         match message:
@@ -75,6 +92,10 @@ class Agent:
                     self._send(n.Answer(serial, error=error.strerror or str(error)))
             case n.Start():
                 self._ranks.start(message)
+                if message.node_rank:
+                    threading.Thread(
+                        target=self._probe, args=(message.master,), name="nbddp-probe", daemon=True
+                    ).start()
             case n.Kill(rank):
                 self._ranks.kill(rank)
             case n.Discard(path):

@@ -10,6 +10,7 @@ from .._words import size
 def table(session: Session) -> str:
     session.catch_up()
     memory, gpus = session.crew.memory(), session.placement.gpus
+    rift = session.crew.rift()
     rows = [("rank", "host", "pid", "device", "memory", "state")]
     for member in session.crew.members:
         assert member.hello
@@ -19,6 +20,8 @@ def table(session: Session) -> str:
             state = f"dead: {member.death.ending}"
         elif member.quiet >= node.QUIET_SECONDS:
             state = f"no answer for {member.quiet:.0f} s"
+        elif rift and member.rank in rift.ranks:
+            state = f"cut off from {session.placement.hosts[0]}"
         else:
             state = "stuck" if member.owes else "idle"
         rows.append(

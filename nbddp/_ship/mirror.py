@@ -78,7 +78,6 @@ class Collector:
         return len(self._named) > before
 
     def collect(self) -> dict[str, Source]:
-        importlib.invalidate_caches()
         wanted = self._named | {name.partition(".")[0] for name in usermodules.imported_files()}
         for folder in own_folders():
             wanted.update(entry.name[:-3] for entry in _entries(folder) if entry.name.endswith(".py"))

@@ -195,6 +195,7 @@ class Ping:
 
 @dataclass(frozen=True)
 class Pong:
-    """The node's clock."""
+    """The node's clock, and for how many seconds it has failed to reach the first node."""
 
     time: float
+    cut_off: float = 0.0

@@ -136,10 +136,10 @@ class Network:
     def mend(self, host):
         _ip("-n", self.hub, "link", "set", host, "master", "bridge")
 
-    def isolate(self):
+    def isolate(self, state="on"):
         """Each host still reaches the kernel, but not the other."""
         for host in self.hosts:
-            _ip("-n", self.hub, "link", "set", host, "type", "bridge_slave", "isolated", "on")
+            _ip("-n", self.hub, "link", "set", host, "type", "bridge_slave", "isolated", state)
 
     def received(self, host):
         """The bytes that have come to a host."""

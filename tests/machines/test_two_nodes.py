@@ -201,6 +201,24 @@ def test_a_network_that_goes_silent_ends_the_cell_and_one_that_comes_back_costs_
     assert len(set(cluster.by_rank("train(model, data, 1).module.layers[0].weight.sum().item()"))) == 1
 
 
+def test_a_network_that_fails_only_between_the_nodes_ends_the_cell_too(cluster, network):
+    cluster.run("from nbddp._group import node\nnode.SILENT_SECONDS = 3")
+    cluster.run("%%ddp\nmodel = nbddp.wrap(Net())\nmine = nbddp.rank()")
+    running = cluster.start(ENDLESS).wait_for("training")
+    network.isolate()
+    try:
+        result = running.finish()
+        assert result.error == "RankTimeout" and "{1} could not reach {0}".format(*network.hosts) in result.traceback
+        cluster.run("%ddp pull mine --all")
+        assert cluster.value("mine") == [0, 1, 2, 3]
+        assert "cut off from" in cluster.run("%ddp status").lines[-1]
+    finally:
+        network.isolate("off")
+        assert eventually(lambda: cluster.run("%ddp status").stdout.count("idle") == 4, 90)
+        cluster.run("node.SILENT_SECONDS = 30")
+    assert len(set(cluster.by_rank("train(model, data, 1).module.layers[0].weight.sum().item()"))) == 1
+
+
 def test_options_that_contradict_the_group_are_refused(cluster, network):
     cluster.run(network.start_line(2))
     for options in ("-n 4", "--hosts other", "--nnodes 3", "--launcher 'ssh {host}'"):
