@@ -6,6 +6,7 @@ import contextlib
 import keyword
 import math
 import os
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -97,7 +98,8 @@ class Group:
         """Run `source` as a cell on every rank, or on `ranks`. The names that it reads are sent first."""
         if not isinstance(source, str):
             raise TypeError(f"execute() takes source code as a str, not a {type(source).__name__}. See run().")
-        self._execute(source, "<source>", ranks=ranks, timeout=timeout)
+        # A rank's IPython drops blank lines at the start, and an error would then quote the line before its own.
+        self._execute(re.sub(r"\A\s*\n", "", source), "<source>", ranks=ranks, timeout=timeout)
 
     def push(self, /, **values: Any) -> None:
         """Give every rank a copy of each value under its keyword, in place of what the rank has."""

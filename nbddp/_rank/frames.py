@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import linecache
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -21,15 +22,22 @@ def main_frame() -> FrameType | None:
 def places(frame: FrameType | None) -> Iterator[tuple[str, str]]:
     """The module and function of each frame, innermost first."""
     while frame:
-        yield frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        yield str(frame.f_globals.get("__name__", "")), frame.f_code.co_name
         frame = frame.f_back
+
+
+def text(frame: FrameType | None) -> str:
+    """The line that the frame is at. Some instructions, such as a loop's jump back, belong to none."""
+    number = frame.f_lineno if frame else None
+    return linecache.getline(frame.f_code.co_filename, number) if frame and number else ""
 
 
 def users_line(frame: FrameType | None) -> str:
     """The innermost line of the user's own code, in words."""
     while frame:
-        if sources.is_users(frame.f_code.co_filename) and frame.f_lineno:
-            return sources.line_in_words(frame.f_code.co_filename, frame.f_lineno)
+        # Read once, since the frame runs on meanwhile.
+        if sources.is_users(frame.f_code.co_filename) and (number := frame.f_lineno):
+            return sources.line_in_words(frame.f_code.co_filename, number)
         frame = frame.f_back
     return ""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import linecache
 import os
 import signal
 import threading
@@ -148,8 +147,7 @@ def _is_cleaning_up() -> bool:
 
 def _interrupt_os_system() -> None:
     """`os.system` is deaf to signals until its command ends, so the command has to hear the interrupt."""
-    frame = frames.main_frame()
-    if frame and "os.system(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+    if "os.system(" in frames.text(frames.main_frame()):
         with contextlib.suppress(psutil.Error, ValueError):
             command = max(psutil.Process().children(), key=lambda child: (child.create_time(), child.pid))
             for process in (command, *command.children(recursive=True)):

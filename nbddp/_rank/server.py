@@ -12,6 +12,7 @@ import os
 import queue
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -164,7 +165,7 @@ class Server:
         self._groups.release()
 
     def _listen(self) -> None:
-        with contextlib.suppress(EOFError):
+        try:
             while True:
                 match self._channel.receive():
                     case m.Request(aside=True) as request:
@@ -174,10 +175,22 @@ class Server:
                     case m.Abort(serial, delay):
                         self._interrupter.abort(serial, delay)
                     case m.Where(poll):
-                        self._send(self._whereabouts.position(poll, self._interrupter.is_shielded()))
+                        self._send(self._position(poll))
                     case m.Stop():
                         self._requests.put(None)
+        except EOFError:
+            pass
+        except BaseException:
+            # A rank that lived on without this thread would keep every later cell waiting.
+            traceback.print_exc()
         os._exit(1)
+
+    def _position(self, poll: int) -> m.Position:
+        try:
+            return self._whereabouts.position(poll, self._interrupter.is_shielded())
+        except Exception:
+            # It looks into frames and objects that the main thread is changing. The next poll will do.
+            return m.Position(poll)
 
     def _handle_aside(self, request: m.Request) -> None:
         value, failure, _ = _attempt(lambda: self._do(request.job))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import linecache
 import threading
 import weakref
 from types import FrameType
@@ -130,4 +129,4 @@ class Whereabouts:
 
 def _calls_wait(frame: FrameType | None) -> bool:
     """Whether the innermost Python line calls `.wait(`, which is then C code, as a Work's is."""
-    return bool(frame and ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno))
+    return ".wait(" in frames.text(frame)
