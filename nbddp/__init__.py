@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from ._errors import NbddpError, RankDied, RankError, RankTimeout, SendError
 
 if _TYPE_CHECKING:
+    from ._doctor.case import DoctorWarning
     from ._group.group import Group, launch
     from ._loader.loader import DataLoader
     from ._notebook.extension import load_ipython_extension as load_ipython_extension
     from ._notebook.extension import unload_ipython_extension as unload_ipython_extension
     from ._ship.stock import disable, enable
     from ._training import device, local_rank, rank, reduce, world_size, wrap
+    from ._watch.api import findings, history, log, progress
 
 __all__ = [
     "DataLoader",
+    "DoctorWarning",
     "Group",
     "NbddpError",
     "RankDied",
@@ -24,8 +27,12 @@ __all__ = [
     "device",
     "disable",
     "enable",
+    "findings",
+    "history",
     "launch",
     "local_rank",
+    "log",
+    "progress",
     "rank",
     "reduce",
     "world_size",
@@ -34,11 +41,13 @@ __all__ = [
 
 # Every spawned worker imports this package, so a name costs nothing until it is used.
 _HOMES = {
+    "._doctor.case": ("DoctorWarning",),
     "._group.group": ("Group", "launch"),
     "._loader.loader": ("DataLoader",),
     "._notebook.extension": ("load_ipython_extension", "unload_ipython_extension"),
     "._ship.stock": ("disable", "enable"),
     "._training": ("device", "local_rank", "rank", "reduce", "world_size", "wrap"),
+    "._watch.api": ("findings", "history", "log", "progress"),
 }
 
 

@@ -23,6 +23,11 @@ def progress_mode() -> str:
     return _choice("NBDDP_PROGRESS", "auto", ("auto", "widget", "text", "off"))
 
 
+def doctor() -> bool:
+    """Whether the doctor looks on."""
+    return _choice("NBDDP_DOCTOR", "1", ("0", "1")) == "1"
+
+
 def prewarm() -> bool:
     """Whether loading the extension starts the template."""
     return _choice("NBDDP_PREWARM", "1", ("0", "1")) == "1"

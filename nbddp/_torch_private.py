@@ -8,12 +8,13 @@ from __future__ import annotations
 import copy
 import copyreg
 import functools
+import math
 import os
 import pickle
 import signal
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterable
 from datetime import timedelta
 from types import FrameType
 from typing import Any
@@ -31,6 +32,22 @@ NEW_GROUP_FRAMES = {("torch.distributed.distributed_c10d", "_new_group_with_tag"
 WAITING_MODULES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd")
 # What DistributedDataParallel and the optimizers import at their first use, which takes seconds.
 SLOW_IMPORTS = ("torch._dynamo", "torch.profiler._cupti_monitor")
+
+# Of the function that a stock worker runs: its queue of jobs, its queue of results, and collate_fn.
+WORKER_ARGUMENTS = ("index_queue", "data_queue", "collate_fn")
+
+# --- Autograd ---
+
+
+def autograd_nodes() -> int:
+    """Goes up whenever this thread computes something with gradients."""
+    return int(sys.modules["torch"].autograd._get_sequence_nr())
+
+
+def versions(tensors: Iterable[Any]) -> int:
+    """Goes up when any of them is written to."""
+    return sum(tensor._version for tensor in tensors)
+
 
 # --- Storages ---
 
@@ -113,6 +130,17 @@ def reduce_sharded(obj: Any) -> tuple[Any, ...] | None:
     return copyreg._reconstructor, (kind, object, None), _without_fsdp(vars(obj))  # type: ignore[attr-defined]
 
 
+def is_sharded_over_all_ranks(weight: Any) -> bool:
+    """Whether FSDP, with no other kind of parallelism, keeps this parameter."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return False
+    if type(weight).__name__ == "FlatParameter" or getattr(weight, "_fsdp_flattened", False):
+        return True
+    mesh, states = getattr(weight, "device_mesh", None), sys.modules["torch.distributed._composable_state"]
+    everywhere = mesh is not None and mesh.ndim == 1 and mesh.size() == _c10d().get_world_size()
+    return everywhere and bool(states._module_state_mapping)
+
+
 def _without_fsdp(attributes: dict[str, Any]) -> dict[str, Any]:
     state = {}
     for name, value in attributes.items():
@@ -165,12 +193,6 @@ def sequence_number(group: Any) -> int:
 
 def unfinished_collectives() -> list[dict[str, Any]]:
     """From the flight recorder: `group`, `op`, `thread` and `created` (in ns), oldest first."""
-    import torch
-
-    entries = []
-    for name in ("_dump_fr_trace", "_dump_nccl_trace"):
-        if dump := getattr(torch._C._distributed_c10d, name, None):
-            entries += pickle.loads(dump(True, False, True)).get("entries", [])
     return [
         {
             "group": entry["process_group"][0],
@@ -178,10 +200,33 @@ def unfinished_collectives() -> list[dict[str, Any]]:
             "thread": int(entry.get("thread_id") or 0),
             "created": entry["time_created_ns"],
         }
-        for entry in entries
+        for entry in _flight_record(only_active=True)
         # gloo's `state` never leaves "scheduled".
         if not entry["retired"] and entry["state"] != "completed" and not entry.get("is_p2p")
     ]
+
+
+def collective_sizes(since: int) -> list[int]:
+    """For each collective that the recorder still has from that time on (in ns), its floating-point elements."""
+    return [
+        sum(
+            math.prod(shape)
+            for shape, kind in zip(entry["input_sizes"], entry["input_dtypes"], strict=False)
+            if "Float" in kind or kind in ("Half", "Double")
+        )
+        for entry in _flight_record(only_active=False)
+        if entry["time_created_ns"] >= since
+    ]
+
+
+def _flight_record(only_active: bool) -> list[dict[str, Any]]:
+    import torch
+
+    entries = []
+    for name in ("_dump_fr_trace", "_dump_nccl_trace"):
+        if dump := getattr(torch._C._distributed_c10d, name, None):
+            entries += pickle.loads(dump(True, False, only_active)).get("entries", [])
+    return entries
 
 
 def set_default_timeouts(timeout: timedelta) -> None:
@@ -202,6 +247,11 @@ def abort_all_groups() -> None:
 def ddp_parameters(ddp: Any) -> list[Any]:
     """The parameters that it keeps in step."""
     return list(ddp._module_parameters)
+
+
+def is_joined(ddp: Any) -> bool:
+    """Whether Join has been set up for it."""
+    return bool(ddp is not None and ddp._join_config.enable)
 
 
 def ddp_buffer_names(ddp: Any) -> set[str]:
@@ -271,15 +321,20 @@ def loader_hooks() -> dict[str, tuple[Any, str]]:
 
     return {
         "next": (dataloader._BaseDataLoaderIter, "__next__"),
+        "draw": (dataloader._BaseDataLoaderIter, "_next_index"),
         "deliver": (dataloader._MultiProcessingDataLoaderIter, "_process_data"),
         "worker": (worker, "_worker_loop"),
         "worker_signals": (signal_handling, "_set_worker_signal_handlers"),
     }
 
 
-def wrap_loader_hook(name: str, wrapper: Callable[[Any], Any]) -> None:
-    owner, attribute = loader_hooks()[name]
-    setattr(owner, attribute, wrapper(getattr(owner, attribute)))
+def persistent_iterator(loader: Any) -> Any:
+    return getattr(loader, "_iterator", None)
+
+
+def fetcher_parts(iterator: Any) -> tuple[Any, Any]:
+    """Its dataset and its collate_fn."""
+    return iterator._dataset, iterator._collate_fn
 
 
 def install_child_handler() -> Any:
@@ -290,9 +345,14 @@ def install_child_handler() -> Any:
     return signal.getsignal(signal.SIGCHLD)
 
 
-def loader_workers(iterator: Any) -> list[tuple[Any, int]]:
-    """Each worker's Process, and the number of batches that it has been asked for and not yet handed over."""
-    return list(zip(getattr(iterator, "_workers", ()), getattr(iterator, "_workers_num_tasks", ()), strict=False))
+def loader_workers(iterator: Any) -> list[Any]:
+    """Each worker's Process."""
+    return list(getattr(iterator, "_workers", ()))
+
+
+def running_workers(iterator: Any) -> set[int]:
+    """Those that have not come to the end of an iterable dataset, nor been told to stop."""
+    return {number for number, running in enumerate(getattr(iterator, "_workers_status", ())) if running}
 
 
 def drop_persistent_workers(loader: Any) -> None:
@@ -318,7 +378,7 @@ def _kill_workers(iterator: Any) -> None:
     if getattr(iterator, "_worker_pids_set", False):
         iterator._worker_pids_set = False
         signal_handling._remove_worker_pids(id(iterator))
-    for process, _ in loader_workers(iterator):
+    for process in loader_workers(iterator):
         process.kill()
 
 

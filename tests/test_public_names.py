@@ -5,6 +5,7 @@ import nbddp
 PUBLIC = {
     *("enable", "disable", "launch", "Group", "DataLoader"),
     *("rank", "local_rank", "world_size", "device", "wrap", "reduce"),
+    *("progress", "log", "history", "findings", "DoctorWarning"),
     *("NbddpError", "SendError", "RankError", "RankDied", "RankTimeout"),
 }
 

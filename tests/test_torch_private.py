@@ -46,6 +46,15 @@ def test_compiled_things():
     assert private.compiled_function_parts(double) is None
 
 
+def test_autograd():
+    weight = torch.ones(1, requires_grad=True)
+    nodes = private.autograd_nodes()
+    with torch.no_grad():
+        weight.mul_(2)
+    assert private.autograd_nodes() == nodes and private.versions([weight, weight]) == 2
+    assert weight * 2 and private.autograd_nodes() > nodes
+
+
 def test_scalers():
     weight = torch.ones(1, requires_grad=True)
     scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD([weight], 1)
@@ -61,8 +70,12 @@ def test_loaders():
     assert list(inspect.signature(hooks["deliver"]).parameters) == ["self", "data", "worker_idx"]
     loader = torch.utils.data.DataLoader(range(9), num_workers=1, persistent_workers=True)
     assert private.install_child_handler().__module__ == "torch.utils.data._utils.signal_handling"
-    ((process, asked),) = private.loader_workers(iter(loader))
-    assert process.is_alive() and asked == 2
+    assert set(private.WORKER_ARGUMENTS) < inspect.signature(hooks["worker"]).parameters.keys()
+    batches = iter(loader)
+    (process,) = private.loader_workers(batches)
+    assert process.is_alive() and private.running_workers(batches) == {0} and hooks["draw"](batches) == [2]
+    assert private.persistent_iterator(loader) is batches
+    assert private.fetcher_parts(batches) == (loader.dataset, loader.collate_fn)
     private.drop_persistent_workers(loader)
     assert not process.is_alive() and len(list(loader)) == 9
 
@@ -80,6 +93,7 @@ def in_two_ranks():
     dist.barrier(other)
     work.wait() if dist.get_rank() == 0 else dist.all_reduce(torch.ones(1))
     assert private.sequence_number(world) == before + 1
+    assert 1 in private.collective_sizes(started) and not private.collective_sizes(time.time_ns())
 
     ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2))
     ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
@@ -89,6 +103,10 @@ def in_two_ranks():
     (ddp(torch.rand(4, 2)).sum() * dist.get_rank()).backward()
     assert ddp.reducer is not old and ddp.module.bias.grad.tolist() == [2, 2]
     assert "ALLREDUCE" in ddp._get_ddp_logging_data()["comm_hook"]
+
+    assert not private.is_joined(ddp)
+    with ddp.join():
+        assert private.is_joined(ddp)
 
     private.set_timeout(timedelta(seconds=77))
     assert world._get_backend(torch.device("cpu")).options._timeout.seconds == 77

@@ -83,8 +83,12 @@ class Outline:
 
     def follow(self) -> None:
         """Keep `graph` up to date."""
-        if not self._looks_same():
+        if not self.looks_same():
             self._settle(*self._compare_holders()[1:])
+
+    def differences(self) -> list[tuple[Holder, Any, Any]]:
+        """The holders that differ from the snapshot, each with its contents then and now."""
+        return [(holder, self._seen[holder], holder.read()) for holder in self._compare_holders()[1]]
 
     def _walk(self) -> None:
         self.graph = graph.walk(self._root)
@@ -116,7 +120,7 @@ class Outline:
             flat.append(object())
         return flat
 
-    def _looks_same(self) -> bool:
+    def looks_same(self) -> bool:
         # This runs before each batch, so all of its loops are in C.
         return list(map(len, self._sized)) == self._lengths and _identical(self._flatten(), self._flat)
 
@@ -128,7 +132,7 @@ class Outline:
             if holder.how is How.ITEMS:
                 if _identical(new, old):
                     continue
-                patch = None if len(new) == len(old) and all(map(_same, new, old)) else Patch(holder.obj, None, new)
+                patch = None if len(new) == len(old) and all(map(is_same, new, old)) else Patch(holder.obj, None, new)
                 reshaped |= len(new) != len(old) or not ATOMS.issuperset(map(type, new + old))
             else:
                 if list(new) == list(old) and _identical(list(new.values()), list(old.values())):
@@ -171,13 +175,13 @@ class Watch(Outline):
     def is_quiet(self) -> bool:
         """The quick test before a batch."""
         prints = self._prints
-        return self._looks_same() and all(_print(each) == prints[id(each)][1] for each in self._each_batch)
+        return self.looks_same() and all(print_of(each) == prints[id(each)][1] for each in self._each_batch)
 
     def look(self, depth: Depth) -> list[Patch]:
         patches, differing, reshaped = self._compare_holders()
         arrays = self._each_batch if depth < Depth.PASS else self._each_pass
         for array in [each for each, _ in self.graph.arrays] if depth is Depth.REFRESH else arrays:
-            if (now := _print(array)) != self._prints[id(array)][1]:
+            if (now := print_of(array)) != self._prints[id(array)][1]:
                 self._prints[id(array)] = (array, now)
                 patches.append(Patch(array, None, _contents(array)))
         refilled = [holder.obj for holder in self.graph.long if self._differs(holder.obj, depth)]
@@ -198,7 +202,7 @@ class Watch(Outline):
         arrays = [array for array, _ in self.graph.arrays]
         self._prints = {
             id(array): self._prints.get(id(array))
-            or (array, _print(array) if self._thorough or array.nbytes < _HUGE_ARRAY_BYTES else None)
+            or (array, print_of(array) if self._thorough or array.nbytes < _HUGE_ARRAY_BYTES else None)
             for array in arrays
         }
         small = [array for array, live in self.graph.arrays if live and array.nbytes <= _SMALL_ARRAY_BYTES]
@@ -281,7 +285,7 @@ def _identical(new: list[Any], old: list[Any]) -> bool:
     return len(new) == len(old) and all(map(operator.is_, new, old))
 
 
-def _same(new: object, old: object) -> bool:
+def is_same(new: object, old: object) -> bool:
     return new is old or (type(new) is type(old) and type(new) in ATOMS and new == old)
 
 
@@ -289,7 +293,7 @@ def _patch_of(holder: Holder, old: dict[Any, Any], new: dict[Any, Any]) -> Patch
     kept = [key for key in old if key in new]
     if holder.how is How.MAPPING and list(new)[: len(kept)] != kept:
         return Patch(holder.obj, None, new)
-    values = {key: value for key, value in new.items() if not _same(value, old.get(key, MISSING))}
+    values = {key: value for key, value in new.items() if not is_same(value, old.get(key, MISSING))}
     deleted = tuple(key for key in old if key not in new)
     return Patch(holder.obj, holder.how, values, deleted) if values or deleted else None
 
@@ -310,7 +314,7 @@ def _smallest(objects: list[Any], size: Any, budget: int) -> list[Any]:
     ]
 
 
-def _print(array: Any) -> object:
+def print_of(array: Any) -> object:
     """Changes when the array does."""
     if isinstance(array, torch.Tensor):
         if not array.is_cpu or not array.nbytes:
@@ -320,7 +324,7 @@ def _print(array: Any) -> object:
             # What is expanded has less memory than elements, and a column has more.
             last = sum((length - 1) * stride for length, stride in zip(array.shape, array.stride(), strict=True))
             if (last + 1) * array.itemsize > size:
-                return _print(array.detach().contiguous())
+                return print_of(array.detach().contiguous())
             size = (last + 1) * array.itemsize
         return array.shape, array.stride(), array.dtype, xxhash.xxh3_64_intdigest(blobs.view_at(array.data_ptr(), size))
     if array.nbytes <= _SMALL_ARRAY_BYTES:

@@ -8,8 +8,11 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from .._errors import SendError
 from .._host import deaths
-from .._ship import sources
+from .._ship import explain, sources
 from . import batches, reading
 from .protocol import Failure, Identity
 
@@ -73,6 +76,17 @@ def death(identity: Identity, pid: int | None, exitcode: int | None, jobs: list[
     if line := sources.crash_line(dump):
         lines.append(f"Its last line was {line}")
     return "\n".join([*lines, *deaths.hints(exitcode), "The loader starts new workers when it is next used."])
+
+
+def blame_gpu_tensor(error: BaseException, dataset: object) -> None:
+    """Raise a SendError if a forked worker failed over a CUDA tensor in the dataset."""
+    if re.search("re-initialize CUDA|CUDA error: initialization error", str(error)):
+        steps = explain.find(dataset, lambda obj: isinstance(obj, torch.Tensor) and obj.is_cuda)
+        if steps is not None:
+            raise SendError(
+                f"`{explain.describe(dataset, steps, None)[1]}` is on the GPU, which forked workers "
+                "cannot use.\nKeep the dataset's tensors on the CPU, or use num_workers=0."
+            ) from error
 
 
 def doing(jobs: list[reading.Job]) -> str:

@@ -18,7 +18,6 @@ import torch
 
 from .._ship import ambient, classes, notebook
 from .._ship.explain import Unpicklable
-from .._watch import workers as watched
 from . import changes, faults, parcels, reading, streams
 from . import protocol as p
 from .changes import Depth, Patch
@@ -156,7 +155,7 @@ class Feeder:
             raise
 
     def explained(self, error: Exception) -> Exception:
-        watched.blame_gpu_tensor(error, self._root["dataset"])
+        faults.blame_gpu_tensor(error, self._root["dataset"])
         return error
 
     def close(self) -> None:

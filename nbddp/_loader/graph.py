@@ -127,6 +127,19 @@ def find(root: object, path: Path) -> Any:
     return obj
 
 
+def in_words(path: Path) -> str:
+    """As in "dataset.transform.rng", for a graph whose root is a dict."""
+    words = ""
+    for how, key in path:
+        if how == "module":
+            words = "" if key == "__main__" else key
+        elif how == "item" and words:
+            words += f"[{key!r}]"
+        elif key != "__class__":
+            words += f".{key}" if words else str(key)
+    return words
+
+
 def is_users(obj: Any) -> bool:
     """Whether this class, function or module is the notebook's or from one of the user's own files."""
     if isinstance(obj, types.ModuleType):

@@ -231,7 +231,7 @@ class DataLoader(data.DataLoader[_T_co]):
             for step, (indices, repeats) in enumerate(draw.batches()):
                 yield reading.Read(indices[0] if recipe.bare else indices, derive(own, step), batched), repeats
 
-        return Plan(jobs, draw.repeatable, draw.total), own
+        return Plan(jobs, draw.repeatable, draw.total, recipe.share), own
 
     def _map_pass(self, turn: Turn) -> MapPass:
         samplers.give_epoch(self, turn.epoch)

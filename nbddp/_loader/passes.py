@@ -18,6 +18,7 @@ from .changes import Depth
 from .epochs import Turn
 from .feeder import Feeder, Local
 from .pinning import Pinner
+from .plans import Share
 from .pool import Task
 
 if TYPE_CHECKING:
@@ -32,23 +33,24 @@ class Tally:
     """What a pass has handed over, for those who watch it."""
 
     total: int | None
-    by_worker: list[int]
-    batches: int = 0
+    share: Share
+    # The indices and the worker of the last batch.
+    latest: tuple[Any, int | None] = (None, None)
     # Samples that were repeated to even out the ranks.
     padded: int = 0
-    states: Callable[[], list[str]] = list
+    workers: Callable[[], list[tuple[int | None, str, float | None]]] = list
 
 
 class Pass(Iterator[Any]):
     """One pass. It keeps its loader, and so the workers, alive."""
 
-    def __init__(self, loader: DataLoader[Any], turn: Turn, total: int | None, engine: Local | Feeder) -> None:
+    def __init__(self, loader: DataLoader[Any], turn: Turn, tally: Tally, engine: Local | Feeder) -> None:
         self._loader, self._turn, self._engine = loader, turn, engine
         self._pinner: Pinner | None = loader._pinner
-        self.tally = Tally(total, [0] * engine.settings.workers if isinstance(engine, Feeder) else [])
+        self.tally = tally
         if isinstance(engine, Feeder):
             feeder = weakref.ref(engine)
-            self.tally.states = lambda: alive.pool.states() if (alive := feeder()) else []
+            self.tally.workers = lambda: alive.pool.workers() if (alive := feeder()) else []
         self._asked = 0
 
     def __next__(self) -> Any:
@@ -84,11 +86,9 @@ class Pass(Iterator[Any]):
     def _pinned(self, batch: Any) -> Any:
         return self._pinner.pin(batch) if self._pinner else batch
 
-    def _note(self, repeats: int, worker: int | None = None) -> None:
-        self.tally.batches += 1
+    def _note(self, repeats: int, worker: int | None = None, indices: Any = None) -> None:
         self.tally.padded += repeats
-        if worker is not None:
-            self.tally.by_worker[worker] += 1
+        self.tally.latest = (indices, worker)
 
 
 @dataclass(eq=False)
@@ -106,12 +106,13 @@ class Plan:
     jobs: Jobs
     repeatable: bool
     total: int | None
+    share: Share
     following: Callable[[int], list[reading.Read]] | None = None
 
 
 class MapPass(Pass):
     def __init__(self, loader: DataLoader[Any], turn: Turn, plan: Plan, engine: Local | Feeder) -> None:
-        super().__init__(loader, turn, plan.total, engine)
+        super().__init__(loader, turn, Tally(plan.total, plan.share), engine)
         self._plan = plan
         self._jobs: Iterator[tuple[reading.Read, int]] | None = plan.jobs()
         self._slots: collections.deque[_Slot] = collections.deque()
@@ -155,7 +156,7 @@ class MapPass(Pass):
             # As with the stock loader, the pass goes on with the batch after it.
             self._slots.remove(slot)
             raise
-        self._note(slot.repeats, slot.task.worker if slot.task else None)
+        self._note(slot.repeats, slot.task.worker if slot.task else None, slot.job.indices)
         self._slots.remove(slot)
         return batch
 
@@ -220,7 +221,7 @@ class IterablePass(Pass):
     def __init__(
         self, loader: DataLoader[Any], turn: Turn, jobs: list[reading.Pull], total: int | None, engine: Local | Feeder
     ) -> None:
-        super().__init__(loader, turn, total, engine)
+        super().__init__(loader, turn, Tally(total, jobs[0].share), engine)
         self._copies = collections.deque(_Copy(job, worker) for worker, job in enumerate(jobs))
         self._reading = False
         if isinstance(engine, Feeder):

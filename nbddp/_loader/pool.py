@@ -72,7 +72,8 @@ class _Member:
     process: Any
     pipe: Any
     listening: bool = False
-    ready: bool = False
+    # By time.time().
+    ready_at: float | None = None
     dead: bool = False
     outbox: list[object] = field(default_factory=list)
     # For each Update that it has yet to apply, the files that this needs.
@@ -82,6 +83,14 @@ class _Member:
     # When it was told to drop each, by serial.
     told_to_drop: dict[int, float] = field(default_factory=dict)
     own: collections.deque[Task | p.Forget] = field(default_factory=collections.deque)
+
+    @property
+    def ready(self) -> bool:
+        return self.ready_at is not None
+
+    @property
+    def state(self) -> str:
+        return "dead" if self.dead else "starting" if not self.ready else "working" if self.tasks else "idle"
 
 
 class Pool:
@@ -153,11 +162,9 @@ class Pool:
     def running(self) -> list[Task]:
         return [task for member in self._members for task in list(member.tasks.values())]
 
-    def states(self) -> list[str]:
-        return [
-            "dead" if each.dead else "starting" if not each.ready else "working" if each.tasks else "idle"
-            for each in self._members
-        ]
+    def workers(self) -> list[tuple[int | None, str, float | None]]:
+        """From any thread: each one's pid, its state, and when it was ready."""
+        return [(getattr(each.process, "pid", None), each.state, each.ready_at) for each in self._members]
 
     def close(self) -> None:
         """Returns at once, since a finalizer may call it. The thread sees the workers out."""
@@ -260,7 +267,7 @@ class Pool:
                 self._tell(member, member.outbox.pop(0))
         elif isinstance(message, p.Applied):
             member.held.popleft()
-            member.ready = True
+            member.ready_at = member.ready_at or time.time()
         elif member.ready:
             self.outdated = True
         else:

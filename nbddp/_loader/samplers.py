@@ -17,7 +17,7 @@ from . import graph, plans, splitting, streams
 from .plans import Batch, Share
 
 _FIXED = (data.SequentialSampler, list, tuple, range, np.ndarray, torch.Tensor)
-_RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 # The attributes by which a sampler shows that it yields one rank's part: torch's, others', and accelerate's.
 _SPLIT_MARKS = (("rank", "num_replicas"), ("rank", "world_size"), ("process_index", "num_processes"))
 # RandomSampler(num_samples=10**12) is how people write an endless sampler.
@@ -42,7 +42,7 @@ class Recipe:
     @classmethod
     def of(cls, loader: Any, share: Share) -> Recipe:
         outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        if share.world_size > 1 and any(_splits_itself(each) for each in _nested(outer)):
+        if share.world_size > 1 and any(_splits_itself(each) for each in nested(outer)):
             share = Share()
         if type(outer) is data.BatchSampler:
             return cls(outer.sampler, outer.batch_size, outer.drop_last, False, share)
@@ -56,7 +56,7 @@ class Recipe:
     @property
     def is_pure(self) -> bool:
         """Whether drawing has no effect but on generators, so that it may be done early, or twice."""
-        return type(self.source) in (*_FIXED, *_RANDOM, data.DistributedSampler)
+        return type(self.source) in (*_FIXED, *RANDOM, data.DistributedSampler)
 
     def at_epoch(self, epoch: int) -> Recipe:
         """A pure recipe as it will be then."""
@@ -86,7 +86,7 @@ def take_users_epoch(loader: Any, *, any_given: bool = False) -> int | None:
 def give_epoch(loader: Any, epoch: int, *, asked: bool = False) -> None:
     """Unless the user `asked`, a sampler that does not show its epoch is left alone, as it may have been given one."""
     showing = _with_epochs(loader)
-    for sampler in _nested(loader.sampler if loader.batch_sampler is None else loader.batch_sampler):
+    for sampler in nested(loader.sampler if loader.batch_sampler is None else loader.batch_sampler):
         shows = any(sampler is each for each in showing)
         if (shows and sampler.epoch != epoch) or (asked and hasattr(sampler, "set_epoch")):
             sampler.set_epoch(epoch)
@@ -102,7 +102,7 @@ class Draw:
         source = recipe.source
         held = recipe.generators()
         self._stream = streams.Stream(seed, held if reseed else ())
-        self._shuffles = bool(held) or type(source) in _RANDOM or getattr(source, "shuffle", False) is True
+        self._shuffles = bool(held) or type(source) in RANDOM or getattr(source, "shuffle", False) is True
         self.total = None
         with contextlib.suppress(TypeError, NotImplementedError):
             self.total = recipe.count()
@@ -152,7 +152,7 @@ def _blocks(stream: streams.Stream, items: Iterator[Any], size: int) -> Iterator
         yield from block
 
 
-def _nested(sampler: object) -> list[Any]:
+def nested(sampler: object) -> list[Any]:
     """The sampler, and those that it wraps."""
     found = [sampler]
     for each in found:
@@ -167,10 +167,10 @@ def _splits_itself(sampler: object) -> bool:
     own = {name.lstrip("_") for name in getattr(sampler, "__dict__", ())}
     if isinstance(sampler, data.DistributedSampler) or any(own.issuperset(marks) for marks in _SPLIT_MARKS):
         return True
-    return type(sampler) not in (*_FIXED, *_RANDOM, data.BatchSampler) and splitting.sampler_splits(sampler)
+    return type(sampler) not in (*_FIXED, *RANDOM, data.BatchSampler) and splitting.sampler_splits(sampler)
 
 
 def _with_epochs(loader: Any) -> list[Any]:
-    nested = _nested(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
-    settable = [each for each in nested if hasattr(each, "set_epoch")]
+    layers = nested(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+    settable = [each for each in layers if hasattr(each, "set_epoch")]
     return [each for each in settable if isinstance(getattr(each, "__dict__", {}).get("epoch"), int)]

@@ -34,7 +34,7 @@ class Saved:
 
     def __init__(self, held: Held = ()) -> None:
         self._global = (torch.default_generator.get_state(), np.random.get_state(legacy=False), random.getstate())
-        self._held = [(generator, _state(generator)) for _, generator in held]
+        self._held = [(generator, state_of(generator)) for _, generator in held]
 
     def restore(self) -> None:
         for generator, state in self._held:
@@ -104,7 +104,7 @@ def _seed_legacy(generator: np.random.RandomState, seed: int) -> None:
         generator.set_state(np.random.RandomState(kind(seed)).get_state(legacy=False))
 
 
-def _state(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, random.Random):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from .._group.group import open_groups
@@ -12,13 +13,20 @@ _ONLY_A_MAGIC = re.compile(r"\s*(%%ddp\b.*|%ddp\b[^\n]*\s*)", re.DOTALL)
 
 
 class Activity:
-    def __init__(self, shell: Any) -> None:
+    """`on_cell_end` hears whether the cell ran without an error."""
+
+    def __init__(self, shell: Any, on_cell_end: Callable[[bool], None]) -> None:
         self._shell = shell
         self._epoch = 0
         self._quiet = False
         self._number: int | None = None
         self._marker = assignments.Marker(_contested)
-        self._events = {"pre_execute": self._on_execute, "pre_run_cell": self._on_cell, "post_execute": self._on_end}
+        self._events: dict[str, Callable[..., None]] = {
+            "pre_execute": self._on_execute,
+            "pre_run_cell": self._on_cell,
+            "post_execute": self._on_end,
+            "post_run_cell": lambda result: on_cell_end(result is not None and result.success),
+        }
         shell.ast_transformers.append(self._marker)
         for event, callback in self._events.items():
             shell.events.register(event, callback)

@@ -1,4 +1,9 @@
-"""The view of a request in a notebook: the ranks' output, and one live widget for all progress."""
+"""The view of a run in a notebook: the ranks' output, and one live widget for all progress.
+
+A run with something to show has two outputs. The first is plain HTML and text, updated now and then, which
+becomes the summary. The second is the widget, whose style hides the first for as long as it is on the page. So
+a front end that cannot show widgets still shows progress, and nothing need know which kind it is.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +13,39 @@ from typing import Any
 
 from IPython.display import clear_output, publish_display_data
 
-from .._group.view import Loaders, View
-from .._watch.text import loader_lines
+from .._group.view import View
+from .._watch import text
+from .._watch.snapshots import Picture
 from .._wire.messages import Clear, Display, Output
 from . import render
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 # The server drops a kernel's output beyond 1,000 messages a second.
 _OUTPUT_SECONDS = 0.003
-_TEXT_SECONDS = 0.5
+_WIDGET_SECONDS, _TEXT_SECONDS, _HIDDEN_SECONDS = 0.3, 0.5, 1.0
+
+
+class _Slot:
+    """An output that can be replaced."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self.id, self._data = uuid.uuid4().hex, data
+        _publish(data, {}, self.id, update=False)
+
+    def put(self, data: dict[str, Any]) -> None:
+        if data != self._data:
+            self._data = data
+            _publish(data, {}, self.id, update=True)
 
 
 class NotebookView(View):
     def __init__(self) -> None:
         super().__init__()
-        self._display_id: str | None = None
+        self._status_slot: _Slot | None = None
+        self._plain: _Slot | None = None
+        self._live: _Slot | None = None
         self._widget: Any = None
-        self._html = self._text = ""
-        self._published = 0.0
+        self._drawn_at = self._plain_at = 0.0
 
     def output(self, item: Output) -> None:
         if isinstance(item, Display):
@@ -33,68 +53,78 @@ class NotebookView(View):
             time.sleep(_OUTPUT_SECONDS)
         elif isinstance(item, Clear):
             clear_output(wait=item.wait)
-            self._display_id = None
+            self._status_slot = self._plain = self._live = None
             time.sleep(_OUTPUT_SECONDS)
         else:
             super().output(item)
 
     def status(self, text: str) -> None:
-        if text != self._status:
-            self._status = text
-            self._refresh()
+        if text == self._status or self._mode == "off":
+            return
+        self._status = text
+        if self._plain:
+            self._drawn_at = self._plain_at = 0.0
+            self.refresh()
+            return
+        # Whether a status shows depends on timing, so it goes in updates only, which nbval ignores.
+        self._status_slot = self._status_slot or _Slot({})
+        self._status_slot.put({"text/plain": text} if text else {})
 
-    def progress(self, loaders: Loaders) -> None:
-        if self._display_id and not self._loaders:
-            # The bars are the same output in every run, whether or not a status came before them.
-            _publish({}, {}, self._display_id, update=True)
-            self._display_id = None
-        self._loaders = loaders
-        self._refresh()
+    def refresh(self) -> None:
+        now = time.monotonic()
+        pause = _TEXT_SECONDS if self._mode == "text" else _WIDGET_SECONDS
+        if self._run is None or self._mode == "off" or (self._plain and now - self._drawn_at < pause):
+            return
+        picture = self._run.picture()
+        if picture.is_empty and self._plain is None:
+            return
+        self._drawn_at = now
+        html = "" if self._mode == "text" else render.html(picture, self._status)
+        if self._plain is None:
+            self._open(picture, html)
+        elif not html or now - self._plain_at >= _HIDDEN_SECONDS:
+            self._plain_at = now
+            self._plain.put(self._bundle(picture, html and render.marked(html, self._mark)))
+        if self._widget:
+            self._widget.value = render.hiding(self._mark, html)
 
-    def close(self) -> None:
+    def summarize(self) -> None:
         """Put a static copy in the widget's place, which a saved notebook keeps."""
         self._status = ""
-        if self._display_id or (self._loaders and self._mode != "off"):
-            self._html, self._text = self._render()
-            _publish(self._bundle(live=False), {}, self._display_id, update=bool(self._display_id))
+        if self._status_slot:
+            self._status_slot.put({})
+        picture = self._run.picture() if self._run and self._mode != "off" else Picture()
+        if self._plain or not picture.is_empty:
+            bundle = self._bundle(picture, "" if self._mode == "text" else render.html(picture, ""))
+            self._plain.put(bundle) if self._plain else _Slot(bundle)
+        if self._live:
+            self._live.put({})
         if self._widget:
             for widget in (self._widget.layout, self._widget.style, self._widget):
                 widget.close()
+        self._status_slot = self._plain = self._live = self._widget = None
 
-    def _render(self) -> tuple[str, str]:
-        text = "\n".join([*loader_lines(self._loaders), *self._status.splitlines()])
-        return render.html(self._loaders, self._status), text
+    @property
+    def _mark(self) -> str:
+        return f"nbddp-{self._widget.model_id}"
 
-    def _refresh(self) -> None:
-        if self._mode == "off":
-            return
-        self._html, text = self._render()
-        changed, self._text = text != self._text, text
-        # A line of status alone is not worth a widget.
-        if self._loaders and self._mode != "text" and self._widget is None:
+    def _open(self, picture: Picture, html: str) -> None:
+        if self._status_slot:
+            self._status_slot.put({})
+        if html and self._widget is None:
             import ipywidgets
 
             self._widget = ipywidgets.HTML()
-        if self._widget:
-            self._widget.value = self._html
-        now = time.monotonic()
-        due = changed and not self._widget and (not self._loaders or now - self._published > _TEXT_SECONDS)
-        if self._display_id is None and not self._loaders:
-            # Whether a status shows depends on timing, so it goes in updates only, which nbval ignores.
-            self._display_id = uuid.uuid4().hex
-            _publish({}, {}, self._display_id, update=False)
-        if self._display_id is None or due:
-            update, self._display_id = bool(self._display_id), self._display_id or uuid.uuid4().hex
-            _publish(self._bundle(live=True), {}, self._display_id, update)
-            self._published = now
+            self._widget.layout.width = "100%"
+            self._widget.layout.margin = "0"
+        self._plain, self._plain_at = _Slot(self._bundle(picture, html and render.marked(html, self._mark))), 0.0
+        if html:
+            self._live = _Slot({_WIDGET: {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}})
 
-    def _bundle(self, live: bool) -> dict[str, Any]:
-        bundle: dict[str, Any] = {"text/plain": self._text} if self._text else {}
-        if self._loaders and self._mode != "text":
-            bundle["text/html"] = self._html
-        if live and self._widget:
-            bundle[_WIDGET] = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
-        return bundle
+    def _bundle(self, picture: Picture, html: str) -> dict[str, Any]:
+        warnings = [] if picture.over else [f"nbddp doctor, {finding}" for finding in picture.findings]
+        plain = "\n".join([*text.lines(picture), *warnings, *self._status.splitlines()])
+        return {kind: value for kind, value in (("text/plain", plain), ("text/html", html)) if value}
 
 
 def _publish(data: dict[str, Any], metadata: dict[str, Any], display_id: str | None, update: bool) -> None:

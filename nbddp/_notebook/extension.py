@@ -9,11 +9,12 @@ from .._group import starters, view
 from .._group.group import open_groups
 from .._host import scratch
 from .._ship import ambient, destination, stock
+from .._watch.local import Local
 from .activity import Activity
 from .dashboard import NotebookView
 from .magics import DdpMagics
 
-_loaded: dict[Any, tuple[DdpMagics, Activity]] = {}
+_loaded: dict[Any, tuple[DdpMagics, Activity, Local]] = {}
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -22,11 +23,13 @@ def load_ipython_extension(shell: Any) -> None:
         return
     if _settings.prewarm() and _settings.start_method() == "template":
         starters.warm()
-    activity = Activity(shell)
+    local = Local(lambda: view.factory(), in_kernel=True)
+    activity = Activity(shell, local.end_run)
     magics = DdpMagics(shell, activity)
     shell.register_magics(magics)
-    _loaded[shell] = magics, activity
+    _loaded[shell] = magics, activity, local
     stock.enable()
+    local.install()
     if hasattr(shell, "kernel"):
         view.factory = NotebookView
 
@@ -35,7 +38,8 @@ def unload_ipython_extension(shell: Any) -> None:
     """Stop the ranks, and undo all that loading did."""
     if shell not in _loaded:
         return
-    magics, activity = _loaded.pop(shell)
+    magics, activity, local = _loaded.pop(shell)
+    local.uninstall()
     activity.close()
     for kind in ("line", "cell"):
         shell.magics_manager.magics[kind].pop("ddp", None)

@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -91,6 +92,8 @@ class Replicas:
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._generation = self._request = 0
         self._made = itertools.count()
+        # Hears of each new wrapper, with a serial that is the same on all of its ranks.
+        self.on_wrap: Callable[[object, Any], None] = lambda serial, ddp: None
         stock = DistributedDataParallel.__init__
 
         @functools.wraps(stock)
@@ -98,7 +101,9 @@ class Replicas:
             stock(ddp, *args, **kwargs)
             self._wrappers.add(ddp)
             # Wrapping is a collective, so the ranks of a group count alike.
-            self._histories[ddp.module] = _History((self._generation, next(self._made)), ddp)
+            serial = (self._generation, next(self._made))
+            self._histories[ddp.module] = _History(serial, ddp)
+            self.on_wrap(serial, ddp)
 
         DistributedDataParallel.__init__ = __init__  # type: ignore[method-assign, assignment]
         register_optimizer_step_pre_hook(functools.partial(self._on_step, False))

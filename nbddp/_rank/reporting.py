@@ -2,41 +2,59 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import importlib
 import os
 import threading
 import time
 from collections.abc import Callable
 from types import CodeType
 
+from .. import _settings, _torch_private, _training
+from .._errors import NbddpError
 from .._ship import sources
-from .._watch.loaders import LoaderWatch
-from .._watch.snapshots import Report
+from .._watch import bars, current, hooks, stock, wrapped
+from .._watch.observation import Observation
 from .._wire.messages import Birth, Progress
 from . import frames
 from .output import Capture
 from .replicas import Replicas
 
 _LOOK_SECONDS = 0.05
-_LOOKS_PER_REPORT = 4
+_LOOKS_PER_REPORT = 5
+# Shares are of the last five seconds, once there are three. A state must last for half of one to show.
+_LOOKS_KEPT, _LEAST_LOOKS, _STATE_LOOKS = 100, 60, 10
 _LINE_BYTES = 1024
+
+
+# Now, in the template, rather than in each rank at its first batch.
+for _module in ("passes", "training"):
+    importlib.import_module(f"nbddp._watch.{_module}")
 
 
 class Reporter:
     def __init__(self, birth: Birth, capture: Capture, replicas: Replicas, send: Callable[[object], None]) -> None:
         self._capture, self._send = capture, send
         self._pid = os.getpid()
-        self._loaders = LoaderWatch(self._report)
+        self._seen: Observation | None = None
+        # Where the main thread was at each look: "data", "ranks" or "own".
+        self._looks: collections.deque[str] = collections.deque(maxlen=_LOOKS_KEPT)
         self._busy = threading.Event()
         self._lock = threading.RLock()
         self._line_file = open(birth.file("line"), "wb", buffering=0)  # noqa: SIM115 (open for life)
+        replicas.on_wrap = wrapped.add
+        current.host = lambda: self._seen
+        hooks.install()
+        bars.adopt_tqdm()
 
     def start(self) -> None:
         threading.Thread(target=self._look, name="nbddp-report", daemon=True).start()
 
     def begin(self, runs_code: bool) -> None:
         if runs_code:
-            self._loaders.reset()
+            self._looks = collections.deque(maxlen=_LOOKS_KEPT)
+            self._seen = Observation(self, doctor=_wants_doctor(), shows_all=True, has_peers=_training.world_size() > 1)
         self._write_line("")
         self._busy.set()
 
@@ -47,15 +65,25 @@ class Reporter:
     def conclude(self, failed: bool) -> None:
         """The last report on users' code. None may follow, or a pull would show the cell's bars again."""
         with self._lock:
+            if self._seen:
+                self._seen.end(ok=not failed)
             self._report()
-            self._loaders.reset()
+            self._seen = None
 
     def mend(self) -> None:
-        self._loaders.mend()
+        stock.mend()
 
     def note_statement(self, code: CodeType) -> None:
         first = next((line for _, _, line in code.co_lines() if line), 0)
         self._write_line(sources.line_in_words(code.co_filename, first))
+
+    def appeared(self) -> None:
+        # At once, so that the dashboard has the same place among the cell's output in every run.
+        self._report()
+
+    def consult(self, urgent: bool) -> None:
+        if urgent:
+            self._report()
 
     def _look(self) -> None:
         while True:
@@ -64,21 +92,46 @@ class Reporter:
                 time.sleep(_LOOK_SECONDS)
                 if self._busy.is_set():
                     self._capture.drain()
-                    if line := frames.users_line(frames.main_frame()):
-                        self._write_line(line)
+                    self._look_at_stack()
             if self._busy.is_set():
                 self._report()
+
+    def _look_at_stack(self) -> None:
+        frame, seen = frames.main_frame(), self._seen
+        if line := frames.users_line(frame):
+            self._write_line(line)
+        module, _ = next(frames.places(frame), ("", ""))
+        syncing = module.startswith(_torch_private.WAITING_MODULES)
+        self._looks.append("data" if seen and seen.waiting_since else "ranks" if syncing else "own")
 
     def _report(self) -> None:
         if os.getpid() != self._pid:
             return
         with self._lock:
-            if loaders := self._loaders.snapshot():
+            if (seen := self._seen) and seen.has_news:
+                looks = list(self._looks)
+                syncing = looks.count("ranks") / len(looks) if len(looks) >= _LEAST_LOOKS else None
+                report = seen.report(_state(looks[-_STATE_LOOKS:]), syncing)
                 self._capture.drain()
-                self._send(Progress(Report(loaders)))
+                self._send(Progress(report))
 
     def _write_line(self, line: str) -> None:
         """A rank that is killed cannot say where it was, so it keeps that written down."""
         with contextlib.suppress(OSError):
             self._line_file.seek(0)
             self._line_file.write(line.encode()[:_LINE_BYTES].ljust(_LINE_BYTES))
+
+
+def _state(looks: list[str]) -> str:
+    if looks.count("data") > _STATE_LOOKS // 2:
+        return "waits for data"
+    # A long backward pass looks the same from outside, but has no collective pending.
+    if looks.count("ranks") == _STATE_LOOKS and _torch_private.unfinished_collectives():
+        return "waits for ranks"
+    return "running"
+
+
+def _wants_doctor() -> bool:
+    with contextlib.suppress(NbddpError):  # The kernel has said what is wrong with the setting.
+        return _settings.doctor()
+    return True

@@ -1,1 +1,7 @@
-"""Observe loaders, without changing what they yield, into plain snapshots."""
+"""Observe loaders and loops, without changing what they do, into plain reports.
+
+In each process:  hooks.py, bars.py, api.py ──> observation.py ──> Report
+                                                   ├─ passes.py ── stock.py or own.py; audits.py
+                                                   └─ training.py, journal.py
+In the kernel:    Reports ──> run.py ──> the doctor, and a Picture for board.py or the dashboard
+"""

@@ -1,92 +1,158 @@
-"""Make a stock worker's end less mysterious: which worker, which signal, which line, and why."""
+"""Inside a stock loader's worker: leave word of its start, its state, its random streams and its crash.
+
+The stock loop is handed stand-ins for its two queues, so none of this shows in the traceback of a dataset's error.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
+import inspect
 import os
-import re
+import pickle
 import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import IO, TYPE_CHECKING, Any
 
 from .. import _torch_private
-from .._errors import SendError
-from .._host import deaths
-from .._ship import explain as paths
-from .._ship import sources
 
-# Set in ranks: the folder in which a crashing worker writes its stack.
+if TYPE_CHECKING:
+    from .._doctor.evidence import Draw
+
+# Set in ranks.
 CRASH_FOLDER = "_NBDDP_CRASHES"
 
-_stock_loop: Any = None
+_IDLE, _BUSY = b"i", b"b"
 
 
-def install() -> None:
-    global _stock_loop
-    _stock_loop = getattr(*_torch_private.loader_hooks()["worker"])
-    _torch_private.wrap_loader_hook("worker", lambda _: worker_loop)
+@dataclass(frozen=True)
+class Orders:
+    """Where the workers that are about to start leave word, and whether they look at their generators."""
+
+    folder: Path
+    probe: bool
 
 
-def worker_loop(*arguments: Any) -> None:
-    """Runs in the worker, in place of torch's loop."""
+# Set while a watched loader starts its workers.
+orders: Orders | None = None
+
+
+@dataclass(frozen=True)
+class Word:
+    """What a worker has left. It has `draws` once it has made its first batch."""
+
+    busy: bool
+    ready_at: float
+    draws: tuple[Draw, ...] = ()
+
+
+def word_file(folder: Path, pid: int) -> Path:
+    return folder / f"worker{pid}.word"
+
+
+def crash_file(folder: Path, pid: int) -> Path:
+    return folder / f"worker{pid}.crash"
+
+
+def read_word(folder: Path, pid: int) -> Word | None:
+    try:
+        left = word_file(folder, pid).read_bytes()
+        return Word(left[:1] == _BUSY, *pickle.loads(left[1:]))
+    except Exception:  # It is not there yet, or half written.
+        return None
+
+
+class WorkerLoop:
+    """Takes the place of torch's function. A fork inherits `orders`, and any other child gets them in the pickle."""
+
+    def __init__(self, stock: Any = None, given: Orders | None = None) -> None:
+        self._stock, self._given = stock, given
+
+    def __reduce__(self) -> Any:
+        return WorkerLoop, (None, orders)
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        global orders
+        given, orders = self._given or orders, None
+        stock = self._stock or getattr(*_torch_private.loader_hooks()["worker"])
+        with contextlib.ExitStack() as stack:
+            # Whatever goes wrong here, the worker works.
+            with contextlib.suppress(OSError, KeyError, TypeError):
+                if given:
+                    _write_whole_lines()
+                    stack.enter_context(_recording_crashes(crash_file(given.folder, os.getpid())))
+                    bound = inspect.signature(stock).bind(*arguments, **options)
+                    file = stack.enter_context(open(word_file(given.folder, os.getpid()), "wb", buffering=0))
+                    _Witness(file, bound.arguments, given.probe)
+                    arguments, options = bound.args, bound.kwargs
+            stock(*arguments, **options)
+
+
+class _Witness:
+    """Puts itself in the place of both queues in `arguments`."""
+
+    def __init__(self, file: IO[bytes], arguments: dict[str, Any], probe: bool) -> None:
+        self._file, self._wants_probe = file, probe
+        names = _torch_private.WORKER_ARGUMENTS
+        self._jobs, self._results, self._collate_fn = (arguments[name] for name in names)
+        self._ready_at: float | None = None
+        self._probe: Any = None
+        arguments[names[0]] = arguments[names[1]] = self
+
+    def get(self, *arguments: Any, **options: Any) -> Any:
+        if self._ready_at is None:
+            self._ready_at = time.time()
+            self._write(_IDLE + pickle.dumps((self._ready_at,)))
+            if self._wants_probe:
+                from torch.utils.data import get_worker_info
+
+                from .draws import Probe
+
+                if info := get_worker_info():
+                    self._probe = Probe(info.dataset, self._collate_fn, info.id)
+        job = self._jobs.get(*arguments, **options)
+        self._write(_BUSY)
+        return job
+
+    def put(self, result: Any) -> None:
+        # Before the batch, so that whoever has that finds this.
+        probe, self._probe = self._probe, None
+        self._write(_IDLE + (pickle.dumps((self._ready_at, probe.finish())) if probe else b""))
+        self._results.put(result)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._results, name)
+
+    def _write(self, word: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._file.seek(0)
+            self._file.write(word)
+
+
+def _write_whole_lines() -> None:
+    """So that those of several workers do not mix."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
-            # Whole lines, so that those of several workers do not mix.
             stream.reconfigure(line_buffering=True, write_through=False)
 
-    def then_record_crashes(stock: Any) -> Any:
-        def set_handlers() -> None:
-            faulthandler.disable()
-            stock()
-            faulthandler.enable(crashes, all_threads=False)
 
-        return set_handlers
+@contextlib.contextmanager
+def _recording_crashes(path: Path) -> Iterator[None]:
+    owner, name = _torch_private.loader_hooks()["worker_signals"]
+    stock = getattr(owner, name)
 
-    path = _crash_file(os.getpid())
+    def set_handlers() -> None:
+        faulthandler.disable()
+        stock()
+        faulthandler.enable(crashes, all_threads=False)
+
     with open(path, "w") as crashes:
-        _torch_private.wrap_loader_hook("worker_signals", then_record_crashes)
+        setattr(owner, name, set_handlers)
         try:
-            (_stock_loop or getattr(*_torch_private.loader_hooks()["worker"]))(*arguments)
+            yield
         finally:
             faulthandler.disable()
             path.unlink(missing_ok=True)
-
-
-def dead(iterator: Any) -> dict[int, Any]:
-    """The workers that ended badly, by id."""
-    processes = [process for process, _ in _torch_private.loader_workers(iterator)]
-    return {worker: process for worker, process in enumerate(processes) if process.exitcode}
-
-
-def explain(error: Exception, iterator: Any, loader: Any, label: str) -> None:
-    """Add what we know to an error of the loader's, or raise a better one."""
-    if loader is not None:
-        blame_gpu_tensor(error, loader.dataset)
-    lines = []
-    for worker, process in dead(iterator).items():
-        lines.append(f"Worker {worker} of `{label}` {deaths.ending(process.exitcode)}.")
-        if line := sources.crash_line(deaths.read_end(_crash_file(process.pid))):
-            lines.append(f"Its last line was {line}")
-        lines += deaths.hints(process.exitcode)
-    if lines and not isinstance(error, RuntimeError):
-        # The worker died in the middle of handing over a batch.
-        raise RuntimeError("\n".join(lines)) from None
-    if lines:
-        error.args = ("\n".join([str(error).strip(), *lines]),)
-
-
-def blame_gpu_tensor(error: Exception, dataset: object) -> None:
-    """Raise a SendError if a forked worker failed over a CUDA tensor in the dataset."""
-    if re.search("re-initialize CUDA|CUDA error: initialization error", str(error)):
-        steps = paths.find(dataset, lambda obj: isinstance(obj, torch.Tensor) and obj.is_cuda)
-        if steps is not None:
-            raise SendError(
-                f"`{paths.describe(dataset, steps, None)[1]}` is on the GPU, which forked workers "
-                "cannot use.\nKeep the dataset's tensors on the CPU, or use num_workers=0."
-            ) from error
-
-
-def _crash_file(pid: int) -> Path:
-    return Path(os.environ[CRASH_FOLDER], f"worker{pid}.crash")

@@ -1,0 +1,104 @@
+"""Describe a loader for the doctor: its dataset, the Subsets on the way to it, and its sampler."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from torch.utils import data
+
+from .._doctor.evidence import Data, Order
+from .._loader import graph, samplers, splitting
+from .._loader.plans import Share
+from . import digests, draws
+
+_PART_NAMES = ("rank", "process_index")
+_PARTS_NAMES = ("num_replicas", "world_size", "num_processes")
+# Other libraries' samplers that deal out what they are given, and neither add nor drop more than padding.
+_FAITHFUL = ("BatchSamplerShard", "SeedableRandomSampler", "UnrepeatedDistributedSampler")
+
+
+def length(sized: Any) -> int:
+    """0 if it has none."""
+    with contextlib.suppress(Exception):
+        return len(sized)
+    return 0
+
+
+def unwrap(dataset: Any) -> tuple[Any, list[Any]]:
+    """The root dataset, and the indices of each Subset on the way, outermost first."""
+    if isinstance(dataset, data.Subset):
+        root, chain = unwrap(dataset.dataset)
+        return root, [dataset.indices, *chain]
+    # People wrap a Subset in order to give it a transform.
+    inner = [each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, data.Dataset)]
+    if len(inner) == 1 and isinstance(inner[0], data.Subset) and length(dataset) == length(inner[0]):
+        return unwrap(inner[0])
+    return dataset, []
+
+
+def describe_data(dataset: Any, worker_init_fn: Any, root: Any, compare: bool) -> Data:
+    """With `compare`, there are other ranks to compare it with."""
+    iterable = isinstance(dataset, data.IterableDataset)
+    size = 0 if iterable else length(root)
+    if not (compare or iterable):
+        return Data(id(dataset), iterable, size)
+    parts = graph.walk({"dataset": root})
+    digest, whole = digests.of_dataset(parts) if compare else (None, None)
+    asks = splitting.asks(dataset, worker_init_fn)
+    generators = tuple(name for name, _ in draws.held_by(parts))
+    by_rank = asks.rank or asks.world_size
+    return Data(id(dataset), iterable, size, digest, whole, by_rank, asks.worker, generators)
+
+
+def describe_order(loader: Any, share: Share, own: bool) -> tuple[Order, Any]:
+    """Also the indices that the sampler is confined to, or None."""
+    layers = samplers.nested(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+    if isinstance(loader.dataset, data.IterableDataset):
+        layers = []
+    splits = [(_splitter(each), *found) for each in layers if (found := _part_of(each))]
+    splits += [("nbddp", share.rank, share.world_size)] if share.world_size > 1 else []
+    part, parts = 0, 1
+    for _, own_part, own_parts in splits:
+        part, parts = part * own_parts + own_part, parts * own_parts
+    named = next((each for each in layers if isinstance(each, data.DistributedSampler)), layers[-1] if layers else None)
+    words = type(named).__name__
+    if isinstance(named, data.DistributedSampler):
+        words += f"(num_replicas={named.num_replicas}, rank={named.rank})"
+    verdicts = {_covers(each, length(loader.dataset)) for each in layers}
+    epochs = [vars(each)["epoch"] for each in layers if isinstance(getattr(each, "__dict__", {}).get("epoch"), int)]
+    order = Order(
+        words=words,
+        splitters=tuple(name for name, _, count in splits if count > 1 or len(splits) == 1),
+        part=part,
+        parts=parts,
+        shuffles=any(type(each) in samplers.RANDOM or getattr(each, "shuffle", False) is True for each in layers),
+        covers=False if False in verdicts else None if None in verdicts else True,
+        slack=sum(getattr(each, "batch_size", None) or 1 for each in layers if getattr(each, "drop_last", False)),
+        epoch=int(epochs[0]) if epochs else None,
+        own=own,
+    )
+    return order, next((each.indices for each in layers if isinstance(each, data.SubsetRandomSampler)), None)
+
+
+def _part_of(sampler: Any) -> tuple[int, int] | None:
+    fields = {name.lstrip("_"): value for name, value in getattr(sampler, "__dict__", {}).items()}
+    part, parts = (next((fields[n] for n in names if n in fields), None) for names in (_PART_NAMES, _PARTS_NAMES))
+    return (part, parts) if isinstance(part, int) and isinstance(parts, int) and 0 <= part < parts else None
+
+
+def _splitter(sampler: Any) -> str:
+    if isinstance(sampler, data.DistributedSampler):
+        return "DistributedSampler"
+    return "accelerate" if type(sampler).__module__.startswith("accelerate.") else type(sampler).__name__
+
+
+def _covers(sampler: Any, size: int) -> bool | None:
+    kind = type(sampler)
+    if getattr(sampler, "replacement", False) or kind is data.WeightedRandomSampler:
+        return False
+    if kind is data.DistributedSampler:
+        return length(sampler.dataset) == size
+    if kind in (data.SequentialSampler, data.RandomSampler):
+        return length(sampler) == size
+    return True if kind in (data.BatchSampler, data.SubsetRandomSampler) or kind.__name__ in _FAITHFUL else None

@@ -1,0 +1,510 @@
+"""Cells for the doctor's tests: planted mistakes, and correct programs that come close to them."""
+
+SETUP = """
+import os, random, time
+import torch.distributed as dist
+from torch.utils.data import *
+torch.manual_seed(0)
+X, Y = torch.randn(1000, 4), torch.randn(1000, 1)
+data = TensorDataset(X, Y)
+odd = TensorDataset(X[:101].clone(), Y[:101].clone())
+
+def new(wrap=True):
+    model = torch.nn.Linear(4, 1)
+    model = nbddp.wrap(model) if wrap else model
+    return model, torch.optim.SGD(model.parameters(), 0.01)
+
+def step(model, optimizer, x, y):
+    optimizer.zero_grad(); (model(x) - y).square().mean().backward(); optimizer.step()
+
+def train(batches, epochs=1, wrap=True, set_epoch=True):
+    global model, optimizer
+    model, optimizer = new(wrap)
+    for epoch in range(epochs):
+        if set_epoch and hasattr(batches.sampler, "set_epoch"): batches.sampler.set_epoch(epoch)
+        for x, y in batches: step(model, optimizer, x, y)
+
+def evaluate(batches):
+    net = getattr(model, "module", model)
+    with torch.no_grad():
+        return sum(net(x).sum() for x, y in batches)
+
+def sharded(dataset, size=100, **options):
+    return DataLoader(dataset, size, sampler=DistributedSampler(dataset), **options)
+
+class Noisy(Dataset):
+    def __init__(self, rng=None): self.rng, self.level = rng, 1
+    def __len__(self): return 64
+    def __getitem__(self, index):
+        noise = np.random.rand() if self.rng is None else self.rng.random()
+        return X[index] + self.level * noise, Y[index]
+
+class Stream(IterableDataset):
+    def __iter__(self): return zip(X[:64], Y[:64])
+
+class SplitStream(IterableDataset):
+    def __init__(self, size=64): self.size = size
+    def __iter__(self):
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        order = list(range(self.size))[nbddp.rank() :: nbddp.world_size()]
+        return ((X[index], Y[index]) for index in order[worker::workers])
+
+def reseed(worker):
+    info = get_worker_info()
+    info.dataset.rng = np.random.default_rng(info.seed)
+"""
+
+# By name: the codes, some words that the first finding must have, and the cell.
+MISTAKES = {
+    "a sampler for one rank": (
+        "unsharded",
+        ["each rank runs 10 batches rather than 5", "DistributedSampler(num_replicas=1, rank=0)", "are 2 ranks"],
+        "loader = DataLoader(data, 100, sampler=DistributedSampler(data, num_replicas=1, rank=0)); train(loader)",
+    ),
+    "a sampler for one rank, only looped over": (
+        "unsharded",
+        ["10 batches rather than 5"],
+        "for _ in DataLoader(data, 100, sampler=DistributedSampler(data, 1, 0)): pass",
+    ),
+    "no sampler": ("unsharded", ["SequentialSampler"], "train(DataLoader(data, 100))"),
+    "no sampler, and a shuffle for each rank": ("unsharded", ["RandomSampler"], "train(DataLoader(data, 100, True))"),
+    "no sampler, and a few steps only": (
+        "unsharded",
+        ["1,000 batches rather than 500"],
+        "model, optimizer = new()\nfor _, (x, y) in zip(range(3), DataLoader(data)): step(model, optimizer, x, y)",
+    ),
+    "shard=False": ("unsharded", ["`shard=False`"], "train(nbddp.DataLoader(data, 100, shuffle=True, shard=False))"),
+    "a list as sampler": ("unsharded", ["list"], "train(DataLoader(data, 100, sampler=torch.randperm(1000).tolist()))"),
+    "weights with one seed": (
+        "unsharded",
+        ["WeightedRandomSampler"],
+        "torch.manual_seed(1); train(DataLoader(data, 100, sampler=WeightedRandomSampler([1] * 1000, 500)))",
+    ),
+    "an iterable read whole by every rank": ("unsharded", ["shard=True"], "train(DataLoader(Stream(), 8))"),
+    "an iterable that each rank shuffles and reads whole": (
+        "unsharded",
+        ["8 batches rather than 4"],
+        """
+class Shuffled(IterableDataset):
+    def __iter__(self): return ((X[index], Y[index]) for index in torch.randperm(64))
+train(DataLoader(Shuffled(), 8))""",
+    ),
+    "an iterable read whole by every worker": (
+        "unsharded",
+        ["Workers 0 and 1", "2 times"],
+        "list(DataLoader(Stream(), 8, num_workers=2));",
+    ),
+    "updates by hand": (
+        "unsharded",
+        [],
+        """
+model, _ = new()
+for x, y in DataLoader(data, 100):
+    model.zero_grad(); (model(x) - y).square().mean().backward()
+    for weight in model.parameters(): weight.data -= 0.1 * weight.grad""",
+    ),
+    "gradients averaged by hand": (
+        "unsharded",
+        [],
+        """
+torch.manual_seed(0); model, optimizer = new(wrap=False)
+for x, y in DataLoader(data, 100):
+    optimizer.zero_grad(); model(x).sum().backward()
+    for weight in model.parameters(): dist.all_reduce(weight.grad)
+    optimizer.step()""",
+    ),
+    "FSDP": (
+        "unsharded",
+        [],
+        """
+from torch.distributed.fsdp import fully_shard
+model = fully_shard(torch.nn.Linear(4, 2)); optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for x, y in DataLoader(data, 100): step(model, optimizer, x, y)""",
+    ),
+    "a wrong world size": (
+        "samples-missed",
+        ["500 of 1,000", "num_replicas=4"],
+        "train(DataLoader(data, 50, sampler=DistributedSampler(data, 4, nbddp.rank())))",
+    ),
+    "rank 0's part on all": (
+        "unsharded samples-missed",
+        ["num_replicas=2, rank=0"],
+        "train(DataLoader(data, 50, sampler=DistributedSampler(data, 2, 0)))",
+    ),
+    "a Subset split again": (
+        "samples-missed",
+        ["500 of 1,000", "split twice"],
+        "train(sharded(Subset(data, range(nbddp.rank(), 1000, 2)), 50))",
+    ),
+    "slices split again": (
+        "samples-missed",
+        ["500 of 1,000", "shard=False"],
+        "train(nbddp.DataLoader(TensorDataset(X[nbddp.rank() :: 2], Y[nbddp.rank() :: 2]), 50))",
+    ),
+    "a seed for each rank": (
+        "samples-missed",
+        ["disagree on the order"],
+        "train(DataLoader(data, 100, sampler=DistributedSampler(data, seed=nbddp.rank())))",
+    ),
+    "a shuffle for each rank, split by hand": (
+        "samples-missed",
+        ["disagree on the order"],
+        "train(DataLoader(data, 100, sampler=torch.randperm(1000)[nbddp.rank() :: 2].tolist()))",
+    ),
+    "a sharded loader on rank 0 only": (
+        "samples-missed",
+        ["only rank 0", "shard=False", "500 of 1,000"],
+        "train(sharded(data))\nvalid = nbddp.DataLoader(data, 50)\nif nbddp.rank() == 0: evaluate(valid)",
+    ),
+    "the training loader once more on rank 0": (
+        "samples-missed",
+        ["only rank 0"],
+        "loader = sharded(data); train(loader)\nif nbddp.rank() == 0: evaluate(loader)",
+    ),
+    "random_split in the ranks": (
+        "split-differs",
+        ["manual_seed"],
+        "part, _ = random_split(data, [800, 200]); train(sharded(part))",
+    ),
+    "random_split under a wrapper": (
+        "split-differs",
+        [],
+        """
+class Scaled(Dataset):
+    def __init__(self, inner): self.inner = inner
+    def __len__(self): return len(self.inner)
+    def __getitem__(self, index): return self.inner[index]
+train(nbddp.DataLoader(Scaled(random_split(data, [800, 200])[0]), 100))""",
+    ),
+    "a padded evaluation": (
+        "padded",
+        ["1 sample", "102 samples rather than 101"],
+        "model, _ = new(); evaluate(sharded(odd, 10))",
+    ),
+    "our loader with batches of one": (
+        "padded",
+        ["at least 2"],
+        "train(sharded(data)); evaluate(nbddp.DataLoader(odd))",
+    ),
+    "no set_epoch": ("same-order", ["stayed at 0", "set_epoch"], "train(sharded(data), 2, set_epoch=False)"),
+    "no set_epoch, only looped over": ("same-order", [], "loader = sharded(data)\nfor _ in range(2): list(loader)"),
+    "a seed in each epoch": (
+        "same-order",
+        ["seed once"],
+        """
+model, optimizer = new(wrap=False)
+for _ in range(2):
+    torch.manual_seed(0)
+    for x, y in DataLoader(data, 100, shuffle=True): step(model, optimizer, x, y)""",
+    ),
+    "a NumPy generator in two workers": (
+        "cloned-rng",
+        ["Workers 0 and 1", "copy of `dataset.rng`"],
+        "list(DataLoader(Noisy(np.random.default_rng()), 8, num_workers=2));",
+    ),
+    "a RandomState in spawned workers": (
+        "cloned-rng",
+        ["Workers 0 and 1"],
+        "if nbddp.rank() == 0:\n"
+        "    list(DataLoader(Noisy(np.random.RandomState()), 8, num_workers=2, multiprocessing_context='spawn'))",
+    ),
+    "a generator on a transform, with uneven draws": (
+        "cloned-rng",
+        ["`dataset.transform.rng`"],
+        """
+class Jitter:
+    def __init__(self): self.rng = random.Random()
+    def __call__(self, index): return sum(self.rng.random() for _ in range(index + 1))
+class Jittered(Dataset):
+    def __init__(self): self.transform = Jitter()
+    def __len__(self): return 32
+    def __getitem__(self, index): return self.transform(index)
+list(DataLoader(Jittered(), 4, num_workers=2));""",
+    ),
+    "one seed in worker_init_fn": (
+        "cloned-rng",
+        ["`np.random` is seeded alike"],
+        "list(DataLoader(Noisy(), 8, num_workers=2, worker_init_fn=lambda _: np.random.seed(7)));",
+    ),
+    "a generator copied anew each epoch": (
+        "cloned-rng",
+        ["in every epoch"],
+        "train(sharded(Noisy(np.random.default_rng()), 8, num_workers=1), 2)",
+    ),
+    "one generator on all ranks": (
+        "cloned-rng",
+        ["Ranks 0 and 1", "`dataset.rng`"],
+        "train(sharded(Noisy(np.random.default_rng(0)), 8))",
+    ),
+    "uneven slices": (
+        "uneven-batches",
+        ["5 batches on rank 0 and 4 on rank 1"],
+        "train(DataLoader(Subset(data, [range(500), range(500, 900)][nbddp.rank()]), 100))",
+    ),
+    "an uneven stream": (
+        "uneven-batches",
+        ["5 batches on rank 0 and 4 on rank 1"],
+        "train(DataLoader(SplitStream(65), 8))",
+    ),
+    "a change under persistent workers": (
+        "stale-dataset",
+        ["`dataset.level` changed", "persistent_workers=False"],
+        """
+noisy = Noisy(); loader = DataLoader(noisy, 8, num_workers=1, persistent_workers=True)
+for epoch in range(2):
+    noisy.level = epoch
+    list(loader)
+del loader""",
+    ),
+    "a change in the middle of an epoch": (
+        "stale-dataset",
+        ["`dataset.dataset.level`", "until the next epoch"],
+        """
+noisy = Noisy()
+for number, _ in enumerate(DataLoader(Subset(noisy, range(64)), 8, num_workers=1)):
+    if number == 3: noisy.level = 12""",
+    ),
+    "a global under persistent workers": (
+        "stale-dataset",
+        ["`SCALE` changed"],
+        """
+class Scaled(Dataset):
+    def __len__(self): return 4
+    def __getitem__(self, index): return index * SCALE
+loader = DataLoader(Scaled(), num_workers=1, persistent_workers=True)
+for SCALE in range(2): list(loader)
+del loader""",
+    ),
+    "slow starts": (
+        "slow-worker-start",
+        ["persistent_workers=True"],
+        "for _ in range(2): list(DataLoader(data, 100, num_workers=1, worker_init_fn=lambda _: time.sleep(1.1)))",
+    ),
+    "slow samples": (
+        "data-bound",
+        ["no workers", "num_workers=2"],
+        """
+class Slow(Dataset):
+    def __len__(self): return 32
+    def __getitem__(self, index): time.sleep(1); return X[index], Y[index]
+train(sharded(Slow(), 2))""",
+    ),
+    "the inner model is called": (
+        "diverged",
+        ["`model`", "2 of 2 parameters", "`weight`"],
+        "model, optimizer = new()\nfor x, y in sharded(data): step(model.module, optimizer, x, y)",
+    ),
+    "one rank changes a weight": (
+        "diverged",
+        ["1 of 2 parameters", "`bias`"],
+        "model, _ = new(); model.module.bias.data += nbddp.rank()",
+    ),
+    "a rate for each rank, in a function": (
+        "diverged",
+        ["the Linear"],
+        """
+def main():
+    model = nbddp.wrap(torch.nn.Linear(4, 1)); optimizer = torch.optim.SGD(model.parameters(), 0.1 + nbddp.rank())
+    step(model, optimizer, X, Y)
+main()""",
+    ),
+    "never wrapped": ("unsynced", ["5 steps", "nbddp.wrap"], "train(nbddp.DataLoader(data, 100), wrap=False)"),
+    "never wrapped, with a metric summed": (
+        "unsynced",
+        [],
+        "train(sharded(data), wrap=False); nbddp.reduce(torch.ones(())); dist.barrier()",
+    ),
+    "the model was replaced": (
+        "stale-optimizer",
+        ["5 steps", "`optimizer`"],
+        "_, optimizer = new(wrap=False); model, _ = new()\nfor x, y in sharded(data): step(model, optimizer, x, y)",
+    ),
+    "the model was replaced, and old gradients stay": (
+        "stale-optimizer",
+        [],
+        """
+train(sharded(data)); model, _ = new()
+for x, y in sharded(data, 50): model.zero_grad(); model(x).sum().backward(); optimizer.step()""",
+    ),
+}
+
+CORRECT = {
+    "the stock way": "train(sharded(data, num_workers=2), 3)",
+    "our loader": "train(nbddp.DataLoader(data, 64, True, num_workers=2), 3); evaluate(nbddp.DataLoader(odd, 10))",
+    "a padded training pass": "train(sharded(odd, 10), 2)",
+    "drop_last": "train(DataLoader(odd, 16, sampler=DistributedSampler(odd, drop_last=True), drop_last=True), 2)",
+    "our drop_last": "train(nbddp.DataLoader(odd, 16, shuffle=True, drop_last=True), 2)",
+    "validation on rank 0 only": """
+model, optimizer = new()
+loader, valid = sharded(data), DataLoader(odd, 10)
+for epoch in range(3):
+    if nbddp.rank() == 0: evaluate(valid)
+    loader.sampler.set_epoch(epoch)
+    for x, y in loader: step(model, optimizer, x, y)""",
+    "the full test set on every rank": "train(sharded(data))\nfor _ in range(2): evaluate(DataLoader(odd, 10))",
+    "validation within the epoch, with gradients left on": """
+model, optimizer = new()
+for x, y in sharded(data):
+    step(model, optimizer, x, y)
+    for x, y in DataLoader(odd, 50): model.module(x)""",
+    "a validation batch now and then": """
+model, optimizer = new(); valid = iter(DataLoader(data, 10))
+for x, y in sharded(data, 50):
+    step(model, optimizer, x, y)
+    with torch.no_grad(): model(next(valid)[0])""",
+    "a shuffling validation sampler with no set_epoch": """
+train(sharded(data)); valid = sharded(data, 50)
+for _ in range(3): evaluate(valid)""",
+    "BatchNorm": """
+model = nbddp.wrap(torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1)))
+optimizer = torch.optim.Adam(model.parameters())
+for x, y in sharded(data): step(model, optimizer, x, y)""",
+    "a separate experiment on each rank": """
+torch.manual_seed(0); model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01 * (1 + nbddp.rank()))
+for x, y in DataLoader(data, 100, shuffle=True): step(model, optimizer, x, y); nbddp.reduce(x.sum())""",
+    "a fold on each rank": """
+folds = torch.arange(1000).chunk(4)
+rest = Subset(data, torch.cat([fold for number, fold in enumerate(folds) if number != nbddp.rank()]))
+train(DataLoader(rest, 50, shuffle=True), 2, wrap=False)""",
+    "experiments in turn, with one seed": "for _ in range(2): torch.manual_seed(0); train(sharded(data))",
+    "gradient accumulation": """
+import contextlib
+model, optimizer = new()
+for number, (x, y) in enumerate(sharded(data, 25), 1):
+    with model.no_sync() if number % 4 else contextlib.nullcontext(): model(x).sum().backward()
+    if number % 4 == 0: optimizer.step(); optimizer.zero_grad()""",
+    "sampling with replacement": "train(DataLoader(data, 100, sampler=RandomSampler(data, replacement=True)), 2)",
+    "weights in our loader": "train(nbddp.DataLoader(data, 100, sampler=WeightedRandomSampler([1] * 1000, 1000)), 2)",
+    "a random half on each rank": "train(DataLoader(data, 100, sampler=RandomSampler(data, num_samples=500)), 2)",
+    "an iterable that splits itself": "train(DataLoader(SplitStream(), 8, num_workers=2), 2)",
+    "an iterable that we split": "train(nbddp.DataLoader(Stream(), 8, num_workers=2, shard=True), 2)",
+    "an iterable that shuffles alike in order to split": """
+class Shards(IterableDataset):
+    def __init__(self): self.rng = random.Random(0)
+    def __iter__(self):
+        order, info = list(range(64)), get_worker_info()
+        self.rng.shuffle(order)
+        yield from ((X[i], Y[i]) for i in order[2 * nbddp.rank() + info.id :: 4])
+train(DataLoader(Shards(), 4, num_workers=2))""",
+    "a dataset that splits itself": """
+class Mine(Dataset):
+    def __len__(self): return 500
+    def __getitem__(self, index): return data[2 * index + nbddp.rank()]
+train(DataLoader(Mine(), 100, shuffle=True))""",
+    "a slice for each rank": "train(DataLoader(TensorDataset(X[nbddp.rank() :: 2], Y[nbddp.rank() :: 2]), 100))",
+    "a Subset for each rank": "train(DataLoader(Subset(data, range(nbddp.rank(), 1000, 2)), 100, shuffle=True), 2)",
+    "files for each rank": """
+class Files(Dataset):
+    def __init__(self, paths): self.paths = paths
+    def __len__(self): return len(self.paths)
+    def __getitem__(self, index): return data[int(self.paths[index][0]) % 1000]
+train(DataLoader(Files([(str(n), 0) for n in range(nbddp.rank(), 4000, 2)]), 500))""",
+    "made-up data in the ranks": "train(sharded(TensorDataset(torch.randn(200, 4), torch.randn(200, 1)), 20), 2)",
+    "samples that are made up as they are read": """
+class Random(Dataset):
+    def __len__(self): return 64
+    def __getitem__(self, index): return torch.randn(4), torch.randn(1)
+train(DataLoader(Random(), 8))""",
+    "random_split with one seed": """
+part, rest = random_split(data, [800, 200], torch.Generator().manual_seed(0))
+train(sharded(part), 2); evaluate(sharded(rest))""",
+    "an early break": """
+model, optimizer = new(); loader = sharded(data, 10)
+for epoch in range(2):
+    loader.sampler.set_epoch(epoch)
+    for number, (x, y) in enumerate(loader):
+        if number == 3: break
+        step(model, optimizer, x, y)""",
+    "a look at some batches on rank 0": """
+loader = sharded(data)
+if nbddp.rank() == 0: next(iter(loader)); list(zip(range(3), loader))
+train(loader, 2)""",
+    "uneven batches under join": """
+model, optimizer = new()
+loader = DataLoader(Subset(data, [range(500), range(500, 900)][nbddp.rank()]), 100)
+with model.join():
+    for x, y in loader: step(model, optimizer, x, y)""",
+    "uneven batches and a fixed number of steps": """
+model, optimizer = new()
+loader = DataLoader(Subset(data, [range(500), range(500, 900)][nbddp.rank()]), 100)
+for _, (x, y) in zip(range(4), loader): step(model, optimizer, x, y)""",
+    "the global generators in workers": "train(sharded(Noisy(), 8, num_workers=2), 2)",
+    "a generator that worker_init_fn seeds": """
+train(sharded(Noisy(np.random.default_rng(0)), 8, num_workers=2, worker_init_fn=reseed), 2)""",
+    "a generator in our loader": "train(nbddp.DataLoader(Noisy(np.random.default_rng(0)), 8, num_workers=2), 2)",
+    "a generator that only built the dataset": """
+built = TensorDataset(X, Y); built.rng = np.random.default_rng(0)
+train(sharded(built, num_workers=2), 2)""",
+    "a seed for each sample": """
+class Seeded(Noisy):
+    def __getitem__(self, index):
+        self.rng.seed(index); return super().__getitem__(index)
+seeded = Seeded(random.Random(0))
+train(DataLoader(seeded, 8, sampler=DistributedSampler(seeded, shuffle=False), num_workers=2), 2)""",
+    "a change between epochs with new workers": """
+noisy = Noisy(); loader = DataLoader(noisy, 8, num_workers=1)
+for epoch in range(2):
+    for number, _ in enumerate(loader):
+        if number == 7: noisy.level += 1""",
+    "a cache, a counter and a note on the dataset": """
+class Cached(Dataset):
+    def __init__(self): self.cache, self.calls, self.file, self.best = {}, 0, None, 0
+    def __len__(self): return 16
+    def __getitem__(self, index):
+        self.calls += 1
+        if self.file is None: self.file = "open"
+        if index not in self.cache: self.cache[index] = index
+        return self.cache[index]
+cached = Cached(); loader = DataLoader(cached, 4, num_workers=1, persistent_workers=True)
+for _ in range(2):
+    for batch in loader: cached[0]; cached.best += 1
+del loader""",
+    "a change under our loader": """
+noisy = Noisy()
+for _ in nbddp.DataLoader(noisy, 8, num_workers=1): noisy.level += 1""",
+    "one slow start": """
+loader = DataLoader(data, 100, num_workers=1, persistent_workers=True, worker_init_fn=lambda _: time.sleep(2.2))
+for _ in range(3): list(loader)
+del loader""",
+    "models averaged after each epoch": """
+model, optimizer = new(wrap=False)
+for x, y in sharded(data): step(model, optimizer, x, y)
+for weight in model.parameters(): dist.all_reduce(weight.data); weight.data /= 2""",
+    "a frozen part, and a head whose turn has not come": """
+model = torch.nn.Sequential(torch.nn.Linear(4, 4).requires_grad_(False), torch.nn.Linear(4, 1))
+critic, model = torch.nn.Linear(1, 1), nbddp.wrap(model)
+frozen, later, optimizer = (torch.optim.SGD(m.parameters(), 0.01) for m in (model.module[0], critic, model.module[1]))
+for x, y in sharded(data): step(model, optimizer, x, y); frozen.step(); later.step()""",
+    "a closure": """
+model, _ = new(); optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for x, y in sharded(data):
+    optimizer.zero_grad(); optimizer.step(lambda: model(x).sum().backward())""",
+    "gradients that are zeroed in place": """
+model, optimizer = new()
+for x, y in sharded(data, 50): optimizer.zero_grad(set_to_none=False); model(x).sum().backward(); optimizer.step()""",
+    "keys that are not numbers": """
+keyed = {str(n): data[n] for n in range(64)}
+train(DataLoader(keyed, 8, sampler=list(keyed)[nbddp.rank() :: 2]), 2)""",
+    "each batch from a new iterator": """
+model, optimizer = new(); loader = DataLoader(data, 10, shuffle=True)
+for _ in range(20): step(model, optimizer, *next(iter(loader)))""",
+    "accelerate": """
+from accelerate import Accelerator
+accelerator = Accelerator()
+model, optimizer, loader, valid = accelerator.prepare(*new(wrap=False), DataLoader(data, 64, True), DataLoader(odd, 10))
+for _ in range(2):
+    for x, y in loader: step(model, optimizer, x, y)
+    with torch.no_grad():
+        for x, y in valid: accelerator.gather_for_metrics(model(x))""",
+    "Lightning": """
+import lightning
+class Regressor(lightning.LightningModule):
+    def __init__(self): super().__init__(); self.layer = torch.nn.Linear(4, 1)
+    def training_step(self, batch, _): return (self.layer(batch[0]) - batch[1]).square().mean()
+    def validation_step(self, batch, _): self.layer(batch[0])
+    def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.01)
+trainer = lightning.Trainer(strategy="ddp", devices=2, max_epochs=3, logger=False, enable_checkpointing=False)
+trainer.fit(Regressor(), DataLoader(data, 100, shuffle=True), DataLoader(Subset(data, range(100)), 10))""",
+}
