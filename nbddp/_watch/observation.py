@@ -74,7 +74,8 @@ class Observation:
 
     @property
     def is_more_than_a_look(self) -> bool:
-        return self._has_appeared or self._has_stepped or any(each.totals.begun for each in self._ledgers.values())
+        begun = any(each.totals.begun for each in list(self._ledgers.values()))
+        return begun or self._has_appeared or self._has_stepped
 
     def ledger(self, key: Key) -> Ledger:
         from .passes import Ledger
@@ -91,7 +92,7 @@ class Observation:
 
     def opened(self, watched: Watched, shown: bool) -> None:
         # An iterator that is collected as part of a cycle goes without a word.
-        for gone in [each for each in self._open if each.is_orphaned]:
+        for gone in [each for each in list(self._open) if each.is_orphaned]:
             gone.close(late=True)
         self._open.add(watched)
         if shown:
