@@ -11,6 +11,12 @@ def listing(items: Iterable[object]) -> str:
     return f"{', '.join(most)} and {last}" if most else last
 
 
+def some(names: Iterable[object], most: int = 8) -> str:
+    """Join as in "a, b and 60 more"."""
+    names = list(names)
+    return listing([*names[:most], f"{len(names) - most} more"] if len(names) > most else names)
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Name as in "rank 1", "ranks 0 and 2" or "ranks 0 to 7"."""
     ordered = sorted(ranks)

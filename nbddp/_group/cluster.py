@@ -21,7 +21,7 @@ from .._wire import messages as m
 from .._wire import nodes as n
 from .._wire.channel import LOOPBACK, Listener
 from .._wire.ticket import Ticket
-from .._words import listing
+from .._words import some
 from . import launchers, muster, node
 from .crew import EXITCODE_SECONDS, Crew, Death, Member, Rift
 from .link import Link
@@ -118,7 +118,7 @@ class Cluster(Crew):
         apart = [each for each in answering if each.cut_off >= node.SILENT_SECONDS]
         if not apart or first not in answering:
             return None
-        hosts, seconds = listing(each.name for each in apart), max(each.cut_off for each in apart)
+        hosts, seconds = some(each.name for each in apart), max(each.cut_off for each in apart)
         words = f"{hosts} could not reach {first.name} for {seconds:.0f} s, though the kernel reaches both."
         return Rift(frozenset(rank for each in apart for rank in each.ranks), words)
 

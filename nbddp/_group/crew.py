@@ -18,7 +18,7 @@ from .._ship import ambient, reach, sources
 from .._watch.run import Run
 from .._wire.messages import Deliver, Done, Follow, Hello, Position, Progress, Stop, Text, Traffic, Where
 from .._words import name_ranks, on_hosts
-from .link import Link
+from .link import Link, is_serving
 from .placement import Placement
 from .view import View
 
@@ -81,6 +81,11 @@ class Member(abc.ABC):
 
     def hung_up(self) -> None:
         self._hung_up.set()
+        if not self._exited.is_set():
+            with contextlib.suppress(RuntimeError):  # At exit no thread can be started, and the crew is closing.
+                threading.Thread(target=self._await_exit, name="nbddp-await-exit", daemon=True).start()
+
+    def _await_exit(self) -> None:
         # No code comes if the template was killed, or if the rank closed its channel and lives on.
         if not self._exited.wait(EXITCODE_SECONDS):
             self._on_lingering()
@@ -103,7 +108,7 @@ class Member(abc.ABC):
             threading.Thread(target=burial, name="nbddp-bury", daemon=True).start()
 
     def _lay_out(self, exitcode: int | None, when: float, remains: deaths.Remains) -> None:
-        if self.link:
+        if self.link and not self._crew.closed:
             self._hung_up.wait(EXITCODE_SECONDS)  # Its last messages come first.
         if remains.stdout:
             self._crew.events.put((self.rank, Text("stdout", remains.stdout)))
@@ -219,6 +224,9 @@ class Crew(abc.ABC):
     def close(self, gently: bool = True) -> None:
         """End the ranks. `gently` lets idle ones flush their files and run their exit handlers first."""
         if self.closed or os.getpid() != self._owner:
+            return
+        if is_serving():  # A group that is collected is closed in whichever thread that happens.
+            threading.Thread(target=self.close, args=(gently,), name="nbddp-close", daemon=True).start()
             return
         self.closed = True
         try:

@@ -165,7 +165,8 @@ class Exchange:
                 self._start_poll(now)
             elif not self._asked or now - self._polled > 2 * _GRACE_SECONDS:
                 self._stop_at_positions("timeout")
-        elif now - self._polled > self._poll_interval():
+        # A kernel that is behind with the last answers would never catch up if it asked for more.
+        elif now - self._polled > self._poll_interval() and self._crew.events.qsize() < len(self._crew.members):
             self._start_poll(now)
 
     def _mind_silence(self) -> None:

@@ -21,7 +21,7 @@ from .._host.janitor import Janitor
 from .._wire import nodes as n
 from .._wire.messages import Text
 from .._wire.ticket import Ticket, card
-from .._words import counted, listing
+from .._words import counted, some
 from .interrupts import interrupt
 from .launchers import Launcher
 from .link import Link
@@ -32,7 +32,6 @@ from .view import View
 # From starting a launcher until its node dials. Importing torch comes after that, and may take any time.
 JOIN_SECONDS = 120.0
 _TICK = 0.05
-_MOST_NAMED = 8
 
 
 class Muster:
@@ -111,8 +110,8 @@ class Muster:
         joined = [node.name for node in self.nodes if node.facts]
         line = f"{len(joined)} of {counted(self._machines.count, 'node')} joined"
         if missing := [launcher.host for launcher in self.launchers if launcher.host not in joined]:
-            return f"{line}: waiting for {_some(missing)}"
-        return f"{line}: {_some(joined)}" if joined else line
+            return f"{line}: waiting for {some(missing)}"
+        return f"{line}: {some(joined)}" if joined else line
 
     def _hostnames(self) -> list[str]:
         return [node.card["hostname"] for node in self.nodes]
@@ -165,15 +164,10 @@ def _by_hand(ticket: Ticket, count: int, view: View) -> Iterator[None]:
 
 
 def _never_joined(absent: Sequence[Launcher]) -> str:
-    first = f"{_some([launcher.host for launcher in absent])} did not join within {JOIN_SECONDS:g} s."
+    first = f"{some([launcher.host for launcher in absent])} did not join within {JOIN_SECONDS:g} s."
     output = absent[0].output()
     said = f"The launcher for {absent[0].host} is still running, and has printed {'this:' if output else 'nothing.'}"
     return "\n".join([first, said, *output, absent[0].advice()])
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return listing([*names[:_MOST_NAMED], f"{more} more"] if more > 0 else names)
 
 
 def _natural(name: str) -> list[Any]:

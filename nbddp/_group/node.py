@@ -102,8 +102,6 @@ class Node:
             case n.Failed(reason):
                 self.lose(*reason.split("\n"))
             case None:
-                words = self.launcher.last_words(_LAUNCHER_SECONDS) if self.launcher and not self.lost else []
-                self.lose("Its connection to the kernel closed.", *words)
                 self.gone.set()
 
     def lose(self, *reason: str) -> None:
@@ -120,14 +118,16 @@ class Node:
         while not self.lost:
             # In ticks, not by the clock: time in which the kernel itself was held up does not count.
             if self._pinged:
-                self.quiet += _TICK
+                self.quiet += _TICK * self._link.is_heard
             else:
                 self._pinged = time.time()
                 self.post(n.Ping())
             if self.quiet >= LOST_SECONDS:
                 self.lose(f"Nothing was heard from it for {LOST_SECONDS:g} s.")
                 self.hang_up()
-            self.gone.wait(_TICK)
+            if self.gone.wait(_TICK):
+                words = self.launcher.last_words(_LAUNCHER_SECONDS) if self.launcher and not self.lost else []
+                self.lose("Its connection to the kernel closed.", *words)
 
 
 def await_any(asked: Mapping[Future[Any], Node]) -> set[Future[Any]]:

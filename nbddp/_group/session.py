@@ -13,7 +13,7 @@ from .._host import deaths
 from .._loader import cells
 from .._ship import ambient, reach, usermodules
 from .._wire import messages as m
-from .._words import listing, name_ranks
+from .._words import name_ranks, some
 from . import faults, local, node
 from .cluster import Cluster
 from .exchange import GIVE_UP_SECONDS, Exchange, Outcome
@@ -212,7 +212,7 @@ class Session:
         lines = [self._broken] if self._broken else []
         if silent := self.silent:
             members = [self.crew.members[rank] for rank in sorted(silent)]
-            hosts, seconds = listing(dict.fromkeys(each.host for each in members)), max(each.quiet for each in members)
+            hosts, seconds = some(dict.fromkeys(each.host for each in members)), max(each.quiet for each in members)
             lines.append(
                 f"Nothing has been heard from {hosts} for {seconds:.0f} s. If the network is back within "
                 f"{node.LOST_SECONDS:g} s in all, the ranks will work again, with their variables."

@@ -17,7 +17,7 @@ from .._ship import blobs, mirror, reach
 from .._ship.ambient import Changes
 from .._ship.parcel import Parcel
 from .._wire import nodes as n
-from .._words import listing, size
+from .._words import size, some
 from .node import Node, NodeError, ask_each, await_any
 from .view import View
 
@@ -147,7 +147,7 @@ class Surroundings:
             else:
                 without[self._folders[node]].append(node.name)
         for folder, hosts in without.items():
-            view.note(f"There is no folder {changes.folder} on {listing(hosts)}, so ranks there work in {folder}.")
+            view.note(f"There is no folder {changes.folder} on {some(hosts)}, so ranks there work in {folder}.")
         return {
             node: replace(
                 changes,
@@ -184,9 +184,7 @@ class OnNodes(reach.Reach):
             without = [node.name for node, identity in theirs.items() if identity != ours]
             self._shared[key] = not without
             if without:
-                self.view.note(
-                    f"The mapped file {path} is not shared with {listing(without)}, so the ranks get a copy."
-                )
+                self.view.note(f"The mapped file {path} is not shared with {some(without)}, so the ranks get a copy.")
         return self._shared[key]
 
     def shares_memory(self) -> bool:

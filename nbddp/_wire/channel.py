@@ -19,7 +19,7 @@ import socket
 import struct
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
 LOOPBACK = "127.0.0.1"
 _NONCE = 32
@@ -42,16 +42,16 @@ class Channel:
         sock.settimeout(None)
         if sock.family in (socket.AF_INET, socket.AF_INET6):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket = sock
+        self.socket = sock
         self._sending = threading.Lock()
         _sockets.add(sock)
 
     def fileno(self) -> int:
-        return self._socket.fileno()
+        return self.socket.fileno()
 
     def addresses(self) -> tuple[str, str]:
         """That of this end, and that of the other."""
-        return self._socket.getsockname()[0], self._socket.getpeername()[0]
+        return self.socket.getsockname()[0], self.socket.getpeername()[0]
 
     def end_if_unreachable(self, seconds: float) -> None:
         """Have the channel end once the peer's machine has not answered for so long.
@@ -59,38 +59,50 @@ class Channel:
         Its system answers for it, so a peer that is only busy or suspended is never taken to be gone.
         """
         interval = max(1, round(seconds / 30))
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         options = {"KEEPIDLE": interval, "KEEPINTVL": interval, "KEEPCNT": 30, "USER_TIMEOUT": int(seconds * 1000)}
         for name, value in options.items():
             if option := getattr(socket, f"TCP_{name}", None):
-                self._socket.setsockopt(socket.IPPROTO_TCP, option, value)
+                self.socket.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def send(self, message: object) -> None:
-        buffers: list[pickle.PickleBuffer] = []
-        parts = [memoryview(pickle.dumps(message, protocol=5, buffer_callback=buffers.append))]
-        parts += [buffer.raw() for buffer in buffers]
-        sizes = [part.nbytes for part in parts]
-        header = struct.pack(f"!{len(parts) + 1}Q", len(parts), *sizes)
+        parts = encode(message)
         with self._sending:
-            if sum(sizes) < _JOIN_BELOW:
-                self._socket.sendall(b"".join([header, *parts]))
-                return
-            self._socket.sendall(header)
             for part in parts:
-                self._socket.sendall(part)
+                self.socket.sendall(part)
 
     def receive(self) -> object:
         """The next message. Raises EOFError when the other end has gone."""
-        (count,) = struct.unpack("!Q", _read(self._socket, 8))
-        sizes = struct.unpack(f"!{count}Q", _read(self._socket, 8 * count))
-        body, *buffers = [_read(self._socket, size) for size in sizes]
-        return pickle.loads(body, buffers=buffers)
+        decoding = decoder()
+        try:
+            while True:
+                _fill(self.socket, next(decoding))
+        except StopIteration as whole:
+            return whole.value
 
     def close(self) -> None:
         # Closing alone would leave a thread blocked in recv.
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+
+
+def encode(message: object) -> list[memoryview]:
+    buffers: list[pickle.PickleBuffer] = []
+    parts = [memoryview(pickle.dumps(message, protocol=5, buffer_callback=buffers.append))]
+    parts += [buffer.raw() for buffer in buffers]
+    sizes = [part.nbytes for part in parts]
+    parts.insert(0, memoryview(struct.pack(f"!{len(parts) + 1}Q", len(parts), *sizes)))
+    return [memoryview(b"".join(parts))] if sum(sizes) < _JOIN_BELOW else parts
+
+
+def decoder() -> Generator[memoryview, None, object]:
+    """Yields the memory that the next bytes must fill, and returns the message."""
+    yield memoryview(count := bytearray(8))
+    yield memoryview(sizes := bytearray(8 * int.from_bytes(count, "big")))
+    body, *buffers = parts = [bytearray(size) for (size,) in struct.iter_unpack("!Q", sizes)]
+    yield from (memoryview(part) for part in parts)
+    return pickle.loads(body, buffers=buffers)
 
 
 class Listener:
@@ -191,8 +203,11 @@ def _proof(key: bytes, role: bytes, nonces: bytes) -> bytes:
 
 
 def _read(sock: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
-    rest = memoryview(data)
+    _fill(sock, memoryview(data := bytearray(size)))
+    return data
+
+
+def _fill(sock: socket.socket, rest: memoryview) -> None:
     while rest:
         try:
             got = sock.recv_into(rest)
@@ -201,7 +216,6 @@ def _read(sock: socket.socket, size: int) -> bytearray:
         if not got:
             raise EOFError
         rest = rest[got:]
-    return data
 
 
 def _close_in_fork() -> None:
