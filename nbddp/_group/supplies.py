@@ -46,7 +46,7 @@ class Files:
                     self._discard(node, file.path)
             if isinstance(error, NodeError):
                 raise SendError(
-                    f"The data could not be sent to {error.host}: {error.reason}.\n"
+                    f"The data could not be sent to {error.host}. {error.reason}.\n"
                     "If it lacks space, set TMPDIR there to a larger disk, or load the data in the ranks."
                 ) from None
             raise

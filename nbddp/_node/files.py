@@ -35,7 +35,7 @@ class Copies:
         """The path of the copy, once it is whole."""
         if piece.path not in self._copies:
             if (path := next(blobs.places_for(piece.size), None)) is None:
-                raise OSError(f"there is {blobs.no_room(piece.size)}")
+                raise OSError(blobs.no_room(piece.size))
             self._copies[piece.path] = _Copy(path)
         copy = self._copies[piece.path]
         with open(copy.path, "ab") as file:
@@ -45,7 +45,7 @@ class Copies:
             return None
         # TCP's own checksum lets one in some thousands of damaged packets through.
         if copy.hasher.hexdigest() != piece.digest:
-            raise OSError("the data was damaged on the way")
+            raise OSError("It was damaged on the way")
         return str(copy.path)
 
     def discard(self, path: str) -> None:

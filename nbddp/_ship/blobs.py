@@ -101,7 +101,7 @@ def places_for(size: int) -> Iterator[Path]:
 
 def no_room(size: int, reason: str | None = None) -> str:
     where = " or ".join(str(folder.parent) for folder in scratch.current().folders)
-    return f"no room for {size_in_words(size)} of data in {where} ({reason or 'not enough free space'})"
+    return f"There is no room for {size_in_words(size)} of data in {where} ({reason or 'not enough free space'})"
 
 
 def load(file: File, *, shipped: bool = True) -> memoryview:
@@ -183,7 +183,7 @@ def _write(parts: Sequence[memoryview], size: int, tick: Tick) -> Path:
         else:
             return path
     raise SendError(
-        f"There is {no_room(size, reason)}.\n"
+        f"{no_room(size, reason)}.\n"
         "Free some space, set TMPDIR to a larger disk before the kernel starts, or load the data in the ranks."
     )
 
