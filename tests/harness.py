@@ -177,6 +177,15 @@ def our_processes():
     return found
 
 
+def is_spare(process):
+    """Whether this child of a template is yet to become a rank, and so to lead a session of its own."""
+    try:
+        forked = any("nbddp._rank.template" in word for word in process.cmdline())
+        return forked and os.getsid(process.pid) == process.ppid()
+    except (psutil.Error, OSError):
+        return False
+
+
 def strays():
     """End and return what a test has left running: all but the shared kernel and the lasting helpers."""
 
@@ -186,7 +195,8 @@ def strays():
         for process in our_processes():
             with contextlib.suppress(psutil.Error):
                 command = " ".join(process.cmdline())
-                is_helper = process.ppid() in lasting and any(helper in command for helper in _HELPERS)
+                owner = (process.parent() or process if is_spare(process) else process).ppid()
+                is_helper = owner in lasting and any(helper in command for helper in _HELPERS)
                 if process.pid not in lasting and not is_helper:
                     found[process] = command[-200:]
         return found

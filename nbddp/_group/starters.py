@@ -12,7 +12,7 @@ from typing import Protocol
 
 from .._host import deaths, scratch
 from .._host.python import start_python, start_rank
-from .._host.reap import Leader
+from .._host.reap import Leader, end_sessions
 from .._wire.channel import Channel
 from .._wire.messages import Birth, Exited, Fork, Forked, Retire
 from .link import Link
@@ -91,7 +91,7 @@ class Template:
         with self._lock:
             idle = not self._children and not self._expected
         if idle:
-            self._process.kill()
+            end_sessions([self._leader])
             self._ended.wait()
         else:
             self._link.post(Retire())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import re
 import shlex
 from collections.abc import Callable
@@ -48,14 +49,20 @@ def expand_around_placeholder(line: str, expand: Callable[[str], str]) -> str:
     return expand(shielded).replace("\0", HOST)
 
 
-def parse_cell(line: str) -> argparse.Namespace:
+@functools.cache
+def _cell_parser() -> _Parser:
+    """Building it would be a fifth of an empty cell's time."""
     parser = _Parser("%%ddp").with_start_options()
     parser.add_argument("-i", dest="inputs", nargs="+", action="extend", default=[])
     parser.add_argument("-o", dest="outputs", nargs="+", action="extend", default=[])
     parser.add_argument("--ranks", type=rank_list)
     parser.add_argument("--timeout", type=float)
     parser.add_argument("--output", choices=MODES, default="grouped")
-    options = parser.parse_args(parser.words(line))
+    return parser
+
+
+def parse_cell(line: str) -> argparse.Namespace:
+    options = _cell_parser().parse_args(_cell_parser().words(line))
     options.inputs, options.outputs = _names(options.inputs), _names(options.outputs)
     return options
 

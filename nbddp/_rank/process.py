@@ -20,12 +20,15 @@ import torch
 
 from .. import _torch_private, _training
 from .._host import scratch
-from .._ship import stock
+from .._ship import stock, usermodules
 from .._watch import workers
 from .._wire.channel import dial
 from .._wire.messages import Birth, Hello
 from . import output, process_groups
 from .server import Server
+
+# The last is what sockets encode host names with.
+_LATE_IMPORTS = ("nbddp._ship.tensors", "nbddp._ship.arrays", "numpy.random", "encodings.idna")
 
 
 def main() -> None:
@@ -35,16 +38,20 @@ def main() -> None:
 
 def warm_up() -> None:
     """Pay in the template for what each rank would otherwise pay for at its first step."""
-    for name in (*_torch_private.SLOW_IMPORTS, "nbddp._ship.tensors", "nbddp._ship.arrays", "numpy.random"):
+    for name in (*_torch_private.SLOW_IMPORTS, *_LATE_IMPORTS):
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
-    _thread_pools()
+    process_groups.find_backends()
+    # Any change after a fork makes OpenBLAS start all its threads, which spin for a while. One thread needs none.
+    _limit_blas(1)
     _notebook()
+    usermodules.imported_files()
 
 
 def run(birth: Birth) -> None:
-    os.environ.clear()
-    os.environ.update(birth.environment)
+    for name in os.environ.keys() - birth.environment.keys():
+        del os.environ[name]
+    os.environ.update(birth.environment.items() - os.environ.items())
     os.environ[workers.CRASH_FOLDER] = str(birth.scratch.disk)
     output.redirect(birth)
     faulthandler.enable(open(birth.file("crash"), "w"))  # noqa: SIM115 (open for life)
@@ -75,17 +82,22 @@ def _notebook() -> Any:
 
 
 @functools.cache
-def _thread_pools() -> Any:
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+def _blas_libraries() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def _limit_blas(threads: int) -> None:
+    if not os.environ.keys() & {"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"}:
+        for library in _blas_libraries():
+            if library.num_threads != threads:
+                library.set_num_threads(threads)
 
 
 def _limit_threads() -> None:
     # The libraries read these variables when the template imported them, before the share was known.
     with contextlib.suppress(ValueError):
-        threads = int(os.environ["OMP_NUM_THREADS"])
-        torch.set_num_threads(max(1, threads))
-        if not os.environ.keys() & {"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"}:
-            _thread_pools().limit(limits=threads)
+        torch.set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"])))
+    _limit_blas(torch.get_num_threads())
 
 
 def _configure_multiprocessing(birth: Birth) -> None:

@@ -32,6 +32,12 @@ _UNUSED_TAG = 2**31 - 7
 _hosted: list[Any] = []
 
 
+def find_backends() -> None:
+    """torch looks for a backend among the entry points of all installed packages, the first time that it is named."""
+    for backend in filter(dist.is_backend_available, ("gloo", "nccl")):
+        dist.BackendConfig(dist.Backend(backend))
+
+
 def store_port() -> int:
     """The port of torchrun's store. Without torchrun, start one on a free port of the loopback interface only."""
     if port := int(os.environ["MASTER_PORT"]):

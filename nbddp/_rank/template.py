@@ -1,11 +1,17 @@
 """The template: a clean interpreter with torch imported, which forks the ranks.
 
+    kernel ── Fork ──> template ── Birth ──> a spare, which is a fork that has done nothing yet
+
 It must stay fit to fork. So it has one thread, runs no tensor code, and never asks CUDA anything:
 even `torch.cuda.is_available()` would spoil CUDA for every later child.
+
+Forking takes longer than all else in a rank's start, so the template forks spares while it has nothing to do.
+All that can differ between two starts comes with the Birth, so a spare is as good as a new fork at any age.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -15,62 +21,154 @@ import signal
 import socket
 import sys
 import traceback
+import weakref
+from typing import NoReturn
 
 from .._wire.channel import Channel
-from .._wire.messages import Exited, Fork, Forked
+from .._wire.messages import Birth, Exited, Fork, Forked
+
+_FEWEST_SPARES, _MOST_SPARES = 2, 8
+# Ranks that have just started need the processor more than the next spares do.
+_QUIET_SECONDS = 0.1
 
 
 def main(descriptor: str) -> None:
+    # Importing makes a million objects and frees few, so collecting meanwhile only costs time.
+    gc.disable()
     from . import process
 
     process.warm_up()
-    channel = Channel(socket.socket(fileno=int(descriptor)))
-    woken, wake = os.pipe()
-    os.set_blocking(wake, False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(wake)
-    children: set[int] = set()
-    retired = False
+    # Or each rank would spend its last tenth of a second taking torch's operators out of their registry.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+    # A rank refreshes every finder, and the imports have left one for each of hundreds of folders.
+    sys.path_importer_cache.clear()
+    gc.freeze()
+    gc.enable()
     with contextlib.suppress(EOFError, OSError):
-        while children or not retired:
-            # A collection in a child would touch, and so copy, every object of the template's.
-            gc.freeze()
-            if woken in select.select([channel.fileno(), woken], [], [])[0]:
-                os.read(woken, 4096)
-                for pid in list(children):
-                    ended, status = os.waitpid(pid, os.WNOHANG)
-                    if ended:
-                        children.remove(pid)
-                        channel.send(Exited(pid, os.waitstatus_to_exitcode(status)))
-            elif isinstance(request := channel.receive(), Fork):
-                answer = _fork(request, (woken, wake))
-                children.update(filter(None, [answer.pid]))
-                channel.send(answer)
-            else:
-                retired = True
+        _Template(Channel(socket.socket(fileno=int(descriptor)))).serve()
     os._exit(0)
 
 
-def _fork(request: Fork, descriptors: tuple[int, ...]) -> Forked:
-    from . import process
+class _Template:
+    def __init__(self, kernel: Channel) -> None:
+        from .pages import Pages
 
-    for name in request.preload:
-        with contextlib.suppress(Exception):
-            importlib.import_module(name)
-    try:
-        pid = os.fork()
-    except OSError as error:
-        return Forked(None, str(error))
-    if pid:
+        self._kernel, self._pages = kernel, Pages()
+        self._ranks: set[int] = set()
+        # By pid. A spare exits when its channel closes, and so never outlives the template.
+        self._spares: dict[int, Channel] = {}
+        self._wanted = _FEWEST_SPARES
+        self._retired = False
+        self._woken, self._wake = os.pipe()
+        os.set_blocking(self._wake, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._wake)
+
+    def serve(self) -> None:
+        while self._ranks or not self._retired:
+            patience = _QUIET_SECONDS if len(self._spares) < self._wanted else None
+            ready = select.select([self._kernel.fileno(), self._woken], [], [], patience)[0]
+            if self._woken in ready:
+                os.read(self._woken, 4096)
+                self._reap()
+            elif not ready:
+                self._restock()
+            elif isinstance(request := self._kernel.receive(), Fork):
+                self._kernel.send(self._start(request))
+            else:
+                self._retired, self._wanted = True, 0
+                self._drop_spares()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if pid in self._ranks:
+                    self._ranks.remove(pid)
+                    self._kernel.send(Exited(pid, os.waitstatus_to_exitcode(status)))
+                elif pid in self._spares:
+                    self._spares.pop(pid).close()
+                    # Whatever ended it, such as a lack of memory, would end the next one too.
+                    self._wanted = len(self._spares)
+
+    def _restock(self) -> None:
+        try:
+            while len(self._spares) < self._wanted and not _has_mail(self._kernel):
+                self._fork()
+        except OSError:
+            self._wanted = len(self._spares)
+
+    def _start(self, request: Fork) -> Forked:
+        self._preload(request.preload)
+        size = int(request.birth.environment["LOCAL_WORLD_SIZE"])
+        self._wanted = 0 if self._retired else min(max(size, _FEWEST_SPARES), _MOST_SPARES)
+        while self._spares:
+            with contextlib.suppress(OSError):  # It has died, and is yet to be reaped.
+                return self._promote(next(iter(self._spares)), request.birth)
+        try:
+            return self._promote(self._fork(), request.birth)
+        except OSError as error:
+            return Forked(None, str(error))
+
+    def _promote(self, pid: int, birth: Birth) -> Forked:
+        with contextlib.closing(self._spares.pop(pid)) as channel:
+            channel.send(birth)
+        self._ranks.add(pid)
         return Forked(pid)
-    try:
-        os.setsid()
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for descriptor in descriptors:
-            os.close(descriptor)
-        process.run(request.birth)
-    except BaseException:
-        traceback.print_exc()
-        sys.stderr.flush()
-    os._exit(1)
+
+    def _preload(self, names: tuple[str, ...]) -> None:
+        for name in names:
+            if name not in sys.modules:
+                with contextlib.suppress(Exception):
+                    importlib.import_module(name)
+                    self._drop_spares()
+
+    def _drop_spares(self) -> None:
+        while self._spares:
+            self._spares.popitem()[1].close()
+
+    def _fork(self) -> int:
+        # A collection in a child would touch, and so copy, every object of the template's.
+        gc.freeze()
+        ours, theirs = socket.socketpair()
+        # Every fork closes the channels that it inherits, which leaves it only its own end of this one.
+        channel = Channel(ours)
+        with theirs:
+            try:
+                pid = os.fork()
+            except OSError:
+                channel.close()
+                raise
+            if not pid:
+                self._live(Channel(theirs))
+        self._spares[pid] = channel
+        return pid
+
+    def _live(self, template: Channel) -> NoReturn:
+        """In the fork."""
+        from . import process
+
+        try:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.close(self._woken)
+            os.close(self._wake)
+            self._pages.fault_in(lambda: _has_mail(template))
+            try:
+                birth = template.receive()
+            except EOFError:
+                os._exit(0)
+            assert isinstance(birth, Birth)
+            template.close()
+            os.setsid()
+            atexit.register(self._pages.note)
+            process.run(birth)
+        except BaseException:
+            traceback.print_exc()
+            sys.stderr.flush()
+        os._exit(1)
+
+
+def _has_mail(channel: Channel) -> bool:
+    return bool(select.select([channel.fileno()], [], [], 0)[0])

@@ -58,7 +58,8 @@ def follow(setting: Logger | Filter) -> None:
         warnings.filterwarnings(*setting)
         return
     logger = logging.getLogger(setting.name)
-    logger.setLevel(setting.level)
+    if logger.level != setting.level:  # Setting it visits every logger.
+        logger.setLevel(setting.level)
     logger.propagate = setting.propagate
     for handler in _added.pop(setting.name, []):
         logger.removeHandler(handler)
