@@ -83,7 +83,7 @@ def test_a_group_listens_on_loopback_only_and_outlives_stray_connections():
 def test_the_key_is_in_no_argument_variable_or_repr(monkeypatch, method):
     monkeypatch.setenv("NBDDP_START", method)
     with nbddp.Group(1) as group:
-        birth = group._session.crew.members[0].birth
+        birth = group._driver.session.crew.members[0].birth
         rank = psutil.Process(group.pids[0])
         visible = repr([rank.cmdline(), rank.environ(), group.run(lambda: dict(__import__("os").environ)), birth])
     assert birth.key.hex() not in visible and repr(birth.key)[2:-1] not in visible

@@ -40,7 +40,9 @@ class Machines:
         return [word.replace(HOST, host) for word in self.launcher]
 
 
-def choose_machines(hosts: Hosts, launcher: str | None, nnodes: int | None, listen: str | None) -> Machines | None:
+def choose_machines(
+    hosts: Hosts = None, launcher: str | None = None, nnodes: int | None = None, listen: str | None = None
+) -> Machines | None:
     """None for ranks on this machine."""
     if hosts is not None and nnodes is not None:
         raise OptionError("Give either the hosts to start ranks on, or the number of nodes that you join by hand.")

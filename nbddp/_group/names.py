@@ -6,10 +6,18 @@ the ranks have done.
 
 from __future__ import annotations
 
+import keyword
 from dataclasses import dataclass, replace
+
+from .._errors import OptionError
 
 Ranks = frozenset[int]
 NOBODY: Ranks = frozenset()
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
+        raise OptionError(f"{name!r} is not the name of a variable.")
 
 
 @dataclass(frozen=True)

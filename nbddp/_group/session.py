@@ -71,10 +71,14 @@ class Session:
         return [member.rank for member in self.crew.members if member.owes and not member.death]
 
     @property
+    def quiet(self) -> set[int]:
+        """The ranks whose machines are late in answering."""
+        return self.crew.unheard(node.QUIET_SECONDS)
+
+    @property
     def silent(self) -> set[int]:
         """The ranks whose machines are not answering. They may yet do so again."""
-        quiet = self.crew.unheard(node.QUIET_SECONDS)
-        return self.crew.unheard(node.SILENT_SECONDS) | (quiet & self._fault.silent if self._fault else set())
+        return self.crew.unheard(node.SILENT_SECONDS) | (self.quiet & self._fault.silent if self._fault else set())
 
     @property
     def is_whole(self) -> bool:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from .._group.group import open_groups
+from .._group import roster
 from .._ship import assignments, notebook, tempmodules
 
 _ONLY_A_MAGIC = re.compile(r"\s*(%%ddp\b.*|%ddp\b[^\n]*\s*)", re.DOTALL)
@@ -20,7 +20,7 @@ class Activity:
         self._epoch = 0
         self._quiet = False
         self._number: int | None = None
-        self._marker = assignments.Marker(_contested)
+        self._marker = assignments.Marker(roster.contested)
         self._events: dict[str, Callable[..., None]] = {
             "pre_execute": self._on_execute,
             "pre_run_cell": self._on_cell,
@@ -60,11 +60,5 @@ class Activity:
     def _on_end(self) -> None:
         self._quiet = False
         # Now rather than at the next send: after `del model`, nothing of ours may keep it in memory.
-        assigned = assignments.take()
-        for group in list(open_groups):
-            group._sync.ledger.notice(assigned)
+        roster.notice(assignments.take())
         tempmodules.sweep()
-
-
-def _contested() -> set[str]:
-    return {name for group in list(open_groups) for name in group._sync.ledger.contested_in_kernel()}

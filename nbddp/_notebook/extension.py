@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import _settings
-from .._group import starters, view
-from .._group.group import open_groups
+from .._group import roster, starters, view
 from .._host import scratch
 from .._ship import ambient, destination, stock
 from .._watch.local import Local
@@ -44,8 +43,7 @@ def unload_ipython_extension(shell: Any) -> None:
     for kind in ("line", "cell"):
         shell.magics_manager.magics[kind].pop("ddp", None)
     shell.magics_manager.registry.pop(type(magics).__name__, None)
-    for group in list(open_groups):
-        group.close()
+    roster.close_all()
     view.factory = view.View
     stock.disable()
     ambient.stop_counting_seedings()

@@ -6,19 +6,22 @@ import contextlib
 import functools
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from .._errors import NbddpError, OptionError, RankError
 from .._group import view
-from .._group.group import Group, check_name, choose_where
 from .._group.interrupts import interrupt
+from .._group.names import check_name
 from .._ship import notebook
 from .._words import listing
 from . import options, status
 from .activity import Activity
+
+if TYPE_CHECKING:
+    from .._group.driver import Driver
 
 
 @magics_class
@@ -26,7 +29,7 @@ class DdpMagics(Magics):
     def __init__(self, shell: Any, activity: Activity) -> None:
         super().__init__(shell)
         self._activity = activity
-        self._group: Group | None = None
+        self._group: Driver | None = None
         # As the user gave them, so that `restart` can keep them.
         self._options: dict[str, Any] = dict.fromkeys(options.START_OPTIONS)
 
@@ -66,7 +69,7 @@ class DdpMagics(Magics):
             code = cell if cell.lstrip().startswith("%%") or cell[:1] in " \t" else f"# %%ddp\n{cell}"
             source = min(given.ranks or [0])
             try:
-                group._execute(
+                group.execute(
                     code,
                     self._activity.label,
                     ranks=given.ranks,
@@ -84,10 +87,10 @@ class DdpMagics(Magics):
                     error.args = (f"{error}\n{_not_pulled(given.outputs)}",)
                 raise
             # A typo in one name must not keep the others from coming.
-            there = _held(group, given.outputs, source)
+            there = group.held_by(source, given.outputs)
             for names in (there, [name for name in given.outputs if name not in there]):
                 if names:
-                    group._pull(names, source, bind=True, timeout=given.timeout)
+                    group.pull(names, source, bind=True, timeout=given.timeout)
 
     @no_var_expand
     @line_magic("ddp")  # type: ignore[arg-type]
@@ -118,27 +121,27 @@ class DdpMagics(Magics):
         with _short_errors():
             command, given = options.parse_line(self._expanded(line))
             if command == "start":
-                print(f"{self._running(given)._placement}.")
+                print(f"{self._running(given).placement}.")
             elif command == "restart":
-                print(f"{self._restart(given)._placement}.")
+                print(f"{self._restart(given).placement}.")
             elif command == "stop":
                 self.stop()
             elif command == "status":
-                print(status.table(self._group._session) if self._group else "No ranks are running.")
+                print(status.table(self._group.session) if self._group else "No ranks are running.")
             elif command == "doctor":
                 view.factory().diagnosis()
             elif command == "push":
                 values = _kernel_values(given.names)
-                self._existing().push(**values)
+                self._existing().push(values)
             else:
-                self._existing()._pull(given.names, None if given.all else given.rank or 0, bind=True)
+                self._existing().pull(given.names, None if given.all else given.rank or 0, bind=True)
 
     def stop(self) -> None:
         group, self._group = self._group, None
         if group:
             group.close()
 
-    def _existing(self) -> Group:
+    def _existing(self) -> Driver:
         if self._group is None:
             raise OptionError("No ranks are running. Start them with `%ddp start` or a %%ddp cell.")
         return self._group
@@ -148,10 +151,10 @@ class DdpMagics(Magics):
         assert self.shell
         return options.expand_around_placeholder(line, functools.partial(self.shell.var_expand, depth=4))
 
-    def _running(self, given: Namespace) -> Group:
+    def _running(self, given: Namespace) -> Driver:
         if self._group is None:
             return self._start(_start_options(given))
-        session = self._group._session
+        session = self._group.session
         session.catch_up()
         if len(session.dead) == len(session.everyone):
             view.factory().note("All ranks had died, so new ones start.")
@@ -163,14 +166,16 @@ class DdpMagics(Magics):
             )
         return self._group
 
-    def _restart(self, given: Namespace) -> Group:
-        chosen = options.for_restart(_start_options(given), self._options)
-        choose_where(**chosen)  # Bad options must not cost the running ranks.
-        self.stop()
-        return self._start(chosen)
+    def _restart(self, given: Namespace) -> Driver:
+        return self._start(options.for_restart(_start_options(given), self._options))
 
-    def _start(self, chosen: dict[str, Any]) -> Group:
-        self._group = Group(**chosen)
+    def _start(self, chosen: dict[str, Any]) -> Driver:
+        # Not at the top, since it would double the time that loading the extension takes.
+        from .._group.driver import Driver, choose_where
+
+        where = choose_where(**chosen)  # First, since bad options must not cost the running ranks.
+        self.stop()
+        self._group = Driver(where)
         self._options = chosen
         return self._group
 
@@ -197,19 +202,13 @@ def _kernel_values(names: list[str]) -> dict[str, object]:
     return {name: notebook.lookup(name) for name in names}
 
 
-def _held(group: Group, names: list[str], rank: int) -> list[str]:
-    """Those of the names that the rank has been sent or has assigned."""
-    standings = {name: record.standing for name in names if (record := group._sync.ledger.records.get(name))}
-    return [name for name, standing in standings.items() if rank in standing.own | standing.copies]
-
-
-def _pull_what_there_is(group: Group, names: list[str], rank: int) -> None:
+def _pull_what_there_is(group: Driver, names: list[str], rank: int) -> None:
     """After an interrupt. The cell may not have come to assign them all."""
     shown = view.factory()
-    there = _held(group, names, rank)
+    there = group.held_by(rank, names)
     try:
         if there:
-            group._pull(there, rank, bind=True)
+            group.pull(there, rank, bind=True)
             shown.note(f"Pulled {_quoted(there)} as of the interrupt.")
     except NbddpError as error:
         shown.note(str(error))

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from .._group import node
-from .._group.session import Session
+from typing import TYPE_CHECKING
+
 from .._words import size
+
+if TYPE_CHECKING:
+    from .._group.session import Session
 
 
 def table(session: Session) -> str:
     session.catch_up()
     memory, gpus = session.crew.memory(), session.placement.gpus
     rift = session.crew.rift()
+    unheard = session.quiet
     rows = [("rank", "host", "pid", "device", "memory", "state")]
     for member in session.crew.members:
         assert member.hello
@@ -18,7 +22,7 @@ def table(session: Session) -> str:
         nbytes = None if member.death else memory.get(member.rank)
         if member.death:
             state = f"dead: {member.death.ending}"
-        elif member.quiet >= node.QUIET_SECONDS:
+        elif member.rank in unheard:
             state = f"no answer for {member.quiet:.0f} s"
         elif rift and member.rank in rift.ranks:
             state = f"cut off from {session.placement.hosts[0]}"
