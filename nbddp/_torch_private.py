@@ -229,12 +229,42 @@ def _flight_record(only_active: bool) -> list[dict[str, Any]]:
     return entries
 
 
+def records_gloo() -> bool:
+    """Before torch 2.8, the flight recorder knows only NCCL's collectives."""
+    import torch
+
+    return hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
+
+
+def is_recorded(group: Any) -> bool:
+    return records_gloo() or _c10d().get_backend(group) == "nccl"
+
+
+def size_older_recorder() -> None:
+    """It reads another variable, which newer versions warn about."""
+    if not records_gloo():
+        os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", os.environ.get("TORCH_FR_BUFFER_SIZE", "0"))
+
+
+def collective_in(frame: FrameType) -> tuple[Any, str] | None:
+    """The group and the name of the collective, if this is the frame of one of torch.distributed's."""
+    name = frame.f_code.co_name
+    if frame.f_globals is not vars(_c10d()) or name in ("send", "recv"):
+        return None
+    return frame.f_locals.get("group") or _c10d().GroupMember.WORLD, name
+
+
 def set_default_timeouts(timeout: timedelta) -> None:
     _c10d().default_pg_timeout = _c10d().default_pg_nccl_timeout = timeout
 
 
 def set_timeout(timeout: timedelta) -> None:
     (getattr(_c10d(), "set_timeout", None) or _c10d()._set_pg_timeout)(timeout)
+
+
+def abort_group(group: Any) -> None:
+    """For NCCL. In torch 2.6 only the backend has the method."""
+    (group if hasattr(group, "abort") else group._get_backend(sys.modules["torch"].device("cuda"))).abort()
 
 
 def abort_all_groups() -> None:
@@ -326,6 +356,14 @@ def loader_hooks() -> dict[str, tuple[Any, str]]:
         "worker": (worker, "_worker_loop"),
         "worker_signals": (signal_handling, "_set_worker_signal_handlers"),
     }
+
+
+def delivering_worker(iterator: Any) -> int | None:
+    """For the "deliver" hook, which torch 2.6 does not tell. Its caller knows, unless batches come out of order."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "_next_data":
+        frame = frame.f_back
+    return frame.f_locals["worker_id"] if frame and iterator._in_order else None
 
 
 def persistent_iterator(loader: Any) -> Any:

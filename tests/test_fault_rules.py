@@ -46,6 +46,28 @@ def test_only_a_certain_deadlock_counts(positions, finished, verdict):
     assert is_deadlock(dict(enumerate(positions)), finished) is verdict
 
 
+def unrecorded(issued, *pending, other=0, waiting=True):
+    """Where torch keeps no record, a rank knows of no pending collective but the one that its stack shows."""
+    traffic = {"0": Traffic(ALL, issued, pending, partial=True), "1": Traffic(ALL, other, partial=True)}
+    return Position(0, traffic=traffic, waiting=waiting)
+
+
+@pytest.mark.parametrize(
+    ("positions", "finished", "verdict"),
+    [
+        ([unrecorded(5), unrecorded(4), unrecorded(4)], set(), False),
+        ([unrecorded(5), unrecorded(5), unrecorded(4)], {2}, True),
+        ([unrecorded(5)] * 3, {2}, False),
+        ([unrecorded(5), unrecorded(5, "barrier"), unrecorded(4)], set(), False),
+        ([unrecorded(5, "all_reduce"), unrecorded(5, "barrier"), unrecorded(4)], set(), True),
+        ([unrecorded(5), unrecorded(4, other=1), unrecorded(5)], set(), True),
+        ([unrecorded(5), unrecorded(4, other=1, waiting=False), unrecorded(5)], set(), False),
+    ],
+)
+def test_without_a_record_a_lead_in_the_counts_stands_for_a_pending_collective(positions, finished, verdict):
+    assert is_deadlock(dict(enumerate(positions)), finished) is verdict
+
+
 def replica(rank, steps, sound=None, mid_step=False, followers=0, differs=False):
     samples = {step: f"{step}{rank if differs else ''}" for step in range(steps + 1)}
     return Replica(rank, steps, steps if sound is None else sound, mid_step, samples, followers, str(followers))

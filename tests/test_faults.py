@@ -8,6 +8,8 @@ import psutil
 import pytest
 from harness import eventually
 
+from nbddp import _torch_private
+
 STEP = """
 import torch.distributed as dist, os, time
 def step(model, optimizer):
@@ -81,7 +83,7 @@ DEADLOCKS = {
     "both receive": ("dist.recv(torch.ones(1), 1 - nbddp.rank())", "recv for rank 1", "recv for rank 0"),
     "never waited for": (
         "if nbddp.rank() == 0: work = dist.all_reduce(torch.ones(1), async_op=True)",
-        "unfinished all_reduce",
+        "unfinished all_reduce" if _torch_private.records_gloo() else "unfinished collective",
         "finished",
     ),
     "irecv": ("if nbddp.rank() == 0: dist.irecv(torch.ones(1), 1).wait()", "waiting in recv for rank 1", "finished"),

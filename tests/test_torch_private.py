@@ -67,7 +67,8 @@ def test_scalers():
 
 def test_loaders():
     hooks = {name: getattr(*place) for name, place in private.loader_hooks().items()}
-    assert list(inspect.signature(hooks["deliver"]).parameters) == ["self", "data", "worker_idx"]
+    told = ["worker_idx"] if torch.__version__ >= "2.7.0.dev0" else []
+    assert list(inspect.signature(hooks["deliver"]).parameters) == ["self", "data", *told]
     loader = torch.utils.data.DataLoader(range(9), num_workers=1, persistent_workers=True)
     assert private.install_child_handler().__module__ == "torch.utils.data._utils.signal_handling"
     assert set(private.WORKER_ARGUMENTS) < inspect.signature(hooks["worker"]).parameters.keys()
@@ -80,6 +81,13 @@ def test_loaders():
     assert not process.is_alive() and len(list(loader)) == 9
 
 
+def test_the_worker_of_a_batch_can_be_told_while_it_is_delivered(monkeypatch):
+    owner, name = private.loader_hooks()["deliver"]
+    stock = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda it, *args: (stock(it, *args), private.delivering_worker(it))[1])
+    assert list(torch.utils.data.DataLoader(range(5), num_workers=2)) == [0, 1, 0, 1, 0]
+
+
 def in_two_ranks():
     """Uses ranks only as two processes with a process group."""
     world, other = dist.group.WORLD, dist.new_group()
@@ -88,12 +96,14 @@ def in_two_ranks():
     before, started = private.sequence_number(world), time.time_ns()
     if dist.get_rank() == 0:
         work = dist.all_reduce(torch.ones(1), async_op=True)
-        (pending,) = private.unfinished_collectives()
-        assert (pending["group"], pending["op"]) == (world.group_name, "all_reduce") and pending["created"] >= started
+        pending = [(c["group"], c["op"], c["created"] >= started) for c in private.unfinished_collectives()]
+        assert pending == [(world.group_name, "all_reduce", True)] * private.is_recorded(world)
+        assert private.records_gloo() == (torch.__version__ >= "2.8.0.dev0")
     dist.barrier(other)
     work.wait() if dist.get_rank() == 0 else dist.all_reduce(torch.ones(1))
     assert private.sequence_number(world) == before + 1
-    assert 1 in private.collective_sizes(started) and not private.collective_sizes(time.time_ns())
+    assert (1 in private.collective_sizes(started)) == private.is_recorded(world)
+    assert not private.collective_sizes(time.time_ns())
 
     ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2))
     ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
@@ -110,12 +120,15 @@ def in_two_ranks():
 
     private.set_timeout(timedelta(seconds=77))
     assert world._get_backend(torch.device("cpu")).options._timeout.seconds == 77
-    private.abort_all_groups()
-    return dist.is_initialized()
+    # Only NCCL's groups are aborted, and torch 2.6 cannot do it if it was built without NCCL.
+    if dist.is_nccl_available() or torch.__version__ >= "2.7.0.dev0":
+        private.abort_all_groups()
+        assert not dist.is_initialized()
+    return "done"
 
 
 def test_process_groups_and_reducers():
-    assert nbddp.launch(in_two_ranks) == [False, False]
+    assert nbddp.launch(in_two_ranks) == ["done"] * 2
 
 
 def test_the_template_imports_all_that_a_first_step_does():

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from .._wire.messages import Position
 from .._words import name_ranks
 
+# Stands for the name of a collective that is known only by the counts.
+_UNNAMED = "collective"
+
 
 @dataclass(frozen=True)
 class Wait:
@@ -26,14 +29,15 @@ def waits(positions: Mapping[int, Position]) -> dict[int, Wait]:
             found[rank] = Wait(position.exchange[0], frozenset(position.exchange[1]))
             continue
         for name, traffic in position.traffic.items():
-            if not traffic.pending:
+            counts = {other: _issued(positions[other], name) for other in traffic.members if other in positions}
+            lead = traffic.issued - min(counts.values()) if traffic.partial else 0
+            pending = (_UNNAMED,) * (lead - len(traffic.pending)) + traffic.pending
+            if not pending:
                 continue
-            number = traffic.issued - len(traffic.pending) + 1
-            late = {
-                other for other in traffic.members if other in positions and _issued(positions[other], name) < number
-            }
+            number = traffic.issued - len(pending) + 1
+            late = {other for other, issued in counts.items() if issued < number}
             if late or rank not in found:
-                found[rank] = Wait(traffic.pending[0], frozenset(late), (name, number))
+                found[rank] = Wait(pending[0], frozenset(late), (name, number))
     return found
 
 
@@ -47,7 +51,7 @@ def is_deadlock(positions: Mapping[int, Position], finished: Set[int]) -> bool:
                 return True
             members = positions[rank].traffic[wait.slot[0]].members
             ops.setdefault((wait.slot, members), set()).add(wait.op)
-    if any(len(different) > 1 for different in ops.values()):
+    if any(len(different - {_UNNAMED}) > 1 for different in ops.values()):
         return True
     stuck = {rank for rank in waiting if positions[rank].waiting and rank not in finished}
     while freed := {rank for rank in stuck if _may_end(rank, waiting[rank], positions, stuck | set(finished))}:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed.run
 
+from .. import _store
 from .._host.python import python_command
 from .._wire import nodes as n
 from .._wire.channel import Channel, open_port
@@ -31,10 +32,7 @@ def main(descriptor: str, ticket: str) -> None:
     assert isinstance(message, n.Start)
     os.environ.update(message.defaults | dict(os.environ) | message.environment)
     # torchrun's own server would listen on every interface, at a port that may have been taken by then.
-    # But it shares one that its process already has at that port.
-    store = listener and torch.distributed.TCPStore(
-        *message.master, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
-    )
+    store = listener and _store.serve(listener)
     torch.distributed.run.main([*_arguments(message, ticket), *python_command("nbddp._node.keeper", ticket)])
     del store
 

@@ -19,14 +19,13 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from .. import _torch_private, _training
+from .. import _store, _torch_private, _training
 from .._ship import notebook
 from .._wire.channel import LOOPBACK
 from . import frames
 
-# A slow rank is never stopped. The store counts milliseconds in 32 bits, so it gets less.
+# A slow rank is never stopped.
 _FOR_EVER = timedelta(days=3650)
-_STORE_TIMEOUT = timedelta(days=20)
 _UNUSED_TAG = 2**31 - 7
 
 _hosted: list[Any] = []
@@ -42,11 +41,9 @@ def store_port() -> int:
     """The port of torchrun's store. Without torchrun, start one on a free port of the loopback interface only."""
     if port := int(os.environ["MASTER_PORT"]):
         return port
-    # Given only an address, TCPStore would listen on every interface.
     listener = socket.create_server((LOOPBACK, 0), backlog=1024)
     port = int(listener.getsockname()[1])
-    descriptor = listener.detach()
-    _hosted.append(dist.TCPStore(LOOPBACK, port, None, True, _STORE_TIMEOUT, False, master_listen_fd=descriptor))
+    _hosted.append(_store.serve(listener))
     return port
 
 
@@ -68,6 +65,7 @@ class ProcessGroups:
         self._port, self._backend = port, backend
         os.environ["MASTER_PORT"] = str(port)
         _torch_private.set_default_timeouts(_FOR_EVER)
+        _torch_private.size_older_recorder()
         self._form(0)
         for name, ours in (("init_process_group", self._init), ("destroy_process_group", self._destroy)):
             replacement = functools.wraps(getattr(dist, name))(lambda *a, _ours=ours, **k: _ours(*a, **k))
@@ -88,7 +86,9 @@ class ProcessGroups:
                     self._close_gloo(group)
                 if "nccl" in backend:
                     # An abort can itself hang, and that must not keep the other groups from theirs.
-                    threading.Thread(target=group.abort, name="nbddp-nccl-abort", daemon=True).start()
+                    threading.Thread(
+                        target=_torch_private.abort_group, args=(group,), name="nbddp-nccl-abort", daemon=True
+                    ).start()
             if not _torch_private.NEW_GROUP_FRAMES.isdisjoint(frames.places(frames.main_frame())):
                 self._close_store_connections()
 
@@ -131,7 +131,7 @@ class ProcessGroups:
         thread.join(1)
 
     def _form(self, generation: int) -> None:
-        store = dist.TCPStore(self._master, self._port, None, False, _STORE_TIMEOUT)
+        store = _store.connect(self._master, self._port)
         # With the device given, NCCL connects now. Connecting at a first collective could not be aborted.
         device = _training.device() if self._backend == "nccl" else None
         hook = sys.excepthook

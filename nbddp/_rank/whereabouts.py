@@ -36,13 +36,16 @@ class Whereabouts:
 
     def traffic(self, with_pending: bool = False) -> dict[str, Traffic]:
         pending = self._pending() if with_pending else {}
+        # A lead over the others may be the work of another thread, unless the main one is seen to wait.
+        leads_count = with_pending and (self.is_waiting() or not _users_threads())
         found = {}
         # The main thread may be making or destroying a group.
         with contextlib.suppress(RuntimeError, ValueError, KeyError):
             for name, group in _torch_private.process_groups().items():
                 issued = _torch_private.sequence_number(group) - self._uncounted[self._groups.formed_at, name]
                 members = tuple(dist.get_process_group_ranks(group))
-                found[name] = Traffic(members, issued, tuple(pending.get(name, ())))
+                partial = leads_count and not _torch_private.is_recorded(group)
+                found[name] = Traffic(members, issued, tuple(pending.get(name, ())), partial)
                 if barriers := self._barriers[self._groups.formed_at, name]:
                     found[f"{_MONITORED} {name}"] = Traffic(
                         members, barriers, (_MONITORED,) * (self._in_barrier == name)
@@ -57,7 +60,8 @@ class Whereabouts:
         module, _ = next(frames.places(frame), ("", ""))
         if module.startswith("torch.distributed.") or self._in_barrier or self._exchange(frame):
             return True
-        return (module.startswith(_torch_private.WAITING_MODULES) or _calls_wait(frame)) and bool(self._pending())
+        may_wait = module.startswith(_torch_private.WAITING_MODULES) or _calls_wait(frame)
+        return may_wait and bool(self._pending() or _unrecorded())
 
     def position(self, poll: int, shielded: bool) -> Position:
         frame = frames.main_frame()
@@ -92,13 +96,14 @@ class Whereabouts:
 
     def _pending(self) -> dict[str, list[str]]:
         # What the user's other threads do, such as an asynchronous checkpoint, may rightly outlast a cell.
-        others = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
-        others.discard(threading.main_thread().ident)
+        others, frame = _users_threads(), frames.main_frame()
         pending = collections.defaultdict(list)
         for entry in _torch_private.unfinished_collectives():
             if entry["created"] >= self._groups.formed_at and entry["thread"] not in others:
                 pending[entry["group"]].append(entry["op"])
-        if not _torch_private.NEW_GROUP_FRAMES.isdisjoint(frames.places(frames.main_frame())):
+        if frame and _calls_wait(frame) and (call := _torch_private.collective_in(frame)) and call[0] in _unrecorded():
+            pending[call[0].group_name].append(call[1])
+        if not _torch_private.NEW_GROUP_FRAMES.isdisjoint(frames.places(frame)):
             pending[_NEW_GROUP].append(_NEW_GROUP)
         return pending
 
@@ -125,6 +130,19 @@ class Whereabouts:
             return work
 
         return watched
+
+
+def _unrecorded() -> list[Any]:
+    """The groups whose collectives the flight recorder cannot list."""
+    with contextlib.suppress(ValueError):  # The main thread is destroying one.
+        return [group for group in _torch_private.process_groups().values() if not _torch_private.is_recorded(group)]
+    return []
+
+
+def _users_threads() -> set[int | None]:
+    """Without autograd's, which Python knows only as dummies, and which work for the main one."""
+    threads = [each for each in threading.enumerate() if each is not threading.main_thread()]
+    return {each.ident for each in threads if type(each).__name__ != "_DummyThread" and each.name[:6] != "nbddp-"}
 
 
 def _calls_wait(frame: FrameType | None) -> bool:

@@ -127,8 +127,8 @@ def _deliver(stock: Any) -> Any:
     @functools.wraps(stock)
     def deliver(iterator: Any, data: Any, *worker: int) -> Any:
         __tracebackhide__ = True
-        if worker and (source := vars(iterator).get("_nbddp")):
-            source.worker = worker[0]
+        if source := vars(iterator).get("_nbddp"):
+            source.worker = worker[0] if worker else _torch_private.delivering_worker(iterator)
         return stock(iterator, data, *worker)
 
     return deliver

@@ -250,6 +250,8 @@ class Traffic:
     members: tuple[int, ...]
     issued: int
     pending: tuple[str, ...] = ()
+    # Whether `pending` may lack some, which then show only as a lead over the other members.
+    partial: bool = False
 
 
 @dataclass(frozen=True)

@@ -250,9 +250,12 @@ def test_pin_memory_without_an_accelerator_warns(num_workers):
         assert flat(DataLoader(Numbers(4), 2, pin_memory=True, num_workers=num_workers)) == [0, 1, 2, 3]
 
 
-class Pinnable(list):
+class Pinnable:
+    def __init__(self, samples):
+        self.samples = samples
+
     def pin_memory(self):
-        return list(self), threading.current_thread() is threading.main_thread()
+        return self.samples, threading.current_thread() is threading.main_thread()
 
 
 @workers
