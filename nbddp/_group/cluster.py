@@ -27,7 +27,7 @@ from .crew import EXITCODE_SECONDS, Crew, Death, Member, Rift
 from .link import Link
 from .machines import Machines, spread
 from .node import Node, OutOfReach
-from .placement import Placement, default_environment, own_environment, rank_environment
+from .placement import INTERFACE_VARIABLES, Placement, default_environment, own_environment, rank_environment
 from .supplies import Files, OnNodes, Surroundings
 from .travelling import travelling
 from .view import View
@@ -178,14 +178,14 @@ class Cluster(Crew):
     def _start_torchrun(self, parts: list[Placement]) -> None:
         master, interfaces = muster.meet(self._nodes)
         run_id = uuid.uuid4().hex[:12]
-        self._own_variables = frozenset(own_environment(parts[0], 0, run_id)) - _INTERFACE_VARIABLES
+        self._own_variables = frozenset(own_environment(parts[0], 0, run_id))
         environment = self.capture().environment
         for number, (each, part) in enumerate(zip(self._nodes, parts, strict=True)):
             assert each.facts
             defaults = default_environment(part, each.facts.cpus, environment)
             if interface := interfaces[each]:
                 # gloo would go by the host's name, which often stands for loopback. NCCL chooses well, but never that.
-                names = _INTERFACE_VARIABLES if master[0].startswith("127.") else ["GLOO_SOCKET_IFNAME"]
+                names = INTERFACE_VARIABLES if master[0].startswith("127.") else ["GLOO_SOCKET_IFNAME"]
                 defaults |= dict.fromkeys(names, interface)
             own = tuple(rank_environment(part, local) for local in range(part.size))
             each.post(n.Start(number, len(parts), master, run_id, defaults, environment, own))
@@ -224,9 +224,6 @@ class Cluster(Crew):
         for link in list(self._agents):
             link.close()
         self._scratch.remove()
-
-
-_INTERFACE_VARIABLES = frozenset({"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"})
 
 
 def _answering(nodes: Iterable[Node]) -> list[Node]:

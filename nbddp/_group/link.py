@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 import queue
 import selectors
 import socket
@@ -16,6 +15,7 @@ import time
 import traceback
 from collections.abc import Callable
 
+from .._host.forking import in_each_fork
 from .._wire.channel import Channel, decoder, encode
 
 _READ_SIZE = 2**16
@@ -196,5 +196,4 @@ def _after_fork() -> None:
     _Switchboard.lock, _Switchboard.current = threading.RLock(), None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+in_each_fork(_after_fork)

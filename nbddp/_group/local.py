@@ -15,7 +15,7 @@ import psutil
 from .. import _settings
 from .._host import deaths, machine, scratch
 from .._host.reap import Leader, end_sessions, runaways
-from .._wire.channel import Listener
+from .._wire.channel import LOOPBACK, Listener
 from .._wire.messages import Birth
 from . import starters
 from .crew import EXITCODE_SECONDS, Crew, Death, DeviceUnusable, Member
@@ -77,7 +77,9 @@ class LocalCrew(Crew):
         self._locals: list[LocalMember] = []
         self._detached: set[psutil.Process] = set()
         run_id = uuid.uuid4().hex[:12]
-        own = [own_environment(placement, rank, run_id) for rank in range(placement.size)]
+        # "lo" on Linux and "lo0" on macOS. On Windows its name depends on the language.
+        loopback = machine.interface_with(LOOPBACK)
+        own = [own_environment(placement, rank, run_id, loopback) for rank in range(placement.size)]
         self._own_variables = frozenset(own[0])
         key = secrets.token_bytes(32)
         authkey = bytes(multiprocessing.current_process().authkey)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from .._words import counted, on_hosts
 
 # On each machine.
 MOST_RANKS = 256
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _KERNEL = "this kernel"
 
 Devices = str | int | Iterable[object] | None
@@ -109,10 +109,11 @@ def parse_devices(devices: Devices) -> tuple[int, ...] | None:
     return tuple(int(match[1]) for match in found if match)
 
 
-def own_environment(placement: Placement, rank: int, run_id: str) -> dict[str, str]:
-    """The variables in which a rank never follows the kernel: torchrun's, and those that we rely on."""
-    loopback = "lo" if sys.platform.startswith("linux") else "lo0"
-    interfaces = {} if sys.platform == "win32" else {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+def own_environment(placement: Placement, rank: int, run_id: str, interface: str | None = None) -> dict[str, str]:
+    """The variables in which a rank never follows the kernel: torchrun's, and those that we rely on.
+
+    With an `interface`, the backends use no other.
+    """
     return {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(placement.size)),
@@ -127,7 +128,7 @@ def own_environment(placement: Placement, rank: int, run_id: str) -> dict[str, s
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         **rank_environment(placement, rank),
-        **interfaces,
+        **(dict.fromkeys(INTERFACE_VARIABLES, interface) if interface else {}),
     }
 
 

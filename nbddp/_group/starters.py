@@ -11,6 +11,7 @@ import threading
 from typing import Protocol
 
 from .._host import deaths, scratch
+from .._host.forking import in_each_fork
 from .._host.python import start_python, start_rank
 from .._host.reap import Leader, end_sessions
 from .._wire.channel import Channel
@@ -151,5 +152,4 @@ def _after_fork() -> None:
     _template, _template_lock = None, threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+in_each_fork(_after_fork)

@@ -15,6 +15,8 @@ from .._words import size
 
 # The first that exists is the narrowest count that covers this process.
 _KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat")
+# Windows has no signals. It gives a crashed process an exit code from here on, which is known by its hexadecimal form.
+_WINDOWS_CRASHES = 0xC0000000
 
 _kills_at_mark = 0
 
@@ -49,6 +51,8 @@ def ending(exitcode: int | None) -> str:
     """As in "was killed by SIGSEGV"."""
     if exitcode is None:
         return "ended"
+    if exitcode >= _WINDOWS_CRASHES:
+        return f"crashed with status 0x{exitcode:X}"
     return f"was killed by {_signal_name(exitcode)}" if exitcode < 0 else f"exited with code {exitcode}"
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import os
 import socket
+import sys
 
 import psutil
 
@@ -18,11 +20,11 @@ def usable_cpus() -> int:
 
 def memory_of(pid: int) -> int | None:
     """In bytes. Pages that ranks share with each other count in proportion."""
-    try:
-        info = psutil.Process(pid).memory_full_info()
-    except psutil.Error:
-        return None
-    return int(getattr(info, "pss", info.rss))
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        # Only Linux has that figure, and macOS lets only root ask for the full set.
+        return int(process.memory_full_info().pss if sys.platform == "linux" else process.memory_info().rss)
+    return None
 
 
 def addresses() -> list[str]:

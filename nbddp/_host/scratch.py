@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._errors import NbddpError
+from .forking import in_each_fork
 
 if TYPE_CHECKING:
     from .janitor import Janitor
@@ -117,5 +118,4 @@ def _after_fork() -> None:
         _janitor = None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+in_each_fork(_after_fork)

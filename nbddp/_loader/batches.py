@@ -11,6 +11,7 @@ import io
 import itertools
 import os
 import pickle
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,9 +87,11 @@ def pickle_plain(value: object) -> bytes | None:
 def receive(sealed: Sealed) -> Arrived:
     if sealed.file is None:
         return Arrived(sealed.payload)
-    try:
-        memory = blobs.load(sealed.file, shipped=False)
-    except OSError:  # A process may have only so many mappings.
+    memory = None
+    # Windows cannot delete a file that is mapped, and any process may have only so many mappings.
+    with contextlib.suppress(OSError):
+        memory = None if sys.platform == "win32" else blobs.load(sealed.file, shipped=False)
+    if memory is None:
         memory = memoryview(bytearray(Path(sealed.file.path).read_bytes()))
     with contextlib.suppress(OSError):
         os.unlink(sealed.file.path)

@@ -22,6 +22,7 @@ from multiprocessing import connection
 from typing import Any
 
 from .._host import scratch
+from .._host.forking import in_each_fork
 from .._ship.parcel import Parcel
 from . import batches, faults, parcels, reading, worker
 from . import protocol as p
@@ -340,5 +341,4 @@ def _close_ends() -> None:
         end.close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_ends)
+in_each_fork(_close_ends)

@@ -27,13 +27,15 @@ def main() -> None:
     parser.add_argument("command", choices=["join"])
     parser.add_argument("ticket", help="the file that `%%ddp start --nnodes` names, or - for standard input")
     source = parser.parse_args().ticket
+    if sys.platform == "win32":
+        sys.exit("nbddp: A node must run Linux or macOS. On Windows, join from WSL.")
     # With -m, Python looks first in the working folder, where a user's `random.py` would break torchrun.
     if sys.path[0] == os.getcwd() != str(Path(__file__).parents[2]):
         del sys.path[0]
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # Under nohup, a hang-up is to be ignored.
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
-            signal.signal(getattr(signal, name), _on_signal)
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _on_signal)
     try:
         ticket = _read_ticket(source)
         Agent(ticket, _find_kernel(ticket)).serve()
@@ -49,7 +51,7 @@ def _on_signal(number: int, _: object) -> None:
 def _read_ticket(source: str) -> Ticket:
     try:
         with contextlib.nullcontext(sys.stdin) if source == "-" else open(source) as file:
-            if source != "-" and os.name == "posix" and os.fstat(file.fileno()).st_mode & 0o077:
+            if source != "-" and os.fstat(file.fileno()).st_mode & 0o077:
                 raise NbddpError(f"Other users can read {source}, which has the group's key. Use `chmod 600` on it.")
             return Ticket.decode(file.readline(_LONGEST_TICKET))
     except OSError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import linecache
+import os
 import pickle
 import re
 import time
@@ -19,6 +20,7 @@ from .._wire.messages import Failure
 from .interrupts import Aborted
 
 _OURS = str(Path(__file__).parents[1])
+_IPYTHON = f"{os.sep}IPython{os.sep}"
 _BROKEN_CONNECTION = re.compile(
     r"Connection (closed|reset) by peer|pair closure|gloo/transport|NCCL communicator was aborted"
     r"|ncclRemoteError|remote process exited|Failed to recv, got 0 bytes"
@@ -85,7 +87,7 @@ def _stack(error: BaseException) -> str:
     frames = [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         frames.append((error.filename, error.lineno or 0, "<module>"))
-    frames = [frame for frame in frames if not frame[0].startswith(_OURS) and "/IPython/" not in frame[0]]
+    frames = [frame for frame in frames if not frame[0].startswith(_OURS) and _IPYTHON not in frame[0]]
     blocks: list[str] = []
     for is_users, run in itertools.groupby(frames, key=lambda frame: sources.is_users(frame[0])):
         together = list(run)
@@ -102,7 +104,7 @@ def _stack(error: BaseException) -> str:
 
 
 def _frame(filename: str, number: int, function: str) -> str:
-    place = sources.label(filename) or filename.rpartition("site-packages/")[2]
+    place = sources.label(filename) or filename.rpartition(f"site-packages{os.sep}")[2]
     inside = "" if function == "<module>" else f", in {function}"
     text = linecache.getline(filename, number).strip()
     return f"  {place}, line {number}{inside}" + (f"\n    {text}" if text else "")

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
-import os
 import signal
 import threading
 import time
@@ -15,6 +13,7 @@ from typing import TypeVar
 import psutil
 
 from .. import _torch_private
+from .._host.forking import in_each_fork
 from . import frames
 
 _T = TypeVar("_T")
@@ -62,8 +61,7 @@ class Interrupter:
             signal.signal(signal.SIGCHLD, self._on_child)
         signal.signal(signal.SIGINT, self._on_interrupt)
         signal.signal(_SIGNAL, self._on_abort)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
+        in_each_fork(lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
 
     def run(self, serial: int, job: Callable[[], _T]) -> _T:
         """Call `job`. Only in here does a signal raise anything."""
@@ -158,4 +156,5 @@ def _signal_main_thread() -> None:
     if hasattr(signal, "pthread_kill"):
         signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
     else:
-        _thread.interrupt_main()
+        # Unlike _thread.interrupt_main(), this also ends a time.sleep() on Windows.
+        signal.raise_signal(_SIGNAL)

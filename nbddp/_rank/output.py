@@ -39,7 +39,7 @@ def redirect(birth: Birth) -> None:
         with open(birth.file(name), "ab") as file:
             os.dup2(file.fileno(), descriptor)
         raw = io.FileIO(descriptor, "w", closefd=False)
-        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", newline="\n", write_through=True)
         setattr(sys, name, stream)
 
 

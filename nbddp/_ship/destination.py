@@ -9,9 +9,10 @@ from __future__ import annotations
 import enum
 import multiprocessing
 import multiprocessing.context
-import os
 import sys
 from types import FrameType
+
+from .._host.forking import in_each_fork
 
 # The methods that feed a queue, and where each keeps one of that queue's locks.
 _LOCK_IN_FRAME = {
@@ -81,5 +82,4 @@ def _after_fork() -> None:
     _has_spawned, _is_fork = False, True
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+in_each_fork(_after_fork)

@@ -12,6 +12,8 @@ import os
 import sys
 from typing import Any
 
+from .._host.forking import before_fork
+
 _SOFT_PAUSE = 1
 _active = False
 _pauses: list[Any] = []
@@ -38,5 +40,4 @@ def _before_fork() -> None:
         pause(_SOFT_PAUSE)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+before_fork(_before_fork)

@@ -27,6 +27,7 @@ import xxhash
 
 from .._errors import SendError
 from .._host import scratch
+from .._host.forking import in_each_fork
 from . import blobs, classes, code, explain, notebook
 from .parcel import Parcel, pack, unpack
 from .pickler import Hasher, Needs, Style, Survey, made_by_multiprocessing, survey
@@ -202,8 +203,7 @@ def _after_fork() -> None:
     _by_version.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+in_each_fork(_after_fork)
 
 # --- In the child ---
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+from .._host.forking import in_each_fork
 
 if TYPE_CHECKING:
     from .observation import Observation
@@ -23,5 +24,4 @@ def _after_fork() -> None:
     host = None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+in_each_fork(_after_fork)

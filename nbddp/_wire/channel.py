@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import hmac
-import os
 import pickle
 import secrets
 import selectors
@@ -21,12 +20,16 @@ import threading
 import weakref
 from collections.abc import Callable, Generator
 
+from .._host.forking import in_each_fork
+
 LOOPBACK = "127.0.0.1"
 _NONCE = 32
 _PROOF = 32
 _HANDSHAKE_SECONDS = 10.0
 _MOST_STRANGERS = 256
 _JOIN_BELOW = 2**16
+# macOS refuses to move 2 GiB or more in one call.
+_MOST_AT_ONCE = 2**30
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -93,7 +96,7 @@ def encode(message: object) -> list[memoryview]:
     parts += [buffer.raw() for buffer in buffers]
     sizes = [part.nbytes for part in parts]
     parts.insert(0, memoryview(struct.pack(f"!{len(parts) + 1}Q", len(parts), *sizes)))
-    return [memoryview(b"".join(parts))] if sum(sizes) < _JOIN_BELOW else parts
+    return [memoryview(b"".join(parts))] if sum(sizes) < _JOIN_BELOW else _in_pieces(parts)
 
 
 def decoder() -> Generator[memoryview, None, object]:
@@ -101,8 +104,12 @@ def decoder() -> Generator[memoryview, None, object]:
     yield memoryview(count := bytearray(8))
     yield memoryview(sizes := bytearray(8 * int.from_bytes(count, "big")))
     body, *buffers = parts = [bytearray(size) for (size,) in struct.iter_unpack("!Q", sizes)]
-    yield from (memoryview(part) for part in parts)
+    yield from _in_pieces([memoryview(part) for part in parts])
     return pickle.loads(body, buffers=buffers)
+
+
+def _in_pieces(parts: list[memoryview]) -> list[memoryview]:
+    return [part[start : start + _MOST_AT_ONCE] for part in parts for start in range(0, len(part), _MOST_AT_ONCE)]
 
 
 class Listener:
@@ -224,5 +231,4 @@ def _close_in_fork() -> None:
         sock.close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_fork)
+in_each_fork(_close_in_fork)
