@@ -48,7 +48,7 @@ def describe(error: Exception, doing: str) -> Failure:
 
 def rebuild(failure: Failure, worker: int) -> Exception:
     """The worker's own exception if it can be had, so that `except` clauses work, with where it came from."""
-    text = re.sub(r'File "([^"\n]+)"', lambda found: _label(found[1]) or found[0], failure.traceback)
+    text = sources.with_labels(failure.traceback)
     where = f"Raised in DataLoader worker {worker} while {failure.doing}.\n{text.rstrip()}"
     error: Exception = RuntimeError(failure.headline)
     if failure.exception:
@@ -96,7 +96,3 @@ def doing(jobs: list[reading.Job]) -> str:
     if isinstance(jobs[-1], reading.Pull):
         return "iterating over the dataset"
     return f"reading indices {reading.in_words(jobs[-1].indices, most=1024)}"
-
-
-def _label(filename: str) -> str | None:
-    return next((source.label for source in sources.collect([filename]) if source.label != filename), None)

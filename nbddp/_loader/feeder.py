@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import os
 import sys
 import threading
 import time
@@ -16,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .._ship import ambient, classes, notebook
+from .._ship import ambient, classes, destination, notebook
 from .._ship.explain import Unpicklable
 from . import changes, faults, parcels, reading, streams
 from . import protocol as p
@@ -167,7 +166,7 @@ class Feeder:
         self.close()
         self._outdate()
         settings = self.settings
-        context = settings.context or multiprocessing.get_context(_default_start_method())
+        context = settings.context or multiprocessing.get_context(destination.default_start_method())
         self._forked = context.get_start_method() == "fork"
         packed = None if self._forked else parcels.pack_start(self._root)
         self.watch = changes.Watch(self._root, thorough=self._refreshes or not self._forked)
@@ -176,7 +175,7 @@ class Feeder:
             for obj in (*notebook.namespace().values(), *(obj for _, obj in self.watch.graph.places.values())):
                 if issubclass(type(obj), type) and classes.travels_by_value(obj):
                     classes.key_of(obj)
-        self._ambient = _ambient()
+        self._ambient = ambient.capture_for_workers()
         first = p.Update(packed.parcel, ambient.changes(ambient.Ambient(), self._ambient)) if packed else p.Update(None)
         self.pool = Pool(context, settings.workers, self._seed, settings.reseed, settings.pinner)
         self._closer = weakref.finalize(self, self.pool.close)
@@ -190,7 +189,7 @@ class Feeder:
             return False
         patches = self.watch.look(depth)
         moved = None
-        if depth >= Depth.PASS and (now := _ambient()) != self._ambient:
+        if depth >= Depth.PASS and (now := ambient.capture_for_workers()) != self._ambient:
             moved, self._ambient = ambient.changes(self._ambient, now), now
         if any(patch.is_reload() for patch in patches):
             return False
@@ -230,16 +229,3 @@ def _has_identity(obj: Any) -> bool:
     if isinstance(obj, tuple):
         return len(obj) > 16
     return not (isinstance(obj, torch.dtype | type(sys)) or (callable(obj) and notebook.importable(obj)))
-
-
-def _default_start_method() -> str:
-    # Asking for the default context would fix it, and a later set_start_method() would fail.
-    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-
-
-def _ambient() -> ambient.Ambient:
-    """What the stock loader's workers would pick up by starting anew."""
-    folder = None
-    with contextlib.suppress(OSError):
-        folder = os.getcwd()
-    return ambient.Ambient(dict(os.environ), folder, tuple(map(str, sys.path)), {"dtype": torch.get_default_dtype()})

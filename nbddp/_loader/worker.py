@@ -11,7 +11,6 @@ import os
 import pickle
 import queue
 import signal
-import sys
 import threading
 import time
 from typing import Any
@@ -20,6 +19,7 @@ import torch
 
 from .. import _torch_private
 from .._host import scratch
+from .._host.stdio import write_whole_lines
 from .._ship import ambient
 from . import batches, faults, graph, parcels, reading, streams
 from . import protocol as p
@@ -38,9 +38,7 @@ def main(pipe: Any, identity: p.Identity, root: dict[str, Any] | None, inherited
     signal.set_wakeup_fd(-1)
     # A collection would touch, and so copy, all that a fork inherited.
     gc.freeze()
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(line_buffering=True, write_through=False)
+    write_whole_lines()
     scratch.adopt(identity.scratch)
     torch.set_num_threads(1)
     # If the loader has gone already, so have the folder and the pipe.

@@ -71,7 +71,7 @@ def _message(error: BaseException) -> str:
     if len(text) > _MOST_CHARACTERS:
         text = f"{text[:_MOST_CHARACTERS]} [{len(text) - _MOST_CHARACTERS:,} more characters]"
     # A worker's error holds its traceback as text.
-    return re.sub(r'File "([^"\n]+)"', lambda found: sources.label(found[1]) or found[0], text)
+    return sources.with_labels(text)
 
 
 def _chain(error: BaseException, depth: int = 3) -> str:

@@ -21,7 +21,6 @@ import torch
 from .. import _torch_private, _training
 from .._host import scratch
 from .._ship import stock, usermodules
-from .._watch import workers
 from .._wire.channel import dial
 from .._wire.messages import Birth, Hello
 from . import output, process_groups
@@ -52,7 +51,6 @@ def run(birth: Birth) -> None:
     for name in os.environ.keys() - birth.environment.keys():
         del os.environ[name]
     os.environ.update(birth.environment.items() - os.environ.items())
-    os.environ[workers.CRASH_FOLDER] = str(birth.scratch.disk)
     output.redirect(birth)
     faulthandler.enable(open(birth.file("crash"), "w"))  # noqa: SIM115 (open for life)
     scratch.adopt(birth.scratch)

@@ -71,13 +71,14 @@ class Changes:
 
 def capture(without: frozenset[str]) -> Ambient:
     """This process's state, less the environment variables that ranks have their own values of."""
-    try:
-        folder = os.getcwd()
-    except OSError:
-        folder = None
     environment = {name: value for name, value in os.environ.items() if name not in without}
     settings = {name: _read(get) for name, (get, _) in _settings().items()}
-    return Ambient(environment, folder, tuple(map(str, sys.path)), settings, seeding(), logsettings.capture())
+    return Ambient(environment, _folder(), tuple(map(str, sys.path)), settings, seeding(), logsettings.capture())
+
+
+def capture_for_workers() -> Ambient:
+    """What the stock loader's workers would pick up by starting anew."""
+    return Ambient(dict(os.environ), _folder(), tuple(map(str, sys.path)), {"dtype": _settings()["dtype"][0]()})
 
 
 def seeding() -> tuple[int, int]:
@@ -177,6 +178,13 @@ def _put_seed_all(function: Any) -> None:
     import torch
 
     torch.cuda.manual_seed_all = torch.cuda.random.manual_seed_all = function
+
+
+def _folder() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
 
 
 def _read(get: Callable[[], object]) -> object:

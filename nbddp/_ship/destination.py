@@ -46,6 +46,11 @@ def starting_child() -> bool:
     return multiprocessing.context.get_spawning_popen() is not None
 
 
+def default_start_method() -> str:
+    # Asking for the default context would fix it, and a later set_start_method() would fail.
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+
+
 def find() -> Destination:
     if starting_child():
         return Destination.NEW_CHILD
@@ -61,8 +66,9 @@ def find() -> Destination:
             # A lock made for forks has no name, since no other process needs to look it up.
             return Destination.FORK if lock._semlock.name is None else Destination.FRESH
         frame = frame.f_back
-    default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    return Destination.EITHER if _has_spawned or not (_is_fork or default == "fork") else Destination.FORK
+    return (
+        Destination.EITHER if _has_spawned or not (_is_fork or default_start_method() == "fork") else Destination.FORK
+    )
 
 
 def has_children() -> bool:

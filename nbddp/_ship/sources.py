@@ -41,6 +41,16 @@ def label(filename: str) -> str | None:
     return source.label if source else None
 
 
+def with_labels(traceback: str) -> str:
+    """A traceback's text, with cells called what the user calls them."""
+
+    def relabel(found: re.Match[str]) -> str:
+        name = label(found[1])
+        return name if name and name != found[1] else found[0]
+
+    return re.sub(r'File "([^"\n]+)"', relabel, traceback)
+
+
 def is_users(filename: str) -> bool:
     """Whether code in this file is a cell's or one of the user's own modules'."""
     return filename in _known or usermodules.is_own_file(filename)

@@ -10,7 +10,6 @@ import faulthandler
 import inspect
 import os
 import pickle
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,12 +17,10 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from .. import _torch_private
+from .._host.stdio import write_whole_lines
 
 if TYPE_CHECKING:
     from .._doctor.evidence import Draw
-
-# Set in ranks.
-CRASH_FOLDER = "_NBDDP_CRASHES"
 
 _IDLE, _BUSY = b"i", b"b"
 
@@ -82,7 +79,7 @@ class WorkerLoop:
             # Whatever goes wrong here, the worker works.
             with contextlib.suppress(OSError, KeyError, TypeError):
                 if given:
-                    _write_whole_lines()
+                    write_whole_lines()
                     stack.enter_context(_recording_crashes(crash_file(given.folder, os.getpid())))
                     bound = inspect.signature(stock).bind(*arguments, **options)
                     file = stack.enter_context(open(word_file(given.folder, os.getpid()), "wb", buffering=0))
@@ -130,13 +127,6 @@ class _Witness:
         with contextlib.suppress(OSError):
             self._file.seek(0)
             self._file.write(word)
-
-
-def _write_whole_lines() -> None:
-    """So that those of several workers do not mix."""
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(line_buffering=True, write_through=False)
 
 
 @contextlib.contextmanager
