@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _training
-from .._ship import ambient
+from .._ship import seeds
 from . import cells
 
 
@@ -141,7 +141,7 @@ def _follow_period() -> int:
         # A script's ranks often have torch seeds of their own.
         period = (0, 0)
     else:
-        period = ambient.seeding()
+        period = seeds.current()
     if period != _period:
         _made.clear()
         _used.clear()

@@ -15,11 +15,12 @@ from typing import Any
 
 import torch
 
-from .._ship import ambient, classes, destination, notebook
+from .._ship import ambient, classes, destination, notebook, seeds
 from .._ship.explain import Unpicklable
 from . import changes, faults, parcels, reading, streams
 from . import protocol as p
-from .changes import Depth, Patch
+from .changes import Depth
+from .patches import Patch, copied_whole, without_private
 from .pinning import Pinner
 from .pool import Pool, Task
 
@@ -51,7 +52,7 @@ class Local:
             outline.follow()
             self._outline, self.reader.held = outline, outline.graph.generators
         try:
-            with ambient.uncounted():
+            with seeds.uncounted():
                 return streams.apart(() if keeps_own else self.reader.held, work)
         except Exception as error:
             faults.add_note(error, f"Raised in the DataLoader while {self.reader.doing()}.")
@@ -203,7 +204,7 @@ class Feeder:
         return True
 
     def _pack(self, patches: list[Patch]) -> parcels.Packed | None:
-        places, anew = self.watch.graph.places, changes.copied_whole(patches)
+        places, anew = self.watch.graph.places, copied_whole(patches)
 
         def refer(obj: object) -> object:
             known = places.get(id(obj))
@@ -215,7 +216,7 @@ class Feeder:
         with contextlib.suppress(Unpicklable):
             return parcels.pack_value(patches, refer)
         with contextlib.suppress(Unpicklable):
-            return parcels.pack_value(changes.without_private(patches), refer)
+            return parcels.pack_value(without_private(patches), refer)
         return None
 
     def _outdate(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from .. import _settings
 from .._group import roster, starters, view
 from .._host import scratch
-from .._ship import ambient, destination, stock
+from .._ship import destination, seeds, stock
 from .._watch.local import Local
 from .activity import Activity
 from .dashboard import NotebookView
@@ -46,7 +46,7 @@ def unload_ipython_extension(shell: Any) -> None:
     roster.close_all()
     view.factory = view.View
     stock.disable()
-    ambient.stop_counting_seedings()
+    seeds.stop_counting()
     starters.retire_template()
     # A child that is still starting has yet to load its modules.
     if not destination.has_children():

@@ -10,14 +10,13 @@ import functools
 import importlib
 import operator
 import os
-import random
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import logsettings, usermodules
+from . import logsettings, seeds, usermodules
 
 # In the order in which they are set. The newer precision switches come last, since the older set them too.
 _BACKEND_SETTINGS = (
@@ -36,9 +35,6 @@ _BACKEND_SETTINGS = (
     "cudnn.rnn.fp32_precision",
     "mkldnn.matmul.fp32_precision",
 )
-
-_seedings = 0
-_stock_seed_all: Callable[[int], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -73,31 +69,12 @@ def capture(without: frozenset[str]) -> Ambient:
     """This process's state, less the environment variables that ranks have their own values of."""
     environment = {name: value for name, value in os.environ.items() if name not in without}
     settings = {name: _read(get) for name, (get, _) in _settings().items()}
-    return Ambient(environment, _folder(), tuple(map(str, sys.path)), settings, seeding(), logsettings.capture())
+    return Ambient(environment, _folder(), tuple(map(str, sys.path)), settings, seeds.current(), logsettings.capture())
 
 
 def capture_for_workers() -> Ambient:
     """What the stock loader's workers would pick up by starting anew."""
     return Ambient(dict(os.environ), _folder(), tuple(map(str, sys.path)), {"dtype": _settings()["dtype"][0]()})
-
-
-def seeding() -> tuple[int, int]:
-    """torch's seed, and how often one has been set since the first call of this."""
-    import torch
-
-    _count_seedings()
-    return torch.initial_seed(), _seedings
-
-
-@contextlib.contextmanager
-def uncounted() -> Iterator[None]:
-    """For code whose seeding is undone afterwards."""
-    global _seedings
-    before = _seedings
-    try:
-        yield
-    finally:
-        _seedings = before
 
 
 def changes(old: Ambient, new: Ambient, reloads: usermodules.Reloads | None = None) -> Changes:
@@ -130,54 +107,13 @@ def follow(changes: Changes, rank: int) -> None:
         if _read(get) != setting:
             put(setting)
     if changes.seed is not None:
-        _seed(changes.seed, rank)
+        seeds.derive(changes.seed, rank)
     for each in changes.logging:
         logsettings.follow(each)
     if changes.mirror:
         usermodules.relocate(changes.mirror)
     if changes.reloads:
         usermodules.reload(changes.reloads)
-
-
-def stop_counting_seedings() -> None:
-    global _stock_seed_all
-    if _stock_seed_all:
-        _put_seed_all(_stock_seed_all)
-        _stock_seed_all = None
-
-
-def _seed(seed: int, rank: int) -> None:
-    import numpy as np
-    import torch
-
-    for_torch, for_numpy, for_python = np.random.SeedSequence([seed, rank]).generate_state(3).tolist()
-    torch.manual_seed(for_torch)
-    np.random.seed(for_numpy)
-    random.seed(for_python)
-
-
-def _count_seedings() -> None:
-    # torch.manual_seed looks this function up at each call, however it was itself imported.
-    import torch
-
-    global _stock_seed_all
-    if _stock_seed_all:
-        return
-    stock = _stock_seed_all = torch.cuda.manual_seed_all
-
-    @functools.wraps(stock)
-    def manual_seed_all(seed: int) -> None:
-        global _seedings
-        _seedings += 1
-        stock(seed)
-
-    _put_seed_all(manual_seed_all)
-
-
-def _put_seed_all(function: Any) -> None:
-    import torch
-
-    torch.cuda.manual_seed_all = torch.cuda.random.manual_seed_all = function
 
 
 def _folder() -> str | None:
