@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lab lint notebooks bench
+.PHONY: demo test lab lint notebooks bench versions
 
 demo: $(VENV)/.demo
 	$(BIN)/python notebooks/run.py notebooks/01_quickstart.ipynb
@@ -32,4 +32,27 @@ $(BIN)/pip:
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.demo $(VENV)/.lab $(VENV)/.test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$(subst .,,$(@F))]'
+	touch $@
+
+# The tests at both ends of the supported versions, in environments from conda-forge. `mamba` and `conda` work too.
+CONDA ?= micromamba
+ENVS ?= .versions
+VERSIONS ?= oldest newest
+# The notebooks are left out: their stored outputs are those of one version.
+TESTS ?= tests
+oldest.conda := python=3.10 pytorch-cpu=2.6 torchvision
+oldest.pip := 'ipython==8.12.*' 'ipykernel==6.*'
+newest.conda := python=3.14
+
+versions: $(VERSIONS:%=$(ENVS)/%/.test)
+	@failed=; for name in $(VERSIONS); do \
+	    echo "== $$name =="; \
+	    $(ENVS)/$$name/bin/python -m pip list 2>/dev/null | grep -E '^(ipykernel|ipython|torch) '; \
+	    $(ENVS)/$$name/bin/python -m pytest -n 2 --dist loadfile $(TESTS) || failed="$$failed $$name"; \
+	done; test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
+
+$(ENVS)/%/.test: pyproject.toml
+	test -x $(@D)/bin/python || $(CONDA) create --yes --quiet --prefix $(abspath $(@D)) \
+	    --override-channels --channel conda-forge $($*.conda) pip
+	$(@D)/bin/python -m pip install --quiet --editable '.[test]' $($*.pip)
 	touch $@

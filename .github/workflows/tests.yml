@@ -1,0 +1,69 @@
+name: tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  linux:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          # The notebooks' stored outputs come from this version.
+          - { python: "3.11", tests: tests notebooks }
+          - { python: "3.14", tests: tests }
+          - { python: "3.10", tests: tests, pins: "torch==2.6.* ipython==8.12.* ipykernel==6.*" }
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - name: Install
+        env:
+          PINS: ${{ matrix.pins }}
+        run: |
+          sudo apt-get update -qq
+          sudo apt-get install -y -qq --no-install-recommends dataset-fashion-mnist
+          read -ra pins <<<"$PINS"
+          python -m venv .venv
+          .venv/bin/pip install --editable '.[test]' "${pins[@]}"
+          touch .venv/.test
+      - name: Lint
+        if: matrix.python == '3.11'
+        run: make lint
+      # With CI=true a test fails where it would skip, and the runner is not root.
+      - name: Test
+        env:
+          CI: "false"
+        run: .venv/bin/pytest -n 2 --dist loadfile ${{ matrix.tests }}
+
+  # Most of the suite forks, sends POSIX signals or reads /proc. These files do none of that.
+  other-systems:
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Install
+        run: python -m pip install --editable ".[test]"
+      - name: Test
+        run: >-
+          python -m pytest tests/test_portable.py tests/test_public_names.py tests/test_placement.py
+          tests/test_name_rules.py tests/test_fault_rules.py tests/test_reads.py tests/loader/test_loader_plans.py
