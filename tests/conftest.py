@@ -3,16 +3,32 @@ import functools
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from harness import SHARED_KERNELS, VISIBLE_GPUS, Notebook, strays
 from hypothesis import settings
+from packaging.version import Version
 
 # Only the tests that ask for a GPU get one.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# By a part of the test's id: the first torch on which it can pass, and why.
+NEWER_TORCH = {
+    "[FSDP]": ("2.7", "FSDP does not run on the CPU before"),
+    "[never wrapped, with a metric summed]": ("2.8", "the sizes of gloo's collectives are not recorded before"),
+}
+
+
+def pytest_collection_modifyitems(items):
+    installed = Version(Version(version("torch")).base_version)
+    for part, (least, reason) in NEWER_TORCH.items():
+        for item in items if installed < Version(least) else ():
+            if part in item.nodeid:
+                item.add_marker(pytest.mark.skip(f"{reason} torch {least}"))
 
 
 @functools.cache
