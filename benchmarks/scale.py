@@ -31,8 +31,9 @@ EMPTY_CELLS = 50
 EMPTY = "%%ddp\npass"
 BUSY = "%%ddp\nfor batch in torch.utils.data.DataLoader(range(100)):\n    time.sleep(0.05)"
 RECORD = """
-from nbddp._group.group import open_groups
-(crew,) = [group._session.crew for group in open_groups]
+import gc
+from nbddp._group.cluster import Cluster
+(crew,) = [each for each in gc.get_objects() if type(each) is Cluster]
 link, tape = crew.members[1].link, []
 def on_message(link, message, stock=link.on_message):
     tape.append((time.monotonic(), message))
