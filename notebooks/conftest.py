@@ -1,12 +1,28 @@
 """The notebooks as tests: nbval runs each on the CPU and compares every output with the stored one."""
 
 import os
+import re
 
 import fashion
 import pytest
 from harness import need, strays
+from nbval.plugin import IPyNbCell
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+_ON_SPEED = re.compile(r"nbddp doctor, (slow-worker-start|data-bound): .*\nFix: .*\n")
+_compare = IPyNbCell.compare_outputs
+
+
+def _without_findings_on_speed(outputs):
+    """Whether these arise depends on the machine, and nbval's own masks cannot take a whole output away."""
+    for output in outputs:
+        if output.get("name") == "stderr":
+            output["text"] = _ON_SPEED.sub("", output["text"])
+    return [output for output in outputs if output.get("text") != ""]
+
+
+IPyNbCell.compare_outputs = lambda cell, new, stored: _compare(cell, *map(_without_findings_on_speed, (new, stored)))
 
 
 def pytest_runtest_setup(item):

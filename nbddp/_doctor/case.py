@@ -71,13 +71,12 @@ class Loader:
 
 @dataclass(frozen=True)
 class Case:
-    """A run. It is `over` once nothing more will be heard, and `ok` if it then ended well on every rank."""
+    """A run. It is `ok` once it has ended well on every rank."""
 
     world_size: int
     evidence: Mapping[int, Evidence]
     loaders: Sequence[Loader] = ()
     hosts: Mapping[int, str] = field(default_factory=dict)
-    over: bool = False
     ok: bool = False
     # The wrapped models that this run changed, each by rank.
     replicas: Sequence[Mapping[int, Replica]] = ()

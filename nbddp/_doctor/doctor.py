@@ -37,7 +37,7 @@ class Doctor:
             for serial in sorted(kept)[_FIRST_KEPT:-_LAST_KEPT]:
                 del kept[serial]
 
-    def case(self, *, over: bool = False, ok: bool = False, memory: Memory | None = None) -> Case:
+    def case(self, *, ok: bool = False, memory: Memory | None = None) -> Case:
         evidence = dict(sorted(self._evidence.items()))
         totals = {rank: {each.key: each for each in own.totals} for rank, own in evidence.items()}
         loaders = []
@@ -46,7 +46,7 @@ class Doctor:
             ordered = {rank: [own[serial] for serial in sorted(own)] for rank, own in audits.items() if own}
             loaders.append(Loader(title, {rank: totals[rank][key] for rank, key in keys.items()}, ordered))
         replicas = [] if memory is None else _changed(evidence, memory)
-        return Case(self._world_size, evidence, loaders, self._hosts, over, ok, replicas)
+        return Case(self._world_size, evidence, loaders, self._hosts, ok, replicas)
 
 
 def examine(case: Case) -> list[Finding]:

@@ -101,7 +101,7 @@ class Run:
             ok = set(self._endings.values()) == {"done"}
             if not ok:
                 _replicas.clear()  # Recovery may change them.
-            self._examine(over=True, ok=ok, memory=_replicas)
+            self._examine(ok=ok, memory=_replicas)
 
     def records(self) -> list[dict[str, Any]]:
         with self._lock:

@@ -28,10 +28,24 @@ class Lab:
         for item in items:
             self.page.locator(".lm-Menu").get_by_text(item, exact=True).click()
 
-    def end_kernels(self):
+    def sessions(self):
+        return self._api("get", "sessions").json()
+
+    def do_without_kernels(self):
+        """End them, and have notebooks open without starting one."""
+        self.page.goto("about:blank")
+        for each in self.sessions():
+            assert self._api("delete", f"sessions/{each['id']}").ok
+
+        def reconfigure(route):
+            answer = route.fetch()
+            route.fulfill(response=answer, body=answer.text().replace('StartsKernel": true', 'StartsKernel": false'))
+
+        self.page.route(lambda url: "/lab/tree/" in url, reconfigure)
+
+    def _api(self, method, path):
         headers = {"Authorization": f"token {self._token}"}
-        for each in self.page.request.get(f"{self._address}/api/sessions", headers=headers).json():
-            assert self.page.request.delete(f"{self._address}/api/sessions/{each['id']}", headers=headers).ok
+        return self.page.request.fetch(f"{self._address}/api/{path}", method=method, headers=headers)
 
 
 @contextlib.contextmanager

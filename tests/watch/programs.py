@@ -142,6 +142,11 @@ for x, y in DataLoader(data, 100): step(model, optimizer, x, y)""",
         ["500 of 1,000", "shard=False"],
         "train(nbddp.DataLoader(TensorDataset(X[nbddp.rank() :: 2], Y[nbddp.rank() :: 2]), 50))",
     ),
+    "a sampler that accelerate splits again": (
+        "samples-missed",
+        ["500 of 1,000", "by accelerate and DistributedSampler"],
+        "from accelerate import Accelerator\ntrain(Accelerator().prepare(sharded(data, 50)))",
+    ),
     "a seed for each rank": (
         "samples-missed",
         ["disagree on the order"],

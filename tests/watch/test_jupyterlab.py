@@ -39,8 +39,7 @@ def test_bars_advance_the_stop_button_works_and_the_summary_is_saved(tmp_path):
         page.locator(".jupyter-widgets").wait_for(state="detached")
         lab.menu("File", "Save Notebook")
         assert eventually(lambda: "KeyboardInterrupt" in path.read_text())
-        page.goto("about:blank")
-        lab.end_kernels()
+        lab.do_without_kernels()
 
         # As a colleague gets it: not trusted, and so sanitised.
         saved = nbformat.read(path, as_version=4)
@@ -56,3 +55,4 @@ def test_bars_advance_the_stop_button_works_and_the_summary_is_saved(tmp_path):
             )
             assert fill["height"] > 0 and fill["width"] == pytest.approx(track["width"] / 2, abs=1)
             assert summary.locator("img").evaluate_all("all => all.map(each => each.naturalWidth)") == [200]
+        assert lab.sessions() == []
