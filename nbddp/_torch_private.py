@@ -33,6 +33,7 @@ WAITING_MODULES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd")
 # What DistributedDataParallel and the optimizers import at their first use, which takes seconds.
 SLOW_IMPORTS = ("torch._dynamo", "torch.profiler._cupti_monitor")
 
+TRACE_RULES = "torch._dynamo.trace_rules"
 # Of the function that a stock worker runs: its queue of jobs, its queue of results, and collate_fn.
 WORKER_ARGUMENTS = ("index_queue", "data_queue", "collate_fn")
 
@@ -104,6 +105,13 @@ def compiled_function_parts(function: Any) -> tuple[Any, Any] | None:
     if "self" not in closure or not hasattr(function, "_torchdynamo_orig_callable"):
         return None
     return closure["self"].cell_contents, function._torchdynamo_orig_callable
+
+
+def hide_from_compiler(rules: Any, paths: Iterable[str]) -> None:
+    """Have it leave these files and folders alone. `rules` is the module TRACE_RULES."""
+    if new := [path for path in paths if path not in rules.SKIP_DIRS]:
+        rules.SKIP_DIRS.extend(new)
+        rules._recompile_re()
 
 
 # --- FSDP ---
@@ -207,12 +215,15 @@ def unfinished_collectives() -> list[dict[str, Any]]:
 
 
 def collective_sizes(since: int) -> list[int]:
-    """For each collective that the recorder still has from that time on (in ns), its floating-point elements."""
+    """For each collective that the recorder still has from that time on (in ns), its floating-point elements.
+
+    Gathers count as 0. They are how predictions are collected, and seldom how weights are.
+    """
     return [
         sum(
             math.prod(shape)
             for shape, kind in zip(entry["input_sizes"], entry["input_dtypes"], strict=False)
-            if "Float" in kind or kind in ("Half", "Double")
+            if ("Float" in kind or kind in ("Half", "Double")) and "gather" not in entry["profiling_name"]
         )
         for entry in _flight_record(only_active=False)
         if entry["time_created_ns"] >= since

@@ -10,7 +10,7 @@ from nbval.plugin import IPyNbCell
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-_ON_SPEED = re.compile(r"nbddp doctor, (slow-worker-start|data-bound): .*\nFix: .*\n")
+_ON_SPEED = re.compile(r".*(nbddp doctor,|DoctorWarning:) (slow-worker-start|data-bound): .*\nFix: .*\n")
 _compare = IPyNbCell.compare_outputs
 
 

@@ -42,7 +42,7 @@ class Doctor:
         totals = {rank: {each.key: each for each in own.totals} for rank, own in evidence.items()}
         loaders = []
         for title, keys in match(totals).items():
-            audits = {rank: self._audits[rank, key] for rank, key in keys.items()}
+            audits = {rank: self._audits.get((rank, key), {}) for rank, key in keys.items()}
             ordered = {rank: [own[serial] for serial in sorted(own)] for rank, own in audits.items() if own}
             loaders.append(Loader(title, {rank: totals[rank][key] for rank, key in keys.items()}, ordered))
         replicas = [] if memory is None else _changed(evidence, memory)

@@ -12,6 +12,7 @@ class Key(NamedTuple):
     label: str
     size: int = 0
     batch_size: int = 0
+    sampler: str = ""
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,8 @@ class Audit:
     draws: tuple[Draw, ...] = ()
     # The serial of what it trained, if anything.
     trainee: int | None = None
-    with_gradients: bool = False
+    # For the first batches, up to the first step: whether the loop computed anything with gradients.
+    with_gradients: tuple[bool, ...] = ()
     evaluating: bool = False
 
 
@@ -116,6 +118,7 @@ class Totals:
     current: int = 0
     workers: int = 0
     own: bool = False
+    # For batches, once the workers were running.
     waited: float = 0.0
     # How often workers were started, and the time that this took in all.
     starts: int = 0
@@ -138,6 +141,8 @@ class Trainee:
     team: tuple[int, ...] | None = None
     # Whether it runs under Join, which allows for uneven batches.
     joins: bool = False
+    # As opposed to inputs, which an attack or a search optimises.
+    is_model: bool = True
     # Of the weights, once the run is over.
     digest: int | None = None
 
@@ -162,7 +167,7 @@ class Evidence:
     totals: tuple[Totals, ...] = ()
     audits: tuple[Audit, ...] = ()
     trainees: tuple[Trainee, ...] = ()
-    # False if it is certain that no collective of the run was large enough to carry weights or gradients.
+    # False if it is certain that no collective since the first step was large enough to carry weights or gradients.
     may_have_synced: bool = True
     replicas: tuple[Replica, ...] = ()
     # The rank's own GPU, and those that its models are on.

@@ -37,11 +37,11 @@ def unsynced(case: Case) -> Iterator[Finding]:
         alone = {}
         for rank, audit in loader.training.items():
             trainee, evidence = case.trainee(rank, audit), case.evidence[rank]
-            if trainee and trainee.steps > 1 and not trainee.team and not evidence.may_have_synced:
+            if trainee and trainee.is_model and trainee.steps > 1 and not (trainee.team or evidence.may_have_synced):
                 patient = evidence.seconds < _PATIENCE_SECONDS or trainee.steps < _PATIENCE_STEPS
                 if case.ok or not patient or loader.totals[rank].laps > 1:
                     alone[rank] = trainee
-        if len(alone) < 2:
+        if len(alone) < 2 or len(alike({rank: each.digest for rank, each in alone.items()})) == len(alone):
             continue
         lap = {rank: loader.training[rank] for rank in alone}
         order, found = lap[min(lap)].order, cover(lap)

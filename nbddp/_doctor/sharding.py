@@ -21,7 +21,11 @@ def unsharded(case: Case, loader: Loader) -> Iterator[Finding]:
     if case.is_only_iterated(loader) and all("DistributedSampler" in each.order.splitters for each in first.values()):
         teams = [first] if len(first) > 1 else []
     for team in teams:
-        if ranks := _reading_alike(loader, team):
+        # The loop may skip the batches that are other ranks'.
+        takes_turns = any(
+            len(set(gap)) > 1 for gap in zip(*(each.with_gradients for each in team.values()), strict=False)
+        )
+        if not takes_turns and (ranks := _reading_alike(loader, team)):
             yield _unsharded(loader, {rank: team[rank] for rank in ranks}, len(team))
     echoes = {rank: workers for rank, audit in first.items() if (workers := echoing_workers(audit))}
     if echoes and not any(audit.draws or audit.data.generators for audit in first.values()):
@@ -103,6 +107,8 @@ def samples_missed(case: Case, loader: Loader) -> Iterator[Finding]:
         if not found or order.covers is False or (found.disputed and found.shared > len(lap)):
             continue
         slack = sum(audit.order.slack for audit in lap.values()) + found.estimated * found.size // 20
+        # Who splits by hand often cuts off what does not divide.
+        slack += 0 if order.covers else len(lap) - 1
         reads = sum(audit.samples for audit in lap.values())
         # Of a sampler that we do not know, only its count can show that it means to read everything.
         meant = order.covers or (len(lap) > 1 and not found.repeats and abs(reads - found.size) <= slack + len(lap))
@@ -147,6 +153,8 @@ def _why_missed(lap: Lap, found: Coverage) -> tuple[str, str]:
             f"On rank {min(lap)} the sampler is {order.words}, but {there}, and some parts go to none.",
             "`DistributedSampler(dataset)`, made in the ranks, finds both numbers itself.",
         )
+    if not found.twice:
+        return f"Their sampler, {order.words}, leaves them out.", f"{_USE_OURS} reads each sample once."
     return (
         f"The ranks disagree on the order, and {found.twice:,} were read twice.",
         f"give the sampler the same seed and epoch on every rank, or use {_USE_OURS}.",
@@ -179,7 +187,7 @@ def padded(case: Case, loader: Loader) -> Iterator[Finding]:
         # accelerate pads too, and its gather_for_metrics takes the padding out again.
         if order.parts != len(lap) or "accelerate" in order.splitters or any(map(_trains, lap.values())):
             continue
-        if not something_trains and any(audit.with_gradients for audit in lap.values()):
+        if not something_trains and any(any(audit.with_gradients) for audit in lap.values()):
             continue
         reads, found = sum(audit.samples for audit in lap.values()), cover(lap)
         extra = sum(audit.padding for audit in lap.values())
@@ -192,7 +200,7 @@ def padded(case: Case, loader: Loader) -> Iterator[Finding]:
                 loader.title,
                 lap,
                 f"To even out the ranks, {loader.name} repeated {counted(extra, 'sample')} in a pass without "
-                f"gradients. A metric over it counts {reads:,} samples rather than {reads - extra:,}.",
+                f"gradients. Unless they are dropped, a metric counts {reads:,} samples rather than {reads - extra:,}.",
                 own if "nbddp" in order.splitters else f"{_USE_OURS} reads each sample once.",
             )
 

@@ -51,7 +51,7 @@ def slow_worker_start(case: Case, loader: Loader) -> Iterator[Finding]:
 
 def data_bound(case: Case, loader: Loader) -> Iterator[Finding]:
     shares = {
-        rank: (totals.waited - totals.starting) / seconds
+        rank: totals.waited / seconds
         for rank, totals in loader.totals.items()
         if (seconds := case.evidence[rank].seconds) >= LONG_RUN_SECONDS and totals.batches > 1
     }

@@ -31,6 +31,7 @@ _LINE_BYTES = 1024
 # Now, in the template, rather than in each rank at its first batch.
 for _module in ("passes", "training"):
     importlib.import_module(f"nbddp._watch.{_module}")
+hooks.hide_from_compiler()
 
 
 class Reporter:

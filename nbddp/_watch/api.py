@@ -22,7 +22,7 @@ def progress(iterable: Iterable[_T], desc: str | None = None, total: int | None 
     """
     if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
         hint = f" For a count, write progress(range({iterable}))." if isinstance(iterable, int) else ""
-        raise TypeError(f"progress() takes something to loop over, not a {type(iterable).__name__}.{hint}")
+        raise TypeError(f"progress() takes something to loop over, not {iterable!r:.40}.{hint}")
     if total is not None and not (isinstance(total, numbers.Integral) and int(total) >= 0):
         raise ValueError(f"total must be a whole number, 0 or more, but is {total!r}.")
     return _Progress(iterable, "" if desc is None else str(desc), None if total is None else int(total))

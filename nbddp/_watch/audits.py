@@ -12,7 +12,7 @@ import torch
 
 from .._doctor.coverage import pack
 from .._doctor.evidence import Audit, Data, Draw, Marks, Totals
-from . import digests, profiles
+from . import digests, lengths, profiles
 from .sources import Source
 
 # Of a larger dataset, every so many indices are followed.
@@ -27,12 +27,12 @@ class Auditor:
 
     def __init__(self, totals: Totals, serial: int, loader: Any, source: Source, compare: bool) -> None:
         root, self._chain = profiles.unwrap(loader.dataset)
-        order, self._confined = profiles.describe_order(loader, source.share, source.own)
-        self._describe = functools.partial(profiles.describe_data, loader.dataset, loader.worker_init_fn, root, compare)
+        order, self._confined = profiles.describe_order(loader, totals.key.size, source.share, source.own)
         self._data: Data | None = None
         self._audit = Audit(totals.key, serial, 0, False, Data(), order, source.total, 0, 0)
         iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
-        self._size = 0 if iterable else profiles.length(root)
+        self._size = totals.key.size if root is loader.dataset else lengths.of_map(root)
+        self._parts = (loader.dataset, loader.worker_init_fn, root, self._size, compare)
         self._has_indices = self._size > 0
         # Odd, since an even one would fall on the same ranks' indices each time.
         self._stride = -(-self._size // MOST_FOLLOWED) | 1
@@ -49,7 +49,7 @@ class Auditor:
 
     def look_at_dataset(self) -> Data:
         """Best done before any sample is read, since reading may fill a cache, and differently on each rank."""
-        self._data = self._data or self._describe()
+        self._data = self._data or profiles.describe_data(*self._parts)
         return self._data
 
     def took(self, indices: Any, worker: int | None, batch: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import math
 import re
 import sys
 import time
@@ -161,7 +162,7 @@ def _follow(meter: Any) -> None:
 def _copy(meter: Any, bar: Bar) -> None:
     if meter.n < bar.done:
         bar.restart(meter.n)
-    bar.done, bar.total = round(meter.n), round(meter.total) if meter.total else None
+    bar.done, bar.total = round(meter.n), round(meter.total) if meter.total and math.isfinite(meter.total) else None
     bar.caption = re.sub(r"[:\s]+$", "", str(meter.desc or ""))
     bar.note = meter.postfix if isinstance(meter.postfix, str) else ""
     bar.unit = "" if meter.unit == "it" else str(meter.unit).strip()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -69,9 +70,10 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
     elif _is_a_part(value):
         yield value
     elif depth:
-        if dataclasses.is_dataclass(value):
+        # No method of the user's is called: a mapping may compute its values as they are asked for.
+        if dataclasses.is_dataclass(value) or isinstance(value, collections.UserDict):
             value = getattr(value, "__dict__", ())
-        items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+        items = dict.values(value) if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
         for item in items:
             yield from _parts(item, depth - 1)
 

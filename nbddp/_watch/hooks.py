@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import wrapt
@@ -22,6 +23,20 @@ def install() -> None:
         _undo = contextlib.ExitStack()
         on_import("torch", _watch_torch)
         on_import("nbddp._loader.loader", _watch_own_loader)
+        hide_from_compiler()
+
+
+@functools.cache
+def hide_from_compiler() -> None:
+    """A compiled function that loops over a loader, or logs, would have it trace all that we do for that."""
+    here = Path(__file__)
+    # Not this file: a compiled optimizer step must be able to pass through our hook.
+    paths = [path for path in here.parent.glob("*.py") if path != here]
+    paths += [here.parents[1] / name for name in ("_doctor", "_loader", "_ship", "_torch_private.py")]
+    wrapt.register_post_import_hook(
+        lambda rules: _torch_private.hide_from_compiler(rules, (path.as_posix() for path in paths)),
+        _torch_private.TRACE_RULES,
+    )
 
 
 def uninstall() -> None:

@@ -45,9 +45,10 @@ class Journal:
             # A step lasts until one of its names comes again, so a metric that is logged once an epoch takes none.
             if step is None:
                 step = self._step + (not self._in_step.isdisjoint(metrics))
-            if step != self._step:
+            if step > self._step:
                 self._step, self._in_step = step, set()
-            self._in_step.update(metrics)
+            # An earlier step, such as an epoch's number, does not set the count back.
+            self._in_step.update(metrics if step == self._step else ())
             form = tuple((name, _is_integer(value)) for name, value in metrics.items())
             self._waiting.append((form, [step, *map(self._fetch, metrics.values())]))
             self.settle()
@@ -159,4 +160,4 @@ def _is_integer(value: Any) -> bool:
 def _kind(value: Any) -> str:
     if hasattr(value, "shape") and math.prod(value.shape) != 1:
         return f"of shape {tuple(value.shape)}. Take its `.mean()`"
-    return "None" if value is None else f"a {type(value).__name__}"
+    return "None" if value is None else f"of type {type(value).__name__}"

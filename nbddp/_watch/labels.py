@@ -11,6 +11,7 @@ from typing import Any
 
 from .._ship import notebook, sources
 
+_MOST_ITEMS = 16
 # As in `for x in enumerate(loader):` and `next(iter(loader))`. Which argument of a `zip` it is cannot be told.
 _LOOPED_OVER = re.compile(r"(?:\bfor\b.*?\bin\s+|\b(?:iter|list)\()(?:(?!zip)[\w.]+\()*(\w+)\s*[,):\]]")
 
@@ -36,6 +37,9 @@ def inner_loader(value: Any) -> Any:
 def of_loader(loader: Any) -> str:
     """The variable that holds it, or else the class of its dataset."""
     names = variables(lambda value: inner_loader(value) is loader)
+    for name, value in [] if names else list(notebook.namespace().items()):
+        if type(value) is dict and len(value) <= _MOST_ITEMS and name[:1] != "_":
+            names += [f"{name}[{key!r}]" for key, item in list(value.items()) if item is loader]
     frame = users_frame()
     if frame:
         # Reading f_locals would make the frame keep a copy of every local until it returns.

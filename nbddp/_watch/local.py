@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 from .. import _settings, _training
 from .._doctor.case import DoctorWarning
-from . import current, hooks
+from .._ship import sources
+from . import current, hooks, labels
 from .board import Board
 
 if TYPE_CHECKING:
@@ -155,15 +156,13 @@ class _Watch:
             self._board.refresh()
 
     def _warn(self) -> None:
-        from . import labels
-
         for finding in self._run.findings:
             if (finding.code, finding.subject) not in self._warned:
                 self._warned.add((finding.code, finding.subject))
                 frame = labels.users_frame()
-                place = (frame.f_code.co_filename, frame.f_lineno or 0) if frame else ("nbddp", 0)
+                file, line = (frame.f_code.co_filename, frame.f_lineno or 0) if frame else ("nbddp", 0)
                 # With no registry, so that it shows again when the cell is run again.
-                warnings.warn_explicit(str(finding), DoctorWarning, *place)
+                warnings.warn_explicit(str(finding), DoctorWarning, sources.label(file) or file, line)
 
 
 def observation() -> Observation | None:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .training import Training
 
 MOST_SHOWN = 6
-_MOST_LEDGERS = 32
+_MOST_AUDITED, _MOST_LEDGERS = 16, 32
 _CONSULT_SECONDS = 5.0
 
 
@@ -48,7 +48,7 @@ class Observation:
         self.doctor, self.shows_all, self.has_peers = doctor, shows_all, has_peers
         self._started = self._consulted = time.monotonic()
         self.journal = Journal()
-        self._training: Training | None = self._new_training() if doctor and has_peers else None
+        self._training: Training | None = None
         self._ledgers: dict[Key, Ledger] = {}
         self._shown: dict[Key, Loop] = {}
         self._open: set[Watched] = set()
@@ -65,7 +65,10 @@ class Observation:
 
     @property
     def training(self) -> Training:
-        self._training = self._training or self._new_training()
+        if self._training is None:
+            from .training import Training
+
+            self._training = Training(self.has_peers)
         return self._training
 
     @property
@@ -80,9 +83,12 @@ class Observation:
     def ledger(self, key: Key) -> Ledger:
         from .passes import Ledger
 
-        if key not in self._ledgers and len(self._ledgers) >= _MOST_LEDGERS:
-            del self._ledgers[list(self._ledgers)[_MOST_LEDGERS // 2]]
-        return self._ledgers.setdefault(key, Ledger(key))
+        if key not in self._ledgers:
+            # Some cells make a loader for each document. Only the first are audited, and only the last counted too.
+            if len(self._ledgers) >= _MOST_LEDGERS:
+                self._ledgers.pop(list(self._ledgers)[_MOST_AUDITED], None)
+            self._ledgers[key] = Ledger(key, may_audit=len(self._ledgers) < _MOST_AUDITED)
+        return self._ledgers[key]
 
     def claim_bar(self, loader: Any) -> Bar | None:
         bar = self.bars.pop(id(loader), None)
@@ -185,11 +191,6 @@ class Observation:
     @property
     def _has_stepped(self) -> bool:
         return bool(self._training and self._training.steps)
-
-    def _new_training(self) -> Training:
-        from .training import Training
-
-        return Training(self.has_peers)
 
 
 def _gpus_of_models() -> frozenset[int]:

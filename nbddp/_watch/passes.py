@@ -9,13 +9,14 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
 from .. import _torch_private
 from .._doctor.evidence import Key, Totals
 from .._ship import notebook
-from . import digests, labels, profiles
+from . import digests, labels, lengths
 from .audits import Auditor
 from .snapshots import LoopSnapshot, WorkerSnapshot
 from .sources import OwnSource, Source
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from .observation import Observation
 
 _ALWAYS_AUDITED = 4
+_GAPS_NOTED = 8
 # A batch that is followed by more steps than this was not what they trained on.
 _MOST_STEPS_FOR_A_BATCH = 8
 
@@ -34,8 +36,8 @@ _MOST_STEPS_FOR_A_BATCH = 8
 class Ledger:
     """All passes over one loader in one run."""
 
-    def __init__(self, key: Key) -> None:
-        self.totals = Totals(key)
+    def __init__(self, key: Key, may_audit: bool) -> None:
+        self.totals, self._may_audit = Totals(key), may_audit
         self.serial = 0
         # Those begun since the last complete one.
         self.unfinished = 0
@@ -45,7 +47,8 @@ class Ledger:
     def is_due_for_audit(self) -> bool:
         """Later passes are audited ever more seldom."""
         laps = self.totals.laps
-        return self.unfinished < _ALWAYS_AUDITED and (laps < _ALWAYS_AUDITED or not laps & (laps - 1))
+        is_its_turn = laps < _ALWAYS_AUDITED or not laps & (laps - 1)
+        return self._may_audit and is_its_turn and self.unfinished < _ALWAYS_AUDITED
 
     def is_peeked_at_often(self) -> bool:
         """Some loops take each batch with `next(iter(loader))`."""
@@ -66,9 +69,9 @@ def begin(seen: Observation, loader: Any, stock_iter: Any, own: bool) -> Any:
     __tracebackhide__ = True
     if own and isinstance(loader.dataset, data.IterDataPipe | data.MapDataPipe):
         return stock_iter(loader)  # It asks the stock loader, and so comes here again.
-    size = 0 if isinstance(loader.dataset, data.IterableDataset) else profiles.length(loader.dataset)
-    batch_size = getattr(loader, "batch_size", None)
-    ledger = seen.ledger(Key(labels.of_loader(loader), size, batch_size if isinstance(batch_size, int) else 0))
+    size = 0 if isinstance(loader.dataset, data.IterableDataset) else lengths.of_map(loader.dataset)
+    batch_size = loader.batch_size if isinstance(loader.batch_size, int) else 0
+    ledger = seen.ledger(Key(labels.of_loader(loader), size, batch_size, type(loader.sampler).__name__))
     started, wall = time.monotonic(), time.time()
     source: Source | None
     if own:
@@ -103,11 +106,11 @@ class Watched:
         # What had happened by the time that the last batch was handed over, and what the loop has done since.
         self._mark: tuple[int, int] | None = None
         self._trainee: int | None = None
-        self._with_gradients = self._evaluating = self._told_of_training = self._is_complete = False
+        self._with_gradients: tuple[bool, ...] = ()
+        self._evaluating = self._told_of_training = self._is_complete = False
         self._seen: Observation | None = None
         self._auditor: Auditor | None = None
         self._enter(seen, ledger)
-        ledger.waited += self._waited
         ledger.note(workers=loader.num_workers, own=source.own, persistent=loader.persistent_workers and not source.own)
         if seen.doctor and ledger.is_due_for_audit():
             ledger.serial += 1
@@ -138,7 +141,9 @@ class Watched:
         seen, source = self._seen, self._source()
         if seen is None or source is None:
             return
-        self._stop_waiting(seen)
+        waited = self._stop_waiting(seen)
+        # Each worker's first batch includes its start, which is another matter.
+        self._ledger.waited += waited if self._batches >= len(self._by_worker) else 0
         indices, worker = source.taken()
         self._batches += 1
         self._ledger.batches += 1
@@ -179,9 +184,10 @@ class Watched:
             startups = [each.startup for each in self._workers if each.startup]
             self._ledger.add(laps=complete, starts=bool(startups), starting=max(startups, default=0))
             self._ledger.unfinished *= not complete
+        has_news = self._auditor is not None
         self._seen = self._auditor = None
         seen.closed(self)
-        if exhausted:
+        if exhausted and has_news:
             seen.consult()
 
     def _enter(self, seen: Observation, ledger: Ledger) -> None:
@@ -193,20 +199,21 @@ class Watched:
         self._ledger.add(begun=1)
         self._ledger.unfinished += 1
 
-    def _stop_waiting(self, seen: Observation) -> None:
-        if self._asked_at is not None:
-            self._ended = time.monotonic()
-            self._waited += self._ended - self._asked_at
-            self._ledger.waited += self._ended - self._asked_at
-        self._asked_at = seen.waiting_since = None
+    def _stop_waiting(self, seen: Observation) -> float:
+        asked_at, self._asked_at, seen.waiting_since = self._asked_at, None, None
+        if asked_at is None:
+            return 0.0
+        self._ended = time.monotonic()
+        self._waited += self._ended - asked_at
+        return self._ended - asked_at
 
     def _count(self, indices: Any, batch: Any) -> int:
         if self._iterable:
             # Its last batch may be short.
-            lengths = [profiles.length(part) for part in digests.parts_of(batch)[:1]] if self._batched else [1]
+            found = [lengths.of_map(part) for part in digests.parts_of(batch)[:1]] if self._batched else [1]
             most = self.key.batch_size or 1
-            return lengths[0] if lengths and 0 < lengths[0] <= most else most
-        return 1 if type(indices) in (int, str, tuple) else profiles.length(indices) or 1
+            return found[0] if found and 0 < found[0] <= most else most
+        return lengths.of_map(indices) or 1 if isinstance(indices, list | range | np.ndarray | torch.Tensor) else 1
 
     def _examine(self, seen: Observation, source: Source, indices: Any, worker: int | None, batch: Any) -> None:
         news = bool(source.stale) and self._ledger.totals.stale is None
@@ -236,7 +243,7 @@ class Watched:
         if mark is None or self._trainee is not None or (seen := self._seen) is None:
             return
         with_gradients = _torch_private.autograd_nodes() != mark[1]
-        self._with_gradients |= with_gradients
+        self._with_gradients += (with_gradients,) * (len(self._with_gradients) < _GAPS_NOTED)
         if not torch.is_grad_enabled():
             self._evaluating = True
         elif 0 < seen.training.steps - mark[0] <= _MOST_STEPS_FOR_A_BATCH:

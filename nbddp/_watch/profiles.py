@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from torch.utils import data
@@ -10,7 +9,7 @@ from torch.utils import data
 from .._doctor.evidence import Data, Order
 from .._loader import graph, samplers, splitting
 from .._loader.plans import Share
-from . import digests, draws
+from . import digests, draws, lengths
 
 _PART_NAMES = ("rank", "process_index")
 _PARTS_NAMES = ("num_replicas", "world_size", "num_processes")
@@ -18,29 +17,23 @@ _PARTS_NAMES = ("num_replicas", "world_size", "num_processes")
 _FAITHFUL = ("BatchSamplerShard", "SeedableRandomSampler", "UnrepeatedDistributedSampler")
 
 
-def length(sized: Any) -> int:
-    """0 if it has none."""
-    with contextlib.suppress(Exception):
-        return len(sized)
-    return 0
-
-
 def unwrap(dataset: Any) -> tuple[Any, list[Any]]:
     """The root dataset, and the indices of each Subset on the way, outermost first."""
     if isinstance(dataset, data.Subset):
         root, chain = unwrap(dataset.dataset)
         return root, [dataset.indices, *chain]
+    if isinstance(dataset, data.IterableDataset):
+        return dataset, []
     # People wrap a Subset in order to give it a transform.
     inner = [each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, data.Dataset)]
-    if len(inner) == 1 and isinstance(inner[0], data.Subset) and length(dataset) == length(inner[0]):
+    if len(inner) == 1 and isinstance(inner[0], data.Subset) and lengths.of_map(dataset) == len(inner[0].indices):
         return unwrap(inner[0])
     return dataset, []
 
 
-def describe_data(dataset: Any, worker_init_fn: Any, root: Any, compare: bool) -> Data:
-    """With `compare`, there are other ranks to compare it with."""
+def describe_data(dataset: Any, worker_init_fn: Any, root: Any, size: int, compare: bool) -> Data:
+    """`size` is the root's. With `compare`, there are other ranks to compare it with."""
     iterable = isinstance(dataset, data.IterableDataset)
-    size = 0 if iterable else length(root)
     if not (compare or iterable):
         return Data(id(dataset), iterable, size)
     parts = graph.walk({"dataset": root})
@@ -51,7 +44,7 @@ def describe_data(dataset: Any, worker_init_fn: Any, root: Any, compare: bool) -
     return Data(id(dataset), iterable, size, digest, whole, by_rank, asks.worker, generators)
 
 
-def describe_order(loader: Any, share: Share, own: bool) -> tuple[Order, Any]:
+def describe_order(loader: Any, size: int, share: Share, own: bool) -> tuple[Order, Any]:
     """Also the indices that the sampler is confined to, or None."""
     layers = samplers.nested(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
     if isinstance(loader.dataset, data.IterableDataset):
@@ -65,7 +58,7 @@ def describe_order(loader: Any, share: Share, own: bool) -> tuple[Order, Any]:
     words = type(named).__name__
     if isinstance(named, data.DistributedSampler):
         words += f"(num_replicas={named.num_replicas}, rank={named.rank})"
-    verdicts = {_covers(each, length(loader.dataset)) for each in layers}
+    verdicts = {_covers(each, loader.dataset, size) for each in layers}
     epochs = [vars(each)["epoch"] for each in layers if isinstance(getattr(each, "__dict__", {}).get("epoch"), int)]
     order = Order(
         words=words,
@@ -93,12 +86,12 @@ def _splitter(sampler: Any) -> str:
     return "accelerate" if type(sampler).__module__.startswith("accelerate.") else type(sampler).__name__
 
 
-def _covers(sampler: Any, size: int) -> bool | None:
+def _covers(sampler: Any, dataset: Any, size: int) -> bool | None:
     kind = type(sampler)
     if getattr(sampler, "replacement", False) or kind is data.WeightedRandomSampler:
         return False
     if kind is data.DistributedSampler:
-        return length(sampler.dataset) == size
+        return sampler.dataset is dataset or lengths.if_harmless(sampler.dataset) == size
     if kind in (data.SequentialSampler, data.RandomSampler):
-        return length(sampler) == size
+        return lengths.if_harmless(sampler) == size
     return True if kind in (data.BatchSampler, data.SubsetRandomSampler) or kind.__name__ in _FAITHFUL else None

@@ -67,7 +67,9 @@ class Staleness:
 def _is_edit(old: Any, new: Any, reading: _Reading) -> bool:
     """As opposed to a cache or a log that a sample, read in this process, has added to."""
     if isinstance(old, dict):
-        pairs = [(value, new.get(key, MISSING)) for key, value in old.items()]
+        # Of a dict of settings, which is read by name, the rest may be anyone's.
+        named = old.keys() & (reading.strings | reading.loads)
+        pairs = [(old[key], new.get(key, MISSING)) for key in named or old]
     elif len(old) != len(new):
         return reading.loads.isdisjoint(("append", "add", "extend", "pop", "popleft"))
     else:
@@ -81,6 +83,7 @@ class _Reading:
 
     loads: set[str] = field(default_factory=lambda: {"dataset", "collate_fn"})
     stores: set[str] = field(default_factory=set)
+    strings: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, parts: graph.Graph) -> _Reading:
@@ -122,6 +125,8 @@ class _Reading:
         for constant in code.co_consts:
             if isinstance(constant, CodeType):
                 self._add(constant)
+            elif isinstance(constant, str):
+                self.strings.add(constant)
 
 
 def _is_method(path: graph.Path) -> bool:

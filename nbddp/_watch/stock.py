@@ -18,7 +18,7 @@ from .._errors import NbddpError
 from .._host import deaths, scratch
 from .._loader import faults
 from .._ship import sources
-from . import workers
+from . import lengths, workers
 from .draws import Probe
 from .sources import Source, Worker
 from .staleness import Staleness
@@ -162,11 +162,9 @@ def _remove_words(folder: Path, pids: list[int]) -> None:
 
 
 def _length(loader: Any) -> int | None:
-    try:
-        if not isinstance(loader.dataset, IterableDataset):
-            return len(loader)
-        # len(loader) would make torch warn if the dataset then yields more.
-        batches = len(loader.dataset) / (loader.batch_size or 1)  # type: ignore[arg-type]
-        return math.floor(batches) if loader.drop_last else math.ceil(batches)
-    except Exception:
+    if not isinstance(loader.dataset, IterableDataset):
+        return lengths.if_harmless(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+    if (samples := lengths.if_harmless(loader.dataset)) is None:
         return None
+    batches = samples / (loader.batch_size or 1)
+    return math.floor(batches) if loader.drop_last else math.ceil(batches)

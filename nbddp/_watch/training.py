@@ -30,6 +30,7 @@ class _Account:
         self.name = f"`{self.variable}`" if self.variable else f"the {type(optimizer).__name__} optimizer"
         weights = list(_weights(optimizer))
         self.largest = max((weight.numel() for weight in weights), default=0)
+        self.is_model = any(isinstance(weight, torch.nn.Parameter) for weight in weights)
         self.gpus = frozenset(weight.device.index for weight in weights if weight.is_cuda)
         self.team, self.joins = wrapped.team_of(weights) if has_peers else (None, False)
         self.steps = self.starved = self.streak = 0
@@ -67,7 +68,8 @@ class Training:
         self._fed_steps = 0
         self._by_hand: Trainee | None = None
         self._glimpse: wrapped.Glimpse | None = None
-        self._began, self._collectives = time.time_ns(), self._count_collectives()
+        # As of the first step. What comes before it, such as a broadcast of the weights, keeps nothing in step.
+        self._began = self._collectives = 0
         self._only_small_talk = False
 
     def stepped(self, optimizer: Any, finished: bool) -> bool:
@@ -77,6 +79,8 @@ class Training:
         account.fed = (account.fed and finished) or account.has_new_gradient(optimizer)
         if not finished:
             return False
+        if not self.steps:
+            self._began, self._collectives = time.time_ns(), self._count_collectives()
         self.steps += 1
         self.latest = account.serial
         account.steps += 1
@@ -116,12 +120,12 @@ class Training:
         least = max(2, min(account.largest for account in alone))
         self._only_small_talk = len(sizes) >= count and max(sizes, default=0) < least
         for account in alone:
-            if not self._only_small_talk and (optimizer := account.optimizer()):
+            if optimizer := account.optimizer():
                 account.digest = wrapped.digest(list(_weights(optimizer)))
 
     def trainees(self) -> tuple[Trainee, ...]:
         found = [
-            Trainee(each.serial, each.name, each.steps, each.starved, each.team, each.joins, each.digest)
+            Trainee(each.serial, each.name, each.steps, each.starved, each.team, each.joins, each.is_model, each.digest)
             for each in list(self._accounts.values())
             if each.steps
         ]
@@ -146,9 +150,7 @@ class Training:
         return account
 
     def _is_stale(self, account: _Account, optimizer: Any) -> bool:
-        if not any(weight.requires_grad for weight in _weights(optimizer)):
-            return False  # Frozen for now.
-        # Where others do train, this one may be for a part whose turn has not come.
+        # Where others do train, this one may be for a part that is frozen, or whose turn has not come.
         return account.fed_steps == self._fed_steps or (bool(account.variable) and not _is_in_a_model(optimizer))
 
     def _count_collectives(self) -> int:

@@ -320,6 +320,23 @@ main()""",
         [],
         "train(sharded(data), wrap=False); nbddp.reduce(torch.ones(())); dist.barrier()",
     ),
+    "the wrapper was not kept, and predictions are gathered": (
+        "unsynced",
+        [],
+        """
+model, optimizer = new(wrap=False); nbddp.wrap(model)
+for x, y in sharded(data): step(model, optimizer, x, y)
+dist.all_gather([Y.clone(), Y.clone()], model(X).detach())""",
+    ),
+    "a new head on a frozen model": (
+        "stale-optimizer",
+        [],
+        """
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+model.requires_grad_(False)[1] = torch.nn.Linear(4, 1); model = nbddp.wrap(model)
+for x, y in sharded(data): step(model, optimizer, x, y)""",
+    ),
     "the model was replaced": (
         "stale-optimizer",
         ["5 steps", "`optimizer`"],
@@ -489,6 +506,23 @@ for x, y in sharded(data):
     "gradients that are zeroed in place": """
 model, optimizer = new()
 for x, y in sharded(data, 50): optimizer.zero_grad(set_to_none=False); model(x).sum().backward(); optimizer.step()""",
+    "each rank takes its turn at the batches": """
+import itertools
+model, optimizer = new()
+for x, y in itertools.islice(DataLoader(data, 100), nbddp.rank(), None, 2): step(model, optimizer, x, y)""",
+    "a split by hand that drops the odd one": "train(DataLoader(odd, 10, sampler=range(nbddp.rank(), 100, 2)))",
+    "an attack on sharded inputs": """
+model, _ = new()
+for x, y in sharded(data):
+    attack = torch.optim.Adam([change := torch.zeros_like(x, requires_grad=True)])
+    for _ in range(3): step(model.module, attack, x + change, y)""",
+    "settings that the dataset shares but does not read": """
+class Scaled(Dataset):
+    def __init__(self, settings): self.settings = settings
+    def __len__(self): return 8
+    def __getitem__(self, index): return self.settings["scale"] * index
+settings = {"scale": 1, "lr": 0.1}
+for _ in DataLoader(Scaled(settings), num_workers=1): settings["lr"] /= 2""",
     "keys that are not numbers": """
 keyed = {str(n): data[n] for n in range(64)}
 train(DataLoader(keyed, 8, sampler=list(keyed)[nbddp.rank() :: 2]), 2)""",

@@ -141,6 +141,15 @@ def test_training_validation_nested_and_endless_loops_each_have_their_place(desk
     ]
 
 
+def test_loaders_in_a_dict_go_by_their_keys(desk):
+    result = desk.run("""
+        %%ddp -n 1
+        loaders = {phase: DataLoader(range(2)) for phase in ("train", "valid")}
+        for phase in loaders: list(loaders[phase])
+    """)
+    assert summary(result)[::2] == [f"rank 0: loaders['{phase}'], epoch 1, 2/2 batches" for phase in ("train", "valid")]
+
+
 def test_a_pass_goes_on_in_a_later_cell(desk):
     desk.run("%%ddp -n 1\nbatches = iter(DataLoader(range(5))); next(batches), next(batches);")
     assert summary(desk.run("%%ddp\nlist(batches);")) == ["rank 0: range, epoch 1, 5/5 batches"]
@@ -160,6 +169,7 @@ def test_tqdm_bars_become_ours(desk, module):
             for _ in tqdm(range(3), disable=True): pass
         tqdm.write("written")
         with tqdm(total=10, unit="B", desc="by hand") as bar: bar.update(4)
+        with tqdm(total=1, leave=False) as bar: bar.total = float("inf"); bar.refresh()
     """)
     live(cell, "rank", lambda found: "".join(found).count("3/4 batches") == 2)
     cell.wait_until(lambda result: "pass 0" in result.widget_values[-1] and "loss=2" in result.widget_values[-1])

@@ -216,6 +216,48 @@ def test_observing_changes_no_weight_no_random_state_and_no_count(clinic):
     assert clinic.value("watched") == clinic.value("unwatched")
 
 
+UNTOUCHED = """
+import collections.abc
+touched = []
+class Counting(IterableDataset):
+    def __iter__(self): return iter(range(4))
+    def __len__(self): touched.append("stream"); return 4
+class Buckets(Sampler):
+    def batches(self): touched.append("sampler"); return [[0, 1], [2, 3]]
+    def __iter__(self): return iter([[0, 1], [2, 3]])
+    def __len__(self): return len(self.batches())
+class Lazy(collections.abc.Mapping):
+    def __getitem__(self, key): touched.append("batch")
+    def __iter__(self): return iter("ab")
+    def __len__(self): return 2
+for _ in DataLoader(Counting(), 2, collate_fn=lambda _: Lazy()): pass
+for _ in DataLoader(range(4), batch_sampler=Buckets()): pass
+print(touched)
+"""
+
+
+@pytest.mark.parametrize("where", ["%%ddp -n 2 --output rank0", ""], ids=["ranks", "kernel"])
+def test_nothing_of_the_users_runs_that_a_stock_loop_would_not_run(clinic, where):
+    assert clinic.run(where + UNTOUCHED).lines == ["[]"]
+
+
+def test_the_compiler_does_not_trace_the_watching(clinic):
+    result = clinic.run("""
+        %%ddp -n 1
+        model, optimizer = new(wrap=False)
+        traced = []
+        def backend(graph, inputs):
+            traced.extend(node.meta.get("stack_trace", "") for node in graph.graph.nodes)
+            return graph
+        @torch.compile(backend=backend)
+        def epoch(loader):
+            for x, y in loader: step(model, optimizer, x, y); nbddp.log(total=x.sum())
+        epoch(DataLoader(data, 250))
+        print(bool(traced), [each for each in traced if "_watch" in each], len(nbddp.history()))
+    """)
+    assert result.lines == ["True [] 4"] and "_watch" not in result.stderr
+
+
 def test_its_memory_does_not_grow_with_the_run(clinic):
     clinic.run("""
         %%ddp -n 2

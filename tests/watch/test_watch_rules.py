@@ -1,5 +1,6 @@
 """The pure parts of the dashboard and the doctor, on made-up input."""
 
+import io
 import math
 import re
 
@@ -14,7 +15,7 @@ from nbddp._doctor import coverage, doctor
 from nbddp._doctor.case import Case, Finding, match
 from nbddp._doctor.evidence import Audit, Data, Evidence, Key, Marks, Order, Totals
 from nbddp._notebook import render
-from nbddp._watch import digests, journal, text
+from nbddp._watch import digests, journal, lengths, text
 from nbddp._watch.curves import MOST_POINTS, Curve
 from nbddp._watch.snapshots import LoopSnapshot, Section, Vitals
 from nbddp._watch.stragglers import stragglers
@@ -57,16 +58,17 @@ def test_a_curve_keeps_its_extremes_and_its_first_nan_in_few_points(batches):
 
 def test_a_step_lasts_until_a_name_comes_again():
     kept = journal.Journal()
-    for step, names in [(None, "a"), (None, "b"), (None, "a"), (None, "ab"), (10, "a"), (None, "c"), (None, "a")]:
+    steps = [None, None, None, None, 10, None, 3, None]
+    for step, names in zip(steps, ["a", "b", "a", "ab", "a", "c", "d", "a"], strict=True):
         kept.add(step, dict.fromkeys(names, 1))
-    assert [each["step"] for each in journal.records({0: kept.pages})] == [0, 0, 1, 2, 10, 10, 11]
+    assert [each["step"] for each in journal.records({0: kept.pages})] == [0, 0, 1, 2, 3, 10, 10, 11]
 
 
 @pytest.mark.parametrize(
     ("step", "metrics", "words"),
     [
         (None, {"loss": torch.ones(3)}, "`loss` is of shape (3,). Take its `.mean()`"),
-        (None, {"loss": "0.5"}, "`loss` is a str"),
+        (None, {"loss": "0.5"}, "`loss` is of type str"),
         (None, {"good": 1, "loss": None}, "`loss` is None"),
         (None, {"rank": 1}, "another name"),
         ("first", {"loss": 1}, "step must be a finite number"),
@@ -95,6 +97,36 @@ def test_a_row_waits_for_its_slot_without_asking_the_device(monkeypatch):
         assert [repr(each["loss"]) for each in journal.records({0: kept.news()})] == expected
         if copies:
             torch.Tensor.fill_(*copies.pop(0))
+
+
+class Steps:
+    def __init__(self, inner):
+        self.inner, self.size = inner, 2
+
+    @property
+    def steps(self):
+        return math.ceil(len(self.inner) / self.size)
+
+    def __len__(self):
+        return self.steps
+
+
+class Lines(Steps):
+    def __len__(self):
+        return len(self.inner.readlines())
+
+
+class Counted(Steps):
+    def __len__(self):
+        return sum(1 for _ in self.inner)
+
+
+def test_a_length_is_asked_for_only_if_it_is_a_sum_of_what_is_there():
+    data, file = torch.utils.data, io.StringIO("a\nb\n")
+    assert lengths.if_harmless(data.BatchSampler(data.RandomSampler(range(9)), 2, False)) == 5
+    assert lengths.if_harmless(Steps(Steps([0] * 9))) == 3
+    unasked = [Lines(file), Counted(file), Steps(Lines(file)), data.BatchSampler(Counted(file), 2, False), iter(())]
+    assert [lengths.if_harmless(each) for each in unasked] == [None] * 5 and file.tell() == 0
 
 
 def test_stragglers():
@@ -163,8 +195,8 @@ def test_wrong_device(own, models, hosts, ranks):
         (100, {"waited": 80}, ["data-bound"]),
         (100, {"waited": 30}, []),
         (5, {"waited": 5}, []),
-        (100, {"waited": 80, "starts": 1, "starting": 70}, []),
-        (100, {"waited": 80, "starts": 7, "starting": 70}, ["slow-worker-start"]),
+        (100, {"waited": 10, "starts": 1, "starting": 70}, []),
+        (100, {"waited": 10, "starts": 7, "starting": 70}, ["slow-worker-start"]),
         (1000, {"waited": 70, "starts": 7, "starting": 70}, []),
         (1, {"waited": 0.9, "starts": 9, "starting": 0.9}, []),
     ],
