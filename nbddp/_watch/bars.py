@@ -54,6 +54,8 @@ class Bar:
     def close(self, exhausted: bool = False, leave: bool = True) -> None:
         self._ended = self._ended or time.monotonic()
         self._exhausted |= exhausted
+        if self._loader and (now := current.observation()) and now.bars.get(self._loader) is self:
+            del now.bars[self._loader]
         if not leave and (seen := self._seen()):
             seen.hide(self)
 

@@ -56,7 +56,7 @@ class Observation:
         self._gauge = vitals.Gauge()
         self._replicas: tuple[Replica, ...] = ()
         self._model_gpus: frozenset[int] = frozenset()
-        # Bars whose iterable is a loader, by its id. Its next pass takes their words.
+        # Bars whose iterable is a loader, by its id. Its passes take their words. (tqdm.auto begins two.)
         self.bars: dict[int, Bar] = {}
         # Those that were not yet reported, by loader and serial.
         self.audits: dict[tuple[Key, int], Audit] = {}
@@ -91,7 +91,7 @@ class Observation:
         return self._ledgers[key]
 
     def claim_bar(self, loader: Any) -> Bar | None:
-        bar = self.bars.pop(id(loader), None)
+        bar = self.bars.get(id(loader))
         if bar:
             bar.is_claimed = True
         return bar

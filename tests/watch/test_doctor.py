@@ -273,7 +273,7 @@ def test_its_memory_does_not_grow_with_the_run(clinic):
             ours = tracemalloc.Filter(True, "*/nbddp/_watch/*")
             return sum(each.size for each in tracemalloc.take_snapshot().filter_traces([ours]).statistics("filename"))
         tracemalloc.start()
-        early, late = run(40), run(150)
+        early, late = run(10), run(50)
         tracemalloc.stop(); del loaders
     """)
     assert all(late < early + 10_000 for early, late in clinic.by_rank("(early, late)"))

@@ -1,5 +1,7 @@
 """The dashboard as a user has it: in real JupyterLab, in Chromium."""
 
+import re
+
 import nbformat
 import pytest
 from harness import eventually
@@ -27,8 +29,9 @@ def test_bars_advance_the_stop_button_works_and_the_summary_is_saved(tmp_path):
         widget = page.locator(".jupyter-widgets .nbddp")
         for gate, done, by_worker in ((2, 3, [2, 1]), (9, 10, [5, 5]), (19, 20, [10, 10])):
             widget.locator(".nbddp-rank", has_text=f"{done}/40 batches").nth(1).wait_for()
-            rows = widget.locator(".nbddp-worker").all_inner_texts()
-            assert [int(row.split()[2]) for row in rows] == by_worker * 2
+            # From the widget itself, whose insides are replaced all the time.
+            words = page.locator(".jupyter-widgets").inner_text()
+            assert list(map(int, re.findall(r"worker \d\s+(\d+) batch", words))) == by_worker * 2
             if gate != 19:
                 (tmp_path / f"go{gate}").touch()
         assert widget.locator("svg polyline").count() == 1
