@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common import backend, devices, in_turns, kernel, ratio, show, torchrun
 
-ROUNDS = int(os.environ.get("ROUNDS", 40))
+ROUNDS = 40
 
 SETUP = """
 import time, torch
