@@ -8,7 +8,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from common import check, kernel, seconds, show, torchrun
+from common import ON_LOOPBACK, backend, check, devices, gpus, kernel, run_parts, seconds, show, torchrun
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import fashion
@@ -35,7 +35,8 @@ def job(ours=False):
         sampler = torch.utils.data.DistributedSampler(data)
         loader = torch.utils.data.DataLoader(data, 512, sampler=sampler, num_workers=4)
     layers = [torch.nn.Flatten(), torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)]
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+    device = {f'torch.device("cuda", torch.distributed.get_rank() % {gpus()})' if gpus() else '"cpu"'}
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     steps = 0
     for epoch in range(3):
@@ -43,22 +44,22 @@ def job(ours=False):
             sampler.set_epoch(epoch)
         for x, y in loader:
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(x), y).backward()
+            torch.nn.functional.cross_entropy(model(x.to(device)), y.to(device)).backward()
             optimizer.step()
             steps += 1
     assert steps == 60
 """
 
-TORCHRUN = """
+TORCHRUN = f"""
 if __name__ == "__main__":
-    torch.distributed.init_process_group("gloo")
+    torch.distributed.init_process_group("{backend()}")
     job()
     torch.distributed.destroy_process_group()
 """
 
-SPAWN = """
+SPAWN = f"""
 def run(rank, store):
-    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    torch.distributed.init_process_group("{backend()}", f"file://{{store}}", rank=rank, world_size=2)
     job()
     torch.distributed.destroy_process_group()
 
@@ -131,12 +132,12 @@ def measure(expression):
 def job():
     """From the launch to the end of 3 epochs on 2 ranks, with the imports and the reading of the files."""
     times = {name: [] for name in ("torchrun", "mp.spawn", "%%ddp, stock loader", "%%ddp, nbddp.DataLoader")}
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    env = {**os.environ, **ON_LOOPBACK, "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder, kernel() as notebook:
         scripts = Path(folder, "under_torchrun.py"), Path(folder, "under_spawn.py")
         for script, ending in zip(scripts, (TORCHRUN, SPAWN), strict=True):
             script.write_text(JOB + textwrap.dedent(ending))
-        notebook.run("%ddp start -n 2\n%ddp stop")
+        notebook.run(f"%ddp start -n 2 --devices {devices()}\n%ddp stop")
         for turn in range(3):
             times["torchrun"].append(seconds(torchrun, scripts[0]))
             if not turn:  # It takes longer than all the rest together.
@@ -144,7 +145,7 @@ def job():
                     seconds(lambda: subprocess.run([sys.executable, scripts[1]], env=env, check=True))
                 )
             for name, ours in (("%%ddp, stock loader", False), ("%%ddp, nbddp.DataLoader", True)):
-                times[name].append(seconds(notebook.run, f"%%ddp -n 2\n{JOB}\njob(ours={ours})"))
+                times[name].append(seconds(notebook.run, f"%%ddp -n 2 --devices {devices()}\n{JOB}\njob(ours={ours})"))
                 notebook.run("%ddp stop")
     medians = {name: show(f"whole job: {name}", values) for name, values in times.items()}
     for name in list(times)[2:]:
@@ -183,11 +184,5 @@ def fetch():
     at_least("training process / fetch", here / ours, 1.6)
 
 
-def main():
-    parts = {part.__name__: part for part in (job, steady, first, fetch)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(job, steady, first, fetch)
