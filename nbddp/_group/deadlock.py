@@ -29,6 +29,8 @@ def waits(positions: Mapping[int, Position]) -> dict[int, Wait]:
             found[rank] = Wait(position.exchange[0], frozenset(position.exchange[1]))
             continue
         for name, traffic in position.traffic.items():
+            if not (traffic.pending or traffic.partial):
+                continue
             counts = {other: _issued(positions[other], name) for other in traffic.members if other in positions}
             lead = traffic.issued - min(counts.values()) if traffic.partial else 0
             pending = (_UNNAMED,) * (lead - len(traffic.pending)) + traffic.pending

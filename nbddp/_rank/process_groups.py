@@ -86,9 +86,8 @@ class ProcessGroups:
                     self._close_gloo(group)
                 if "nccl" in backend:
                     # An abort can itself hang, and that must not keep the other groups from theirs.
-                    threading.Thread(
-                        target=_torch_private.abort_group, args=(group,), name="nbddp-nccl-abort", daemon=True
-                    ).start()
+                    abort = functools.partial(_torch_private.abort_group, group)
+                    threading.Thread(target=abort, name="nbddp-nccl-abort", daemon=True).start()
             if not _torch_private.NEW_GROUP_FRAMES.isdisjoint(frames.places(frames.main_frame())):
                 self._close_store_connections()
 

@@ -37,15 +37,15 @@ class Whereabouts:
     def traffic(self, with_pending: bool = False) -> dict[str, Traffic]:
         pending = self._pending() if with_pending else {}
         # A lead over the others may be the work of another thread, unless the main one is seen to wait.
-        leads_count = with_pending and (self.is_waiting() or not _users_threads())
+        unrecorded = _unrecorded() if with_pending else []
+        partial = unrecorded if unrecorded and (self.is_waiting() or not _users_threads()) else []
         found = {}
         # The main thread may be making or destroying a group.
         with contextlib.suppress(RuntimeError, ValueError, KeyError):
             for name, group in _torch_private.process_groups().items():
                 issued = _torch_private.sequence_number(group) - self._uncounted[self._groups.formed_at, name]
                 members = tuple(dist.get_process_group_ranks(group))
-                partial = leads_count and not _torch_private.is_recorded(group)
-                found[name] = Traffic(members, issued, tuple(pending.get(name, ())), partial)
+                found[name] = Traffic(members, issued, tuple(pending.get(name, ())), group in partial)
                 if barriers := self._barriers[self._groups.formed_at, name]:
                     found[f"{_MONITORED} {name}"] = Traffic(
                         members, barriers, (_MONITORED,) * (self._in_barrier == name)
