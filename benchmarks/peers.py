@@ -10,6 +10,7 @@ import time
 
 import psutil
 from common import check, devices, gpus, in_turns, kernel, new_kernel, run_parts, seconds, show
+from harness import is_spare
 
 MIB = 2**20
 DEVICE = "cuda" if gpus() else "cpu"
@@ -126,6 +127,8 @@ def idle(rounds=3, span=5):
 def role(process, ranks):
     if process.pid in ranks:
         return "rank"
+    if is_spare(process):
+        return "spare"
     command = " ".join(process.cmdline())
     return next((name for name in ("template", "janitor") if f".{name} import" in command), "other")
 
