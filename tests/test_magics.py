@@ -13,6 +13,8 @@ def test_loading_is_silent_and_unloading_undoes_everything(new_kernel):
     before = notebook.value(names)
     result = notebook.run("%load_ext nbddp")
     assert (result.stdout, result.stderr, result.displays) == ("", "", [])
+    slow = {"torch", "numpy", "ipywidgets", "nbddp._group.driver", "nbddp._wire.nodes"}
+    assert notebook.value(f"{slow} & __import__('sys').modules.keys()") == set()
     notebook.run("%%ddp -n 1\npass")
     assert notebook.value(names) == before
     assert notebook.by_rank(f"{names} - {before}") == [set()]

@@ -7,11 +7,14 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from .._errors import NbddpError, OptionError
-from .._wire.nodes import Facts
 from .._words import listing
 from .placement import Devices, Placement, parse_devices, place
+
+if TYPE_CHECKING:
+    from .._wire.nodes import Facts
 
 DEFAULT_LAUNCHER = "ssh {host}"
 HOST = "{host}"
