@@ -177,6 +177,13 @@ def our_processes():
     return found
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def is_spare(process):
     """Whether this child of a template is yet to become a rank, and so to lead a session of its own."""
     try:

@@ -6,7 +6,7 @@ import signal
 
 import psutil
 import pytest
-from harness import eventually
+from harness import eventually, has_ended
 
 from nbddp import _torch_private
 
@@ -368,9 +368,11 @@ def test_when_all_ranks_have_died_the_next_cell_starts_new_ones(notebook):
 
 def test_a_worker_that_dies_between_cells_harms_nothing(notebook):
     notebook.run("%%ddp -n 1\nbatches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))")
-    (worker,) = psutil.Process(*notebook.by_rank("os.getpid()")).children()
+    # Not the rank's own child, where a fork server starts it.
+    ((pid,),) = notebook.by_rank("[child.pid for child in __import__('multiprocessing').active_children()]")
+    worker = psutil.Process(pid)
     worker.kill()
-    assert eventually(lambda: worker.status() == psutil.STATUS_ZOMBIE)
+    assert eventually(lambda: has_ended(worker))
     assert notebook.by_rank("1") == [1]
 
 

@@ -5,7 +5,7 @@ import signal
 
 import psutil
 import pytest
-from harness import eventually, is_spare
+from harness import eventually, has_ended, is_spare
 
 import nbddp
 from nbddp._group import starters
@@ -22,13 +22,7 @@ def spares(count=2):
 
 
 def gone(processes):
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return eventually(lambda: all(map(is_gone, processes)))
+    return eventually(lambda: all(map(has_ended, processes)))
 
 
 @pytest.fixture(autouse=True)
