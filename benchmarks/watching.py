@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common import backend, devices, in_turns, kernel, ratio, show, torchrun
 
-ROUNDS = 40
+ROUNDS = 30
 
 SETUP = """
 import time, torch
@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 torch.manual_seed(0)
 data = TensorDataset(torch.randn(6400, 256), torch.randint(10, (6400,)))
-layers = [torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 512), torch.nn.ReLU()]
-model = torch.nn.Sequential(*layers, torch.nn.Linear(512, 10)).to(device)
+layers = [torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256), torch.nn.ReLU()]
+model = torch.nn.Sequential(*layers, torch.nn.Linear(256, 10)).to(device)
 model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters())
 loader = DataLoader(data, 64, sampler=DistributedSampler(data), num_workers=1, persistent_workers=True)
