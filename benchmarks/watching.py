@@ -20,19 +20,19 @@ layers = [torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256),
 model = torch.nn.Sequential(*layers, torch.nn.Linear(256, 10)).to(device)
 model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters())
-loader = DataLoader(data, 64, sampler=DistributedSampler(data), num_workers=1, persistent_workers=True)
+loader = DataLoader(data, 64, sampler=DistributedSampler(data))
 
 def seconds_a_step(log):
     torch.distributed.barrier()
     started = time.perf_counter()
-    for epoch in range(3):
+    for epoch in range(2):
         loader.sampler.set_epoch(epoch)
         for x, y in loader:
             loss = torch.nn.functional.cross_entropy(model(x.to(device)), y.to(device))
             optimizer.zero_grad(); loss.backward(); optimizer.step()
             log(loss=loss)
     loss.item()
-    return (time.perf_counter() - started) / (3 * len(loader))
+    return (time.perf_counter() - started) / (2 * len(loader))
 """
 # Its ranks stay up between the rounds, as ours do, and wait on a named pipe.
 SCRIPT = """
