@@ -7,7 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.demo
 	$(BIN)/python notebooks/run.py notebooks/01_quickstart.ipynb
 
+# The tests start hundreds of interpreters. Under PYTHONDONTWRITEBYTECODE, each would compile the package again.
 test: $(VENV)/.test
+	$(BIN)/python -m compileall -q nbddp
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lab: $(VENV)/.demo $(VENV)/.lab

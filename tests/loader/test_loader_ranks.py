@@ -107,8 +107,9 @@ def test_the_bars_show_each_worker(notebook):
     result = notebook.run(
         "%%ddp\ntrain = nbddp.DataLoader(range(40), 2, num_workers=2)\nfor _ in range(2): list(train)"
     )
-    lines = result.displays[-1]["text/plain"].splitlines()
-    assert len(lines) == 2 and result.displays[-1]["text/html"].count("nbddp-worker") == 4
+    *lines, coverage = result.displays[0]["text/plain"].splitlines()
+    assert len(lines) == 2 and result.displays[0]["text/html"].count("nbddp-worker") == 4
+    assert coverage == "train: 40 samples: 40 read, 0 twice, 0 missed; 10 batches on each rank"
     for rank, line in enumerate(lines):
         start, shares = line.removesuffix(")").split(" (by worker: ")
         assert start == f"rank {rank}: train, epoch 2, 10/10 batches"
