@@ -54,7 +54,7 @@ def _only_reads(owner: Any, name: str, depth: int) -> bool:
             if word in _HARMLESS:
                 continue
             if is_global:
-                value = member.__globals__.get(word, member.__builtins__.get(word))  # type: ignore[attr-defined]
+                value = member.__globals__.get(word, member.__builtins__.get(word))
                 harmless = not callable(value) or (isinstance(value, type) and issubclass(value, BaseException))
             elif inspect.isdatadescriptor(value := inspect.getattr_static(owner, word, None)) or inspect.isfunction(
                 value
