@@ -47,11 +47,12 @@ class Local:
         if self._watch is None:
             # The doctor would take one rank of a script's own group for all there is.
             doctor = self._in_kernel and _settings.doctor() and _training.world_size() == 1
-            self._watch = _Watch(self._screen, doctor, shows=self._in_kernel or self._loops > 0)
+            self._watch = _Watch(self._screen, doctor, shows=self._in_kernel)
         return self._watch.seen
 
     def catch_up(self) -> None:
         if self._watch:
+            self._watch.seen.journal.settle(wait=True)
             self._watch.catch_up()
 
     def end_run(self, ok: bool) -> None:
@@ -103,7 +104,6 @@ class _Watch:
 
     def catch_up(self) -> None:
         with self._lock:
-            self.seen.journal.settle(wait=True)
             self._run.hear(self._rank, self.seen.report())
             if self._run.examine(now=True) or self.seen.is_more_than_a_look:
                 self._become_last()
