@@ -26,6 +26,8 @@ _TICK = 0.2
 _POLL_SECONDS = 1.0
 # Once a rank has finished or a deadlock is suspected.
 _QUICK_POLL_SECONDS = 0.25
+# While all loops advance, in case it is only other threads that advance them.
+_RARE_POLL_SECONDS = 10.0
 _POLL_PATIENCE = 2.0
 _SIGHTINGS = 3
 _STALL_SECONDS = 10.0
@@ -91,7 +93,7 @@ class Exchange:
         self._finished_at_poll: set[int] = set()
         self._last_state: object = None
         self._sightings = 0
-        self._has_polled_at_end = False
+        self._has_polled_at_end = self._is_stalled = False
         self._quiet: set[int] = set()
 
     def run(self) -> Outcome:
@@ -166,7 +168,7 @@ class Exchange:
             elif not self._asked or now - self._polled > 2 * _GRACE_SECONDS:
                 self._stop_at_positions("timeout")
         # A kernel that is behind with the last answers would never catch up if it asked for more.
-        elif now - self._polled > self._poll_interval() and self._crew.events.qsize() < len(self._crew.members):
+        elif self._is_poll_due(now) and self._crew.events.qsize() < len(self._crew.members):
             self._start_poll(now)
 
     def _mind_silence(self) -> None:
@@ -228,10 +230,15 @@ class Exchange:
             )
         return endings
 
-    def _poll_interval(self) -> float:
+    def _is_poll_due(self, now: float) -> bool:
+        waited = now - self._polled
         if self._asked:
-            return _POLL_PATIENCE
-        return _QUICK_POLL_SECONDS if self._sightings or self._outcome.done else _POLL_SECONDS
+            return waited > _POLL_PATIENCE
+        if self._sightings or self._outcome.done:
+            return waited > _QUICK_POLL_SECONDS
+        # Answering costs a rank milliseconds, and ranks whose loops all advance are in no deadlock.
+        advancing = not (self._outcome.stopped or self._is_stalled) and now - self._run.advanced_at < _POLL_SECONDS
+        return waited > (_RARE_POLL_SECONDS if advancing else _POLL_SECONDS)
 
     def _start_poll(self, now: float) -> None:
         self._poll += 1
@@ -257,9 +264,10 @@ class Exchange:
         if state != self._last_state:
             self._last_state, self._moved, self._sightings = state, now, 0
         self._sightings = self._sightings + 1 if deadlock.is_deadlock(self._positions, self._finished_at_poll) else 0
+        self._is_stalled = now - self._moved > _STALL_SECONDS and bool(deadlock.waits(self._positions))
         if self._sightings >= _SIGHTINGS:
             self._stop_at_positions("deadlock")
-        elif now - self._moved > _STALL_SECONDS and deadlock.waits(self._positions):
+        elif self._is_stalled:
             places = deadlock.describe(self._positions, self._endings())
             self._view.status("\n".join([f"Some ranks wait for others: {now - self._moved:.0f} s so far.", *places]))
         elif not self._doing and not self._quiet:

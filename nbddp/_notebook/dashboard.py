@@ -22,7 +22,7 @@ from . import render
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 # The server drops a kernel's output beyond 1,000 messages a second.
 _OUTPUT_SECONDS = 0.003
-_WIDGET_SECONDS, _TEXT_SECONDS, _HIDDEN_SECONDS = 0.3, 0.5, 1.0
+_WIDGET_SECONDS, _TEXT_SECONDS, _HIDDEN_SECONDS = 0.3, 0.5, 2.0
 
 
 class _Slot:

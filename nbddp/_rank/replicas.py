@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import functools
 import itertools
 import weakref
@@ -24,6 +25,7 @@ from .training_state import TrainingState, digest, find_helpers, updates
 # More than a GPU's queue holds.
 _STEPS_REMEMBERED = 64
 _SAMPLE_SIZE = 16
+_Sample = list[bytes | torch.Tensor]
 
 
 class _History:
@@ -42,7 +44,7 @@ class _History:
         self.mid_step = False
         self.sound_steps: int | None = None
         self.stepped_by: set[int] = set()
-        self.samples: collections.deque[tuple[int, torch.Tensor, Any]] = collections.deque(maxlen=_STEPS_REMEMBERED)
+        self.samples: collections.deque[tuple[int, _Sample, Any]] = collections.deque(maxlen=_STEPS_REMEMBERED)
         # Not subclasses, on which even a slice can be a collective.
         self._plain = [weight for weight in self.weights if type(weight) is torch.nn.Parameter]
         trained = [weight for weight in self._plain if weight.requires_grad]
@@ -51,19 +53,19 @@ class _History:
         self._at_start = self.samples[0][1]
 
     def sample(self) -> None:
-        # No .item(), so the GPU is never waited for.
-        pieces = [weight.detach().reshape(-1)[:_SAMPLE_SIZE] for weight in self._sampled]
-        values = torch.cat([piece.to(pieces[0].device) for piece in pieces]) if pieces else torch.zeros(0)
-        event = None
-        if values.is_cuda and not torch.cuda.is_current_stream_capturing():
-            event = torch.cuda.Event()
+        values, event = [], None
+        for weight in self._sampled:
+            values.append(_first_of(weight))
+            if weight.is_cuda and not torch.cuda.is_current_stream_capturing():
+                event = event or torch.cuda.Event()
+        if event:
             event.record()
         self.samples.append((self.steps, values, event))
 
     def is_stepped_by(self, optimizer: Any) -> bool:
-        if optimizer not in self._optimizers:
-            self._optimizers[optimizer] = updates(optimizer, self.weights)
-        return self._optimizers[optimizer]
+        if (known := self._optimizers.get(optimizer)) is None:
+            known = self._optimizers[optimizer] = updates(optimizer, self.weights)
+        return known
 
     def account(self, training: TrainingState, raised: bool) -> Replica:
         followers, followers_digest = training.progress()
@@ -73,11 +75,11 @@ class _History:
             steps=self.steps,
             sound_steps=self.steps if self.sound_steps is None else min(self.sound_steps, self.steps),
             mid_step=self.mid_step,
-            samples={step: digest(values.tolist()) for step, values, _ in self.samples},
+            samples={step: _digest_sample(values) for step, values, _ in self.samples},
             followers=followers,
             followers_digest=followers_digest,
             optimizers=len(self.stepped_by),
-            at_start=digest(self._at_start.tolist()),
+            at_start=_digest_sample(self._at_start),
             now=digest(sums),
             raised=raised,
         )
@@ -173,6 +175,19 @@ class Replicas:
                     history.steps += 1
                     history.stepped_by.add(id(optimizer))
                     history.sample()
+
+
+def _first_of(weight: torch.Tensor) -> bytes | torch.Tensor:
+    """The first elements in its memory. This is done at every step, so it must be quick, and never wait for the GPU."""
+    count = min(_SAMPLE_SIZE, weight.numel())
+    if weight.is_cpu and weight.is_contiguous() and (address := weight.data_ptr()):
+        return ctypes.string_at(address, count * weight.itemsize)
+    # Not reshape(-1), which would copy the whole of a weight in channels_last.
+    return weight.detach().as_strided((count,), (1,)).clone()
+
+
+def _digest_sample(values: _Sample) -> str:
+    return digest([each if isinstance(each, bytes) else each.tolist() for each in values])
 
 
 def _name_of(model: Any) -> str:

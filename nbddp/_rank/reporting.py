@@ -21,9 +21,10 @@ from . import frames
 from .output import Capture
 from .replicas import Replicas
 
-_LOOK_SECONDS = 0.05
+# Each look takes the processor from training, and in a step with a collective from all the other ranks too.
+_LOOK_SECONDS = 0.08
 _LOOKS_PER_REPORT = 5
-# Shares are of the last five seconds, once there are three. A state must last for half of one to show.
+# Shares are of the last eight seconds, once there are five. A state must last for most of one to show.
 _LOOKS_KEPT, _LEAST_LOOKS, _STATE_LOOKS = 100, 60, 10
 _LINE_BYTES = 1024
 
@@ -41,6 +42,7 @@ class Reporter:
         self._seen: Observation | None = None
         # Where the main thread was at each look: "data", "ranks" or "own".
         self._looks: collections.deque[str] = collections.deque(maxlen=_LOOKS_KEPT)
+        self._line = ""
         self._busy = threading.Event()
         self._lock = threading.RLock()
         self._line_file = open(birth.file("line"), "wb", buffering=0)  # noqa: SIM115 (open for life)
@@ -118,6 +120,9 @@ class Reporter:
 
     def _write_line(self, line: str) -> None:
         """A rank that is killed cannot say where it was, so it keeps that written down."""
+        if line == self._line:
+            return
+        self._line = line
         with contextlib.suppress(OSError):
             self._line_file.seek(0)
             self._line_file.write(line.encode()[:_LINE_BYTES].ljust(_LINE_BYTES))

@@ -71,10 +71,8 @@ class Auditor:
         return dataclasses.replace(self._audit, data=self.look_at_dataset(), checksum=self._checksum, **known, **facts)
 
     def _note(self, indices: Any) -> None:
-        if isinstance(indices, np.ndarray | torch.Tensor) and not _is_on_gpu(indices):
-            indices = indices.reshape(-1).tolist()
-        items = indices if isinstance(indices, list | range) else [indices]
-        if items and _is_on_gpu(items[0]):
+        items = indices if type(indices) is list else _as_items(indices)
+        if items and type(items[0]) is not int and _is_on_gpu(items[0]):
             self._has_indices = False
             return
         self._pending.extend(items)
@@ -120,6 +118,12 @@ class Auditor:
         bits = np.zeros_like(self._once)
         bits[self._followed(self._in_root(held))] = True
         return pack(bits)
+
+
+def _as_items(indices: Any) -> Any:
+    if isinstance(indices, np.ndarray | torch.Tensor) and not _is_on_gpu(indices):
+        return indices.reshape(-1).tolist()
+    return indices if isinstance(indices, list | range) else [indices]
 
 
 def _as_array(indices: Any) -> Any:

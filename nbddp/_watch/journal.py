@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 import numbers
 import sys
@@ -25,7 +26,7 @@ class Journal:
     """One process's calls of `log` in one run."""
 
     def __init__(self) -> None:
-        self.pages: Pages = {}
+        self.pages: Pages = collections.defaultdict(lambda: array("d"))
         self._told: dict[Form, int] = {}
         self._step: float = 0
         self._in_step: set[str] = set()
@@ -36,11 +37,13 @@ class Journal:
     def add(self, step: Any, metrics: Mapping[str, Any]) -> None:
         if "rank" in metrics:
             raise ValueError("log() adds `rank` to each record itself. Give this value another name.")
-        if step is not None and (not _is_number(step) or not math.isfinite(step := float(step))):
+        if step is not None and (_number_kind(step) is None or not math.isfinite(step := float(step))):
             raise TypeError(f"step must be a finite number, but is {step!r}.")
+        form: Form = ()
         for name, value in metrics.items():
-            if not _is_number(value):
-                raise TypeError(f"log() takes numbers and tensors of one element, but `{name}` is {_kind(value)}.")
+            if (kind := _number_kind(value)) is None:
+                raise TypeError(f"log() takes numbers and tensors of one element, but `{name}` is {_in_words(value)}.")
+            form += ((name, kind is int),)
         with self._lock:
             # A step lasts until one of its names comes again, so a metric that is logged once an epoch takes none.
             if step is None:
@@ -49,9 +52,12 @@ class Journal:
                 self._step, self._in_step = step, set()
             # An earlier step, such as an epoch's number, does not set the count back.
             self._in_step.update(metrics if step == self._step else ())
-            form = tuple((name, _is_integer(value)) for name, value in metrics.items())
-            self._waiting.append((form, [step, *map(self._fetch, metrics.values())]))
-            self.settle()
+            row = [step, *map(self._fetch, metrics.values())]
+            if self._waiting or _Slot in map(type, row):
+                self._waiting.append((form, row))
+                self.settle()
+            else:
+                self.pages[form].extend(row)
 
     def settle(self, wait: bool = False) -> None:
         """Write the rows whose values have come. From any thread, unless it is to `wait` for all."""
@@ -63,7 +69,7 @@ class Journal:
                 row[:] = [_Slots.read(value) if type(value) is _Slot else value for value in row]
                 if _Slot in map(type, row):
                     return
-                self.pages.setdefault(form, array("d")).extend(row)
+                self.pages[form].extend(row)
                 self._waiting.popleft()
 
     def news(self) -> Pages:
@@ -75,10 +81,8 @@ class Journal:
         return {form: page for form, page in new.items() if page}
 
     def _fetch(self, value: Any) -> Any:
-        if not hasattr(value, "detach"):
-            return float(value if isinstance(value, numbers.Real) else value.item())
-        if not _is_remote(value):
-            return float(value.detach())
+        if not (hasattr(value, "detach") and _is_remote(value)):
+            return float(value.item() if hasattr(value, "item") else value)
         if _Slots.is_full():
             self.settle(wait=True)
         return _Slots.send(value)
@@ -146,18 +150,21 @@ def _is_remote(tensor: Any) -> bool:
     return bool(tensor.is_cuda) and type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
-def _is_number(value: Any) -> bool:
-    if isinstance(value, numbers.Real):
-        return True
-    numeric = any(word in str(getattr(value, "dtype", "")) for word in ("float", "int", "bool"))
-    return numeric and hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1
+def _number_kind(value: Any) -> type | None:
+    """`int` or `float`, or None for what is not one number."""
+    kind = _kind_of_type(type(value), getattr(value, "dtype", None))
+    return kind if math.prod(getattr(value, "shape", ())) == 1 else None
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) or (hasattr(value, "dtype") and "float" not in str(value.dtype))
+@functools.lru_cache(maxsize=64)
+def _kind_of_type(cls: type, dtype: object) -> type | None:
+    if issubclass(cls, numbers.Real):
+        return int if issubclass(cls, numbers.Integral) else float
+    words = str(dtype) if hasattr(cls, "item") else ""
+    return float if "float" in words else int if "int" in words or "bool" in words else None
 
 
-def _kind(value: Any) -> str:
+def _in_words(value: Any) -> str:
     if hasattr(value, "shape") and math.prod(value.shape) != 1:
         return f"of shape {tuple(value.shape)}. Take its `.mean()`"
     return "None" if value is None else f"of type {type(value).__name__}"

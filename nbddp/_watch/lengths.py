@@ -24,9 +24,10 @@ _DEPTH = 8
 
 def of_map(dataset: Any) -> int:
     """A map-style dataset's length, which samplers ask for too. 0 if it has none."""
-    with contextlib.suppress(Exception):
+    try:
         return len(dataset)
-    return 0
+    except Exception:
+        return 0
 
 
 def if_harmless(sized: Any) -> int | None:

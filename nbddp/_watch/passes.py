@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
 _ALWAYS_AUDITED = 4
 _GAPS_NOTED = 8
+# The batches after which the doctor hears of a pass, besides its end and, in a long one, each eighth.
+_AUDITED_AT = frozenset({2, *(4**power for power in range(1, 32))})
+_SEVERAL = (list, range, np.ndarray, torch.Tensor)
 # A batch that is followed by more steps than this was not what they trained on.
 _MOST_STEPS_FOR_A_BATCH = 8
 
@@ -213,7 +216,7 @@ class Watched:
             found = [lengths.of_map(part) for part in digests.parts_of(batch)[:1]] if self._batched else [1]
             most = self.key.batch_size or 1
             return found[0] if found and 0 < found[0] <= most else most
-        return lengths.of_map(indices) or 1 if isinstance(indices, list | range | np.ndarray | torch.Tensor) else 1
+        return lengths.of_map(indices) or 1 if isinstance(indices, _SEVERAL) else 1
 
     def _examine(self, seen: Observation, source: Source, indices: Any, worker: int | None, batch: Any) -> None:
         news = bool(source.stale) and self._ledger.totals.stale is None
@@ -221,12 +224,14 @@ class Watched:
             self._ledger.note(stale=source.stale)
         if auditor := self._auditor:
             count = self._batches
-            with self._harmless():
+            try:  # As _harmless(), which is too slow for every batch.
                 auditor.took(indices, worker, batch)
                 if count <= auditor.settles_at:
                     auditor.draws += source.draws(worker)
+            except Exception as error:
+                self._give_up(error)
             eighth = self._length and self._length > 64 and count % (self._length // 8) == 0
-            if count > 1 and (count == auditor.settles_at or not count & (count - 1) or eighth):
+            if count == auditor.settles_at or count in _AUDITED_AT or eighth:
                 self._send_audit(seen, complete=False)
                 news = True
         # Ranks that are about to hang or to crash must have said so first.
@@ -277,9 +282,12 @@ class Watched:
         try:
             yield
         except Exception as error:
-            self._auditor = None
-            if self._seen:
-                self._seen.blind[self.key] = f"`{self.key.label}` was not examined: {type(error).__name__}: {error}"
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self._auditor = None
+        if self._seen:
+            self._seen.blind[self.key] = f"`{self.key.label}` was not examined: {type(error).__name__}: {error}"
 
     # --- From any thread ---
 

@@ -36,6 +36,7 @@ class Run:
         self._hosts, self._world_size, self._ranked = dict(hosts), world_size, ranked
         self._lock = threading.RLock()
         self._reports: dict[int, Report] = {}
+        self._advanced_at = dict.fromkeys(hosts, 0.0)
         self._output: dict[int, str] = {}
         self._endings: dict[int, str] = {}
         self._pages: dict[int, journal.Pages] = {}
@@ -53,6 +54,11 @@ class Run:
     def has_doctor(self) -> bool:
         return self._doctor is not None
 
+    @property
+    def advanced_at(self) -> float:
+        """The time, by time.monotonic(), since which every rank has been heard to get on with a loop."""
+        return min(self._advanced_at.values(), default=0.0)
+
     def become_last(self) -> None:
         global last
         last, self.was_last = self, True
@@ -64,6 +70,8 @@ class Run:
             if self._is_over:
                 return False
             was_empty = self._is_empty()
+            if rank in self._reports and _counts(report) != _counts(self._reports[rank]):
+                self._advanced_at[rank] = time.monotonic()
             self._reports[rank] = report
             for form, page in report.pages.items():
                 self._pages.setdefault(rank, {}).setdefault(form, array("d")).extend(page)
@@ -162,3 +170,7 @@ class Run:
                 for column, (name, _) in enumerate(form, 1):
                     if len(rows) and (name in self._curves or len(self._curves) < MOST_CURVES):
                         self._curves.setdefault(name, Curve(name)).add(rank, rows[:, 0], rows[:, column])
+
+
+def _counts(report: Report) -> list[tuple[int | None, int]]:
+    return [(loop.epoch, loop.done) for loop in report.loops]

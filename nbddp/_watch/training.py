@@ -41,15 +41,14 @@ class _Account:
         self.digest: int | None = None
 
     def has_new_gradient(self, optimizer: Any) -> bool:
-        gradient = next((weight.grad for weight in _weights(optimizer) if weight.grad is not None), None)
-        if gradient is None:
+        if (gradient := _first_gradient(optimizer)) is None:
             return False
         # With `model.zero_grad()`, a replaced model's last gradients stay for good.
         old = self.gradient
         return not old or old[0]() is not gradient or old[1] != _torch_private.versions(_gradients(optimizer))
 
     def note_gradient(self, optimizer: Any) -> None:
-        gradient = next(_gradients(optimizer), None)
+        gradient = _first_gradient(optimizer)
         same = gradient is not None and self.gradient and self.gradient[0]() is gradient
         # Only where gradients stay from step to step are all of them looked at.
         version = _torch_private.versions(_gradients(optimizer)) if same else -1
@@ -167,6 +166,14 @@ def _weights(optimizer: Any) -> Iterator[Any]:
 
 def _gradients(optimizer: Any) -> Iterator[Any]:
     return (weight.grad for weight in _weights(optimizer) if weight.grad is not None)
+
+
+def _first_gradient(optimizer: Any) -> Any:
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if (gradient := weight.grad) is not None:
+                return gradient
+    return None
 
 
 def _is_in_a_model(optimizer: Any) -> bool:
