@@ -11,8 +11,9 @@ if _TYPE_CHECKING:
     from ._loader.loader import DataLoader
     from ._notebook.extension import load_ipython_extension as load_ipython_extension
     from ._notebook.extension import unload_ipython_extension as unload_ipython_extension
+    from ._reduce import reduce
     from ._ship.stock import disable, enable
-    from ._training import device, local_rank, rank, reduce, world_size, wrap
+    from ._training import device, local_rank, rank, world_size, wrap
     from ._watch.api import findings, history, log, progress
 
 __all__ = [
@@ -45,8 +46,9 @@ _HOMES = {
     "._group.group": ("Group", "launch"),
     "._loader.loader": ("DataLoader",),
     "._notebook.extension": ("load_ipython_extension", "unload_ipython_extension"),
+    "._reduce": ("reduce",),
     "._ship.stock": ("disable", "enable"),
-    "._training": ("device", "local_rank", "rank", "reduce", "world_size", "wrap"),
+    "._training": ("device", "local_rank", "rank", "world_size", "wrap"),
     "._watch.api": ("findings", "history", "log", "progress"),
 }
 

@@ -74,6 +74,13 @@ DEADLOCKS = {
     ),
     "exit": ("if nbddp.rank(): raise SystemExit\ndist.barrier()", "waiting in barrier", "left by sys.exit()"),
     "uneven steps": ("for _ in range(3 - nbddp.rank()): step(model, optimizer)", ".backward()", "finished"),
+    "after loops that advanced": (
+        "loader, end = torch.utils.data.DataLoader(range(10**6)), time.monotonic() + 1.5\n"
+        "for _ in loader:\n    time.sleep(0.01)\n    if time.monotonic() > end: break\n"
+        "dist.barrier(other if nbddp.rank() else None)",
+        "barrier for rank 1",
+        "barrier for rank 0",
+    ),
     "mismatch": (
         "t = torch.ones(1)\ndist.all_reduce(t) if nbddp.rank() else dist.broadcast(t, 1)",
         "waiting in broadcast",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .evidence import Audit, Evidence, Key, Replica, Totals, Trainee
@@ -31,6 +31,14 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
+
+
+def unheard(findings: Iterable[Finding], heard: set[tuple[str, str]]) -> Iterator[Finding]:
+    """The first finding for each code and subject that is not in `heard`, to which it is then added."""
+    for each in findings:
+        if (each.code, each.subject) not in heard:
+            heard.add((each.code, each.subject))
+            yield each
 
 
 def finding(code: str, subject: str, ranks: Iterable[int], what: str, fix: str) -> Finding:

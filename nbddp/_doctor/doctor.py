@@ -6,7 +6,7 @@ import collections
 from collections.abc import Mapping, MutableMapping
 
 from . import coverage, models, randomness, sharding, workers
-from .case import Case, Finding, Loader, match
+from .case import Case, Finding, Loader, match, unheard
 from .evidence import Audit, Evidence, Key, Replica
 
 _LOADER_RULES = (
@@ -52,10 +52,7 @@ class Doctor:
 def examine(case: Case) -> list[Finding]:
     found = [each for loader in case.loaders for rule in _LOADER_RULES for each in rule(case, loader)]
     found += [each for rule in _RUN_RULES for each in rule(case)]
-    once: dict[tuple[str, str], Finding] = {}
-    for each in found:
-        once.setdefault((each.code, each.subject), each)
-    return list(once.values())
+    return list(unheard(found, set()))
 
 
 def summaries(case: Case) -> dict[str, str]:

@@ -22,7 +22,9 @@ def start_python(module: str, *args: str, **options: Any) -> subprocess.Popen[by
 def python_command(module: str, *args: str) -> list[str]:
     # A relative entry may no longer lead to nbddp after a change of folder.
     path = [*map(str, sys.path), str(Path(__file__).parents[2])]
-    code = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {module} import main; main(*sys.argv[2:])"
+    # Importing torch makes a million objects and frees few, so collecting meanwhile only costs time.
+    imports = f"gc.disable(); from {module} import main; gc.freeze(); gc.enable()"
+    code = f"import gc, json, sys; sys.path[:] = json.loads(sys.argv[1]); {imports}; main(*sys.argv[2:])"
     return [sys.executable, "-c", code, json.dumps(path), *args]
 
 

@@ -49,15 +49,8 @@ class Arrived:
 def seal(value: object, folders: Sequence[Path] = ()) -> Sealed:
     """Large buffers go to the first of `folders` that has room, or else through the pipe."""
     large: list[memoryview] = []
-
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if raw.nbytes >= _LARGE:
-            large.append(raw)
-        return raw.nbytes < _LARGE
-
     stream = io.BytesIO()
-    _Pickler(stream, 5, buffer_callback=stays_inside if folders else None).dump(value)
+    _Pickler(stream, 5, buffer_callback=blobs.set_aside(large, _LARGE) if folders else None).dump(value)
     if not large:
         return Sealed(stream.getvalue())
     spans = tuple(zip(blobs.offsets(large), (part.nbytes for part in large), strict=True))

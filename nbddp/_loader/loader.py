@@ -14,7 +14,7 @@ import torch
 from torch.utils import data
 
 from .. import _training
-from . import fetching, plans, reading, samplers, splitting, streams
+from . import fetching, lengths, plans, reading, samplers, splitting, streams
 from .cells import derive
 from .changes import Depth
 from .epochs import Epochs, Turn
@@ -160,7 +160,8 @@ class DataLoader(data.DataLoader[_T_co]):
         if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
             return super().__len__()
         if not self._is_iterable:
-            return samplers.Recipe.of(self, self._share()).count()
+            recipe = samplers.Recipe.of(self, self._share())
+            return recipe.count(len(recipe.source))
         return plans.count(len(self.dataset), self.batch_size or 1, self.drop_last, self._share())  # type: ignore[arg-type]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -276,9 +277,8 @@ class DataLoader(data.DataLoader[_T_co]):
             jobs.append(
                 reading.Pull(cursor, self.batch_size, self.drop_last, share, start, stride, seed, held, own_seed)
             )
-        total = None
-        with contextlib.suppress(TypeError, NotImplementedError):
-            total = len(self)
+        length = lengths.if_harmless(self.dataset)
+        total = None if length is None else plans.count(length, self.batch_size or 1, self.drop_last, share)
         return IterablePass(self, turn, jobs, total, self._engine(own, fresh=True))
 
 

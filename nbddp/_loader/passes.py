@@ -70,9 +70,13 @@ class Pass(Iterator[Any]):
             raise
 
     def __len__(self) -> int:
-        if self.tally.total is None:
-            raise TypeError("This pass has no length, since its sampler or its iterable dataset has none.")
-        return self.tally.total
+        if self.tally.total is not None:
+            return self.tally.total
+        try:
+            return len(self._loader)
+        except NotImplementedError as error:
+            # list() asks for the length, and goes on only after a TypeError.
+            raise TypeError("This pass has no length, since its sampler or its iterable dataset has none.") from error
 
     def __bool__(self) -> bool:
         return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import itertools
 from collections.abc import Iterable, Iterator
@@ -13,13 +12,14 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from . import graph, plans, splitting, streams
+from . import graph, lengths, plans, splitting, streams
 from .plans import Batch, Share
 
 _FIXED = (data.SequentialSampler, list, tuple, range, np.ndarray, torch.Tensor)
 RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 # The attributes by which a sampler shows that it yields one rank's part: torch's, others', and accelerate's.
-_SPLIT_MARKS = (("rank", "num_replicas"), ("rank", "world_size"), ("process_index", "num_processes"))
+_PART_NAMES = ("rank", "process_index")
+_PARTS_NAMES = ("num_replicas", "world_size", "num_processes")
 # RandomSampler(num_samples=10**12) is how people write an endless sampler.
 _MOST_DRAWN_AT_ONCE = 2**22
 _BLOCK = 4096
@@ -41,7 +41,7 @@ class Recipe:
 
     @classmethod
     def of(cls, loader: Any, share: Share) -> Recipe:
-        outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        outer = outermost(loader)
         if share.world_size > 1 and any(_splits_itself(each) for each in nested(outer)):
             share = Share()
         if type(outer) is data.BatchSampler:
@@ -50,8 +50,9 @@ class Recipe:
             return cls(outer, 1, False, True, share)
         return cls(outer, None, False, False, share)
 
-    def count(self) -> int:
-        return plans.count(len(self.source), self.batch_size or 1, self.drop_last, self.share)
+    def count(self, length: int) -> int:
+        """The batches, if the source has that length."""
+        return plans.count(length, self.batch_size or 1, self.drop_last, self.share)
 
     @property
     def is_pure(self) -> bool:
@@ -86,7 +87,7 @@ def take_users_epoch(loader: Any, *, any_given: bool = False) -> int | None:
 def give_epoch(loader: Any, epoch: int, *, asked: bool = False) -> None:
     """Unless the user `asked`, a sampler that does not show its epoch is left alone, as it may have been given one."""
     showing = _with_epochs(loader)
-    for sampler in nested(loader.sampler if loader.batch_sampler is None else loader.batch_sampler):
+    for sampler in nested(outermost(loader)):
         shows = any(sampler is each for each in showing)
         if (shows and sampler.epoch != epoch) or (asked and hasattr(sampler, "set_epoch")):
             sampler.set_epoch(epoch)
@@ -103,9 +104,8 @@ class Draw:
         held = recipe.generators()
         self._stream = streams.Stream(seed, held if reseed else ())
         self._shuffles = bool(held) or type(source) in RANDOM or getattr(source, "shuffle", False) is True
-        self.total = None
-        with contextlib.suppress(TypeError, NotImplementedError):
-            self.total = recipe.count()
+        length = lengths.if_harmless(source)
+        self.total = None if length is None else recipe.count(length)
         self._order: Iterable[Any]
         self._keys: Any = None
         # Whether `batches` can be called again.
@@ -152,6 +152,11 @@ def _blocks(stream: streams.Stream, items: Iterator[Any], size: int) -> Iterator
         yield from block
 
 
+def outermost(loader: Any) -> Any:
+    """The sampler that the loader iterates over."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
 def nested(sampler: object) -> list[Any]:
     """The sampler, and those that it wraps."""
     found = [sampler]
@@ -163,14 +168,20 @@ def nested(sampler: object) -> list[Any]:
     return found
 
 
+def split_marks(sampler: object) -> tuple[Any, Any] | None:
+    """What it holds as its part and as the number of parts, if it has both."""
+    own = {name.lstrip("_"): value for name, value in getattr(sampler, "__dict__", {}).items()}
+    part, parts = ([own[name] for name in names if name in own] for names in (_PART_NAMES, _PARTS_NAMES))
+    return (part[0], parts[0]) if part and parts else None
+
+
 def _splits_itself(sampler: object) -> bool:
-    own = {name.lstrip("_") for name in getattr(sampler, "__dict__", ())}
-    if isinstance(sampler, data.DistributedSampler) or any(own.issuperset(marks) for marks in _SPLIT_MARKS):
+    if isinstance(sampler, data.DistributedSampler) or split_marks(sampler):
         return True
     return type(sampler) not in (*_FIXED, *RANDOM, data.BatchSampler) and splitting.sampler_splits(sampler)
 
 
 def _with_epochs(loader: Any) -> list[Any]:
-    layers = nested(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+    layers = nested(outermost(loader))
     settable = [each for each in layers if hasattr(each, "set_epoch")]
     return [each for each in settable if isinstance(getattr(each, "__dict__", {}).get("epoch"), int)]

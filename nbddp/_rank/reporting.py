@@ -14,7 +14,7 @@ from types import CodeType
 from .. import _settings, _torch_private, _training
 from .._errors import NbddpError
 from .._ship import sources
-from .._watch import bars, current, hooks, stock, wrapped
+from .._watch import current, hooks, meters, stock, wrapped
 from .._watch.observation import Observation
 from .._wire.messages import Birth, Progress
 from . import frames
@@ -49,7 +49,7 @@ class Reporter:
         replicas.on_wrap = wrapped.add
         current.host = lambda: self._seen
         hooks.install()
-        bars.adopt_tqdm()
+        meters.adopt_tqdm()
 
     def start(self) -> None:
         threading.Thread(target=self._look, name="nbddp-report", daemon=True).start()

@@ -33,8 +33,7 @@ _QUIET_SECONDS = 0.1
 
 
 def main(descriptor: str) -> None:
-    # Importing makes a million objects and frees few, so collecting meanwhile only costs time.
-    gc.disable()
+    gc.disable()  # As for the imports of every entry point.
     from . import process
 
     process.warm_up()

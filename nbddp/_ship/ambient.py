@@ -69,12 +69,13 @@ def capture(without: frozenset[str]) -> Ambient:
     """This process's state, less the environment variables that ranks have their own values of."""
     environment = {name: value for name, value in os.environ.items() if name not in without}
     settings = {name: _read(get) for name, (get, _) in _settings().items()}
-    return Ambient(environment, _folder(), tuple(map(str, sys.path)), settings, seeds.current(), logsettings.capture())
+    path = tuple(map(str, sys.path))
+    return Ambient(environment, working_folder(), path, settings, seeds.current(), logsettings.capture())
 
 
 def capture_for_workers() -> Ambient:
     """What the stock loader's workers would pick up by starting anew."""
-    return Ambient(dict(os.environ), _folder(), tuple(map(str, sys.path)), {"dtype": _settings()["dtype"][0]()})
+    return Ambient(dict(os.environ), working_folder(), tuple(map(str, sys.path)), {"dtype": _settings()["dtype"][0]()})
 
 
 def changes(old: Ambient, new: Ambient, reloads: usermodules.Reloads | None = None) -> Changes:
@@ -116,7 +117,8 @@ def follow(changes: Changes, rank: int) -> None:
         usermodules.reload(changes.reloads)
 
 
-def _folder() -> str | None:
+def working_folder() -> str | None:
+    """None if it has been deleted."""
     try:
         return os.getcwd()
     except OSError:

@@ -57,6 +57,18 @@ _blobs: weakref.WeakValueDictionary[str, Blob] = weakref.WeakValueDictionary()
 _mappings: dict[int, File] = {}
 
 
+def set_aside(large: list[memoryview], least: int) -> Callable[[pickle.PickleBuffer], bool]:
+    """A pickler's `buffer_callback`, by which buffers of `least` bytes or more go in `large` and not in the pickle."""
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes >= least:
+            large.append(raw)
+        return raw.nbytes < least
+
+    return stays_inside
+
+
 def offsets(parts: Sequence[memoryview]) -> list[int]:
     """Where each part starts in a file that holds them all."""
     starts, end = [], 0

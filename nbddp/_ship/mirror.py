@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import usermodules
+from . import ambient, usermodules
 
 _IMPORT = re.compile(
     r"""\bfrom[ \t]+(?:(\w+)|\.)[\w.]*[ \t]+import\b|\bimport[ \t]+([\w., \t]+)|import(?:_module|__)\(\s*["'](\w+)"""
@@ -58,7 +58,7 @@ def imported_by(text: str) -> set[str]:
 
 def own_folders() -> list[str]:
     """The entries of `sys.path` that are the user's."""
-    folders = (os.path.abspath(entry) for entry in map(str, sys.path) if entry or _has_working_folder())
+    folders = (os.path.abspath(entry) for entry in map(str, sys.path) if entry or ambient.working_folder())
     return list(dict.fromkeys(folder for folder in folders if _is_own(folder) and os.path.isdir(folder)))
 
 
@@ -158,11 +158,3 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
 def _is_own(path: str) -> bool:
     # A cluster's module system puts installed packages on PYTHONPATH.
     return usermodules.is_own_file(os.path.join(path, "")) and not re.search(r"\b(site|dist)-packages\b", path)
-
-
-def _has_working_folder() -> bool:
-    try:
-        os.getcwd()
-    except OSError:
-        return False
-    return True

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import enum
 import io
-import pickle
 import re
 import sys
 from collections.abc import Callable
@@ -111,15 +110,8 @@ def survey(value: object, style: Style | None = None) -> Survey:
     """Pickle `value`. Raises Unpicklable."""
     stream = io.BytesIO()
     buffers: list[memoryview] = []
-
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if raw.nbytes >= _TINY:
-            buffers.append(raw)
-        return raw.nbytes < _TINY
-
     style = style or Style()
-    pickler = (_ReferringPickler if style.refer else _Pickler)(stream, value, style, stays_inside)
+    pickler = (_ReferringPickler if style.refer else _Pickler)(stream, value, style, blobs.set_aside(buffers, _TINY))
     try:
         pickler.dump(value)
     except MemoryError:

@@ -12,7 +12,8 @@ import torch
 
 from .._doctor.coverage import pack
 from .._doctor.evidence import Audit, Data, Draw, Marks, Totals
-from . import digests, lengths, profiles
+from .._loader import lengths
+from . import digests, profiles
 from .sources import Source
 
 # Of a larger dataset, every so many indices are followed.

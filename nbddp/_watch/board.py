@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from .. import _settings
+from .._doctor.case import Finding, unheard
 
 if TYPE_CHECKING:
-    from .._doctor.case import Finding
     from .run import Run
 
 # Where a line cannot be redrawn, as in a log file, each new one waits twice as long, up to a limit.
@@ -85,7 +85,5 @@ class Board:
         self._run = None
 
     def _say(self, findings: tuple[Finding, ...]) -> None:
-        for finding in findings:
-            if (finding.code, finding.subject) not in self._said:
-                self._said.add((finding.code, finding.subject))
-                self.write("stderr", f"nbddp doctor, {finding}\n")
+        for finding in unheard(findings, self._said):
+            self.write("stderr", f"nbddp doctor, {finding}\n")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from .. import _settings, _training
-from .._doctor.case import DoctorWarning
+from .._doctor.case import DoctorWarning, unheard
 from .._ship import sources
 from . import current, hooks, labels
 from .board import Board
@@ -156,13 +156,11 @@ class _Watch:
             self._board.refresh()
 
     def _warn(self) -> None:
-        for finding in self._run.findings:
-            if (finding.code, finding.subject) not in self._warned:
-                self._warned.add((finding.code, finding.subject))
-                frame = labels.users_frame()
-                file, line = (frame.f_code.co_filename, frame.f_lineno or 0) if frame else ("nbddp", 0)
-                # With no registry, so that it shows again when the cell is run again.
-                warnings.warn_explicit(str(finding), DoctorWarning, sources.label(file) or file, line)
+        for finding in unheard(self._run.findings, self._warned):
+            frame = labels.users_frame()
+            file, line = (frame.f_code.co_filename, frame.f_lineno or 0) if frame else ("nbddp", 0)
+            # With no registry, so that it shows again when the cell is run again.
+            warnings.warn_explicit(str(finding), DoctorWarning, sources.label(file) or file, line)
 
 
 def observation() -> Observation | None:

@@ -15,8 +15,9 @@ from torch.utils import data
 
 from .. import _torch_private
 from .._doctor.evidence import Key, Totals
+from .._loader import lengths
 from .._ship import notebook
-from . import digests, labels, lengths
+from . import digests, labels
 from .audits import Auditor
 from .snapshots import LoopSnapshot, WorkerSnapshot
 from .sources import OwnSource, Source

@@ -7,12 +7,10 @@ from typing import Any
 from torch.utils import data
 
 from .._doctor.evidence import Data, Order
-from .._loader import graph, samplers, splitting
+from .._loader import graph, lengths, samplers, splitting
 from .._loader.plans import Share
-from . import digests, draws, lengths
+from . import digests, draws
 
-_PART_NAMES = ("rank", "process_index")
-_PARTS_NAMES = ("num_replicas", "world_size", "num_processes")
 # Other libraries' samplers that deal out what they are given, and neither add nor drop more than padding.
 _FAITHFUL = ("BatchSamplerShard", "SeedableRandomSampler", "UnrepeatedDistributedSampler")
 
@@ -46,7 +44,7 @@ def describe_data(dataset: Any, worker_init_fn: Any, root: Any, size: int, compa
 
 def describe_order(loader: Any, size: int, share: Share, own: bool) -> tuple[Order, Any]:
     """Also the indices that the sampler is confined to, or None."""
-    layers = samplers.nested(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+    layers = samplers.nested(samplers.outermost(loader))
     if isinstance(loader.dataset, data.IterableDataset):
         layers = []
     splits = [(_splitter(each), *found) for each in layers if (found := _part_of(each))]
@@ -75,8 +73,7 @@ def describe_order(loader: Any, size: int, share: Share, own: bool) -> tuple[Ord
 
 
 def _part_of(sampler: Any) -> tuple[int, int] | None:
-    fields = {name.lstrip("_"): value for name, value in getattr(sampler, "__dict__", {}).items()}
-    part, parts = (next((fields[n] for n in names if n in fields), None) for names in (_PART_NAMES, _PARTS_NAMES))
+    part, parts = samplers.split_marks(sampler) or (None, None)
     return (part, parts) if isinstance(part, int) and isinstance(parts, int) and 0 <= part < parts else None
 
 

@@ -16,9 +16,9 @@ from .. import _torch_private
 from .._doctor.evidence import Draw
 from .._errors import NbddpError
 from .._host import deaths, scratch
-from .._loader import faults
+from .._loader import faults, lengths, samplers
 from .._ship import sources
-from . import lengths, workers
+from . import workers
 from .draws import Probe
 from .sources import Source, Worker
 from .staleness import Staleness
@@ -163,7 +163,7 @@ def _remove_words(folder: Path, pids: list[int]) -> None:
 
 def _length(loader: Any) -> int | None:
     if not isinstance(loader.dataset, IterableDataset):
-        return lengths.if_harmless(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        return lengths.if_harmless(samplers.outermost(loader))
     if (samples := lengths.if_harmless(loader.dataset)) is None:
         return None
     batches = samples / (loader.batch_size or 1)

@@ -289,6 +289,22 @@ def test_a_copy_of_a_running_loader_has_its_own_workers():
         pickle.dumps(iter(loader))
 
 
+def test_a_length_that_takes_work_is_asked_for_only_when_the_user_asks():
+    class ReadOnce(data.IterableDataset):
+        def __init__(self):
+            self.items = iter(range(4))
+
+        def __iter__(self):
+            return self.items
+
+        def __len__(self):
+            return sum(1 for _ in self.items)
+
+    for options in ({"dataset": ReadOnce()}, {"dataset": range(4), "sampler": ReadOnce()}):
+        assert [batch.tolist() for batch in DataLoader(batch_size=2, **options)] == [[0, 1], [2, 3]]
+    assert len(iter(DataLoader(ReadOnce(), 2))) == 2
+
+
 def test_datapipes_and_the_profiler_work():
     assert flat(DataLoader(data.datapipes.iter.IterableWrapper(range(4)), 2)) == [0, 1, 2, 3]
     with torch.autograd.profiler.profile() as profile:

@@ -14,8 +14,9 @@ from pictures import picture
 from nbddp._doctor import coverage, doctor
 from nbddp._doctor.case import Case, Finding, match
 from nbddp._doctor.evidence import Audit, Data, Evidence, Key, Marks, Order, Totals
+from nbddp._loader import lengths
 from nbddp._notebook import render
-from nbddp._watch import digests, journal, lengths, text
+from nbddp._watch import digests, journal, text
 from nbddp._watch.curves import MOST_POINTS, Curve
 from nbddp._watch.snapshots import LoopSnapshot, Section, Vitals
 from nbddp._watch.stragglers import stragglers
