@@ -1,6 +1,7 @@
 """What the dashboard and the doctor cost: one training loop in %%ddp and under torchrun, in turns."""
 
 import concurrent.futures
+import contextlib
 import os
 import statistics
 import tempfile
@@ -8,7 +9,8 @@ from pathlib import Path
 
 from common import backend, devices, in_turns, kernel, ratio, show, torchrun
 
-ROUNDS = 30
+ROUNDS = 150
+STEP_SECONDS = 0.01
 
 SETUP = """
 import time, torch
@@ -16,11 +18,14 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 torch.manual_seed(0)
 data = TensorDataset(torch.randn(6400, 256), torch.randint(10, (6400,)))
-layers = [torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256), torch.nn.ReLU()]
-model = torch.nn.Sequential(*layers, torch.nn.Linear(256, 10)).to(device)
-model = torch.nn.parallel.DistributedDataParallel(model)
-optimizer = torch.optim.AdamW(model.parameters())
 loader = DataLoader(data, 64, sampler=DistributedSampler(data))
+
+def build(width):
+    global model, optimizer
+    layers = [torch.nn.Linear(256, width), torch.nn.ReLU(), torch.nn.Linear(width, width), torch.nn.ReLU()]
+    model = torch.nn.Sequential(*layers, torch.nn.Linear(width, 10)).to(device)
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters())
 
 def seconds_a_step(log):
     torch.distributed.barrier()
@@ -34,7 +39,7 @@ def seconds_a_step(log):
     loss.item()
     return (time.perf_counter() - started) / (2 * len(loader))
 """
-# Its ranks stay up between the rounds, as ours do, and wait on a named pipe.
+# Its ranks stay up between the rounds, as ours do, and wait on a named pipe for an expression.
 SCRIPT = """
 import os, torch
 torch.distributed.init_process_group({backend!r})
@@ -43,43 +48,65 @@ device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
 if gpus: torch.cuda.set_device(device)
 {setup}
 with open(f"{folder}/orders{{rank}}") as orders, open(f"{folder}/answers{{rank}}", "w") as answers:
-    for _ in orders:
-        print(seconds_a_step(dict), file=answers, flush=True)
+    for order in orders:
+        print(eval(order), file=answers, flush=True)
 """
+
+
+@contextlib.contextmanager
+def under_torchrun():
+    """Gives a function that has both ranks evaluate an expression, and returns rank 0's value as text."""
+    with tempfile.TemporaryDirectory() as folder, concurrent.futures.ThreadPoolExecutor() as pool:
+        script = Path(folder, "train.py")
+        script.write_text(SCRIPT.format(backend=backend(), setup=SETUP, folder=folder))
+        paths = [Path(folder, f"{kind}{rank}") for rank in (0, 1) for kind in ("orders", "answers")]
+        for path in paths:
+            os.mkfifo(path)
+        job = pool.submit(torchrun, script)
+        with contextlib.ExitStack() as stack:
+            pipes = [stack.enter_context(path.open(mode)) for path, mode in zip(paths, "wrwr", strict=True)]
+
+            def ask(expression):
+                for orders in pipes[::2]:
+                    print(expression, file=orders, flush=True)
+                first, _ = (answers.readline() for answers in pipes[1::2])
+                return first
+
+            yield ask
+        job.result()
+
+
+def fitting_width(ask):
+    """The model's width at which a step under torchrun is nearest to STEP_SECONDS on this machine."""
+    width, misses = 256, {}
+    for _ in range(6):
+        ask(f"build({width})")
+        seconds = statistics.median(float(ask("seconds_a_step(dict)")) for _ in range(3))
+        misses[width] = abs(seconds - STEP_SECONDS)
+        width = max(16, 16 * round(width * (STEP_SECONDS / seconds) ** 0.7 / 16))
+    return min(misses, key=misses.get)
 
 
 def main():
     # torchrun would give each rank one thread, and nbddp a share of the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
-    with tempfile.TemporaryDirectory() as folder, kernel() as notebook, concurrent.futures.ThreadPoolExecutor() as pool:
-        script = Path(folder, "train.py")
-        script.write_text(SCRIPT.format(backend=backend(), setup=SETUP, folder=folder))
-        pipes = [f"{folder}/{kind}{rank}" for rank in (0, 1) for kind in ("orders", "answers")]
-        for pipe in pipes:
-            os.mkfifo(pipe)
-        job = pool.submit(torchrun, script)
+    with kernel() as notebook, under_torchrun() as ask:
         notebook.run(f"%%ddp -n 2 --devices {devices()}\ndevice = nbddp.device()\n{SETUP}")
-        with (
-            open(pipes[0], "w") as first,
-            open(pipes[1]) as answers,
-            open(pipes[2], "w") as second,
-            open(pipes[3]) as _,
-        ):
+        build = f"build({fitting_width(ask)})"
+        ask(build)
+        notebook.run(f"%%ddp\n{build}")
 
-            def under_torchrun():
-                for orders in (first, second):
-                    print(file=orders, flush=True)
-                return float(answers.readline())
+        def watched():
+            result = notebook.run("%%ddp --output rank0\nprint(seconds_a_step(nbddp.log))")
+            assert len(result.widget_values) > 1 and "0 missed" in result.displays[0]["text/plain"]
+            return float(result.stdout)
 
-            def watched():
-                result = notebook.run("%%ddp --output rank0\nprint(seconds_a_step(nbddp.log))")
-                assert len(result.widget_values) > 1 and "0 missed" in result.displays[0]["text/plain"]
-                return float(result.stdout)
-
-            ways = {"torchrun": under_torchrun, "%%ddp with dashboard, curve and doctor": watched}
-            in_turns(1, ways)
-            times = in_turns(ROUNDS, ways)
-        job.result()
+        ways = {
+            "torchrun": lambda: float(ask("seconds_a_step(dict)")),
+            "%%ddp with dashboard, curve and doctor": watched,
+        }
+        in_turns(1, ways)
+        times = in_turns(ROUNDS, ways)
     for name, values in times.items():
         show(f"A step, {name}", [1000 * value for value in values], "ms")
     pairs = [theirs / ours for theirs, ours in zip(*times.values(), strict=True)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -45,6 +46,7 @@ def chart(curve: CurveSnapshot, as_image: bool) -> str:
 def _svg(points: tuple[Point, ...], low: float, high: float) -> str:
     first, last = points[0].step, points[-1].step
 
+    @functools.cache
     def x(step: float) -> str:
         return f"{_MARGIN + (_WIDTH - 2 * _MARGIN) * ((step - first) / (last - first) if last > first else 0.5):.1f}"
 

@@ -114,10 +114,9 @@ class NotebookView(View):
         if html and self._widget is None:
             import ipywidgets
 
-            self._widget = ipywidgets.HTML()
-            self._widget.layout.width = "100%"
-            self._widget.layout.margin = "0"
-        self._plain, self._plain_at = _Slot(self._bundle(picture, html and render.marked(html, self._mark))), 0.0
+            self._widget = ipywidgets.HTML(layout={"width": "100%", "margin": "0"})
+        self._plain_at = self._drawn_at
+        self._plain = _Slot(self._bundle(picture, html and render.marked(html, self._mark)))
         if html:
             self._live = _Slot({_WIDGET: {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}})
 

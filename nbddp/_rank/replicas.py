@@ -28,6 +28,29 @@ _SAMPLE_SIZE = 16
 _Sample = list[bytes | torch.Tensor]
 
 
+class _Peek:
+    """The first elements in a weight's memory. They are read at every step: quickly, and without a wait for the GPU."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._weight = weight
+        self._aim()
+
+    def read(self) -> bytes | torch.Tensor:
+        if self._weight.data_ptr() != self._address:
+            self._aim()
+        if self._memory is not None:
+            return self._memory.tobytes()
+        # Not reshape(-1), which would copy the whole of a weight in channels_last.
+        return self._weight.detach().as_strided((min(_SAMPLE_SIZE, self._weight.numel()),), (1,)).clone()
+
+    def _aim(self) -> None:
+        weight = self._weight
+        self._address, self._memory = weight.data_ptr(), None
+        if weight.is_cpu and weight.is_contiguous() and self._address:
+            size = min(_SAMPLE_SIZE, weight.numel()) * weight.itemsize
+            self._memory = memoryview((ctypes.c_char * size).from_address(self._address))
+
+
 class _History:
     """The steps of one wrapped model in the present cell. It may outlive a wrapper that was a local variable."""
 
@@ -37,6 +60,7 @@ class _History:
         self.weights = _torch_private.ddp_parameters(ddp)
         self.buffer_names = _torch_private.ddp_buffer_names(ddp)
         self._optimizers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._usual: Callable[[], Any] = lambda: None
         self.restart()
 
     def restart(self) -> None:
@@ -48,23 +72,27 @@ class _History:
         # Not subclasses, on which even a slice can be a collective.
         self._plain = [weight for weight in self.weights if type(weight) is torch.nn.Parameter]
         trained = [weight for weight in self._plain if weight.requires_grad]
-        self._sampled = trained[:1] + trained[-1:]
+        self._peeks = [_Peek(weight) for weight in trained[:1] + trained[-1:]]
         self.sample()
         self._at_start = self.samples[0][1]
 
     def sample(self) -> None:
         values, event = [], None
-        for weight in self._sampled:
-            values.append(_first_of(weight))
-            if weight.is_cuda and not torch.cuda.is_current_stream_capturing():
+        for peek in self._peeks:
+            values.append(value := peek.read())
+            if not isinstance(value, bytes) and value.is_cuda and not torch.cuda.is_current_stream_capturing():
                 event = event or torch.cuda.Event()
         if event:
             event.record()
         self.samples.append((self.steps, values, event))
 
     def is_stepped_by(self, optimizer: Any) -> bool:
+        if self._usual() is optimizer:
+            return True
         if (known := self._optimizers.get(optimizer)) is None:
             known = self._optimizers[optimizer] = updates(optimizer, self.weights)
+        if known:
+            self._usual = weakref.ref(optimizer)
         return known
 
     def account(self, training: TrainingState, raised: bool) -> Replica:
@@ -91,6 +119,8 @@ class Replicas:
     def __init__(self) -> None:
         # By the model inside the wrapper.
         self._histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+        # The same for use at every step, for which going through a weak dictionary is too slow.
+        self._listed: list[weakref.ref[_History]] = []
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._generation = self._request = 0
         self._made = itertools.count()
@@ -105,6 +135,7 @@ class Replicas:
             # Wrapping is a collective, so the ranks of a group count alike.
             serial = (self._generation, next(self._made))
             self._histories[ddp.module] = _History(serial, ddp)
+            self._listed = [weakref.ref(history) for history in self._histories.values()]
             self.on_wrap(serial, ddp)
 
         DistributedDataParallel.__init__ = __init__  # type: ignore[method-assign, assignment]
@@ -168,22 +199,13 @@ class Replicas:
     def _on_step(self, finished: bool, optimizer: Any, *_: object) -> None:
         if torch.compiler.is_compiling():
             return
-        for history in list(self._histories.values()):
-            if history.is_stepped_by(optimizer):
+        for listed in self._listed:
+            if (history := listed()) and history.is_stepped_by(optimizer):
                 history.mid_step = not finished
                 if finished:
                     history.steps += 1
                     history.stepped_by.add(id(optimizer))
                     history.sample()
-
-
-def _first_of(weight: torch.Tensor) -> bytes | torch.Tensor:
-    """The first elements in its memory. This is done at every step, so it must be quick, and never wait for the GPU."""
-    count = min(_SAMPLE_SIZE, weight.numel())
-    if weight.is_cpu and weight.is_contiguous() and (address := weight.data_ptr()):
-        return ctypes.string_at(address, count * weight.itemsize)
-    # Not reshape(-1), which would copy the whole of a weight in channels_last.
-    return weight.detach().as_strided((count,), (1,)).clone()
 
 
 def _digest_sample(values: _Sample) -> str:

@@ -23,7 +23,7 @@ from .replicas import Replicas
 
 # Each look takes the processor from training, and in a step with a collective from all the other ranks too.
 _LOOK_SECONDS = 0.08
-_LOOKS_PER_REPORT = 5
+_LOOKS_PER_REPORT = 6
 # Shares are of the last eight seconds, once there are five. A state must last for most of one to show.
 _LOOKS_KEPT, _LEAST_LOOKS, _STATE_LOOKS = 100, 60, 10
 _LINE_BYTES = 1024

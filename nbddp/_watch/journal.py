@@ -40,10 +40,18 @@ class Journal:
         if step is not None and (_number_kind(step) is None or not math.isfinite(step := float(step))):
             raise TypeError(f"step must be a finite number, but is {step!r}.")
         form: Form = ()
+        row, is_plain = [step], True
         for name, value in metrics.items():
-            if (kind := _number_kind(value)) is None:
+            # A loss takes the short way. After a training step, each call costs several times what it does when warm.
+            if type(value) is not float and getattr(value, "is_cpu", False) is True and not value.ndim:
+                value = value.item()
+            kind: type | None = type(value)
+            if kind is not float and kind is not int:
+                kind, is_plain = _number_kind(value), False
+            if kind is None:
                 raise TypeError(f"log() takes numbers and tensors of one element, but `{name}` is {_in_words(value)}.")
             form += ((name, kind is int),)
+            row.append(value)
         with self._lock:
             # A step lasts until one of its names comes again, so a metric that is logged once an epoch takes none.
             if step is None:
@@ -52,12 +60,12 @@ class Journal:
                 self._step, self._in_step = step, set()
             # An earlier step, such as an epoch's number, does not set the count back.
             self._in_step.update(metrics if step == self._step else ())
-            row = [step, *map(self._fetch, metrics.values())]
-            if self._waiting or _Slot in map(type, row):
-                self._waiting.append((form, row))
-                self.settle()
+            row[0] = step
+            if is_plain and not self._waiting:
+                self.pages[form].fromlist(row)
             else:
-                self.pages[form].extend(row)
+                self._waiting.append((form, list(map(self._fetch, row))))
+                self.settle()
 
     def settle(self, wait: bool = False) -> None:
         """Write the rows whose values have come. From any thread, unless it is to `wait` for all."""

@@ -30,8 +30,9 @@ if TYPE_CHECKING:
 
 _ALWAYS_AUDITED = 4
 _GAPS_NOTED = 8
-# The batches after which the doctor hears of a pass, besides its end and, in a long one, each eighth.
-_AUDITED_AT = frozenset({2, *(4**power for power in range(1, 32))})
+# Between a pass's start and its end, the doctor hears of it after these batches and each eighth, unless it just has.
+_AUDITED_AT = frozenset(4**power for power in range(2, 32))
+_AUDIT_SECONDS = 0.5
 _SEVERAL = (list, range, np.ndarray, torch.Tensor)
 # A batch that is followed by more steps than this was not what they trained on.
 _MOST_STEPS_FOR_A_BATCH = 8
@@ -99,7 +100,8 @@ class Watched:
         self._total = source.total if self._bar is None or self._bar.total is None else self._bar.total
         self._length, self._iterable = source.total, isinstance(loader.dataset, data.IterableDataset)
         self._batched = loader.batch_sampler is not None
-        self._started, self._wall, self._ended = started, wall, started
+        self._started = self._ended = self._audited = started
+        self._wall = wall
         self._state = "running"
         self._batches = self._samples = 0
         self._waited = time.monotonic() - started
@@ -223,6 +225,9 @@ class Watched:
         news = bool(source.stale) and self._ledger.totals.stale is None
         if news:
             self._ledger.note(stale=source.stale)
+        # Ranks that are about to hang or to crash must have said so first.
+        urgent = self._trainee is not None and not self._told_of_training and self._ledger.totals.begun == 1
+        self._told_of_training |= urgent
         if auditor := self._auditor:
             count = self._batches
             try:  # As _harmless(), which is too slow for every batch.
@@ -231,17 +236,17 @@ class Watched:
                     auditor.draws += source.draws(worker)
             except Exception as error:
                 self._give_up(error)
-            eighth = self._length and self._length > 64 and count % (self._length // 8) == 0
-            if count == auditor.settles_at or count in _AUDITED_AT or eighth:
+            if urgent or count == auditor.settles_at or self._is_audit_due(count):
                 self._send_audit(seen, complete=False)
                 news = True
-        # Ranks that are about to hang or to crash must have said so first.
-        urgent = self._trainee is not None and not self._told_of_training and self._ledger.totals.begun == 1
-        if urgent:
-            self._told_of_training = True
-            self._send_audit(seen, complete=False)
         if news or urgent or seen.is_due_for_consultation():
             seen.consult(urgent)
+
+    def _is_audit_due(self, count: int) -> bool:
+        if count == 2:
+            return self._epoch == 1
+        eighth = self._length is not None and self._length > 64 and count % (self._length // 8) == 0
+        return (eighth or count in _AUDITED_AT) and self._ended - self._audited > _AUDIT_SECONDS
 
     def _account(self) -> None:
         """For the time since the last batch."""
@@ -262,7 +267,7 @@ class Watched:
             self._evaluating = any(issubclass(type(each), torch.nn.Module) and not each.training for each in values)
 
     def _send_audit(self, seen: Observation, complete: bool) -> None:
-        source = self._source()
+        source, self._audited = self._source(), self._ended
         with self._harmless():
             if self._auditor:
                 audit = self._auditor.audit(

@@ -16,6 +16,8 @@ from .._doctor.evidence import Trainee
 from . import labels, wrapped
 
 _STARVED_STEPS = 3
+# An optimizer that has had gradients for this many steps in a row is then looked at after so many more only.
+_TRUSTED_AFTER, _TRUSTED_FOR = 16, 7
 _MOST_TRAINEES = 16
 # What is trained without an optimizer.
 _BY_HAND = 0
@@ -35,6 +37,8 @@ class _Account:
         self.team, self.joins = wrapped.team_of(weights) if has_peers else (None, False)
         self.steps = self.starved = self.streak = 0
         self.fed = False
+        # The steps in a row that had gradients, and those still to be taken on trust.
+        self.sound = self.trusted = 0
         # As of its last step: autograd's count, all optimizers' steps with gradients, and a gradient with its version.
         self.nodes = self.fed_steps = 0
         self.gradient: tuple[weakref.ref[Any], int] | None = None
@@ -75,7 +79,7 @@ class Training:
         """Before and after each step. Returns whether there is news for the doctor."""
         account = self._account(optimizer)
         # A closure makes the gradients within the step, and some optimizers clear them there.
-        account.fed = (account.fed and finished) or account.has_new_gradient(optimizer)
+        account.fed = account.trusted > 0 or (account.fed and finished) or account.has_new_gradient(optimizer)
         if not finished:
             return False
         if not self.steps:
@@ -83,10 +87,15 @@ class Training:
         self.steps += 1
         self.latest = account.serial
         account.steps += 1
+        self._fed_steps += account.fed
+        account.sound = account.sound + 1 if account.fed else 0
+        if account.sound >= _TRUSTED_AFTER:
+            account.trusted = account.trusted - 1 if account.trusted else _TRUSTED_FOR
+            if account.trusted:
+                return False
         account.note_gradient(optimizer)
         nodes, account.nodes = account.nodes, _torch_private.autograd_nodes()
         if account.fed:
-            self._fed_steps += 1
             account.streak = account.starved = 0
         elif nodes != account.nodes:  # Or it needs no gradients, or a CUDA graph makes them.
             if not account.streak:

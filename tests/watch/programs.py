@@ -342,6 +342,15 @@ for x, y in sharded(data): step(model, optimizer, x, y)""",
         ["5 steps", "`optimizer`"],
         "_, optimizer = new(wrap=False); model, _ = new()\nfor x, y in sharded(data): step(model, optimizer, x, y)",
     ),
+    "the model was replaced after many sound steps": (
+        "stale-optimizer",
+        [],
+        """
+model, optimizer = new()
+for number in range(27):
+    if number == 17: model, _ = new()
+    step(model, optimizer, X, Y)""",
+    ),
     "the model was replaced, and old gradients stay": (
         "stale-optimizer",
         [],
