@@ -77,7 +77,8 @@ def notebook(_shared_kernels, tmp_path, request):
     if request.session.testsfailed > failed_before:
         SHARED_KERNELS.pop().close()
     else:
-        kernel.run("%ddp stop\n%reset -f")
+        # %reset collects twice. Going through all of torch's objects each time took longer than most tests do.
+        kernel.run("%ddp stop\n%reset -f\n__import__('gc').freeze()")
 
 
 @pytest.fixture

@@ -160,7 +160,8 @@ def _is_remote(tensor: Any) -> bool:
 
 def _number_kind(value: Any) -> type | None:
     """`int` or `float`, or None for what is not one number."""
-    kind = _kind_of_type(type(value), getattr(value, "dtype", None))
+    cls: type = type(value)
+    kind = _kind_of_type(cls, getattr(value, "dtype", None))
     return kind if math.prod(getattr(value, "shape", ())) == 1 else None
 
 
