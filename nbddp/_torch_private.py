@@ -153,7 +153,7 @@ def _without_fsdp(attributes: dict[str, Any]) -> dict[str, Any]:
     state = {}
     for name, value in attributes.items():
         if name.endswith("_hooks"):
-            ours = {key for key, hook in value.items() if hook.__module__.startswith("torch.distributed.fsdp")}
+            ours = {key for key, hook in value.items() if "torch.distributed.fsdp" in str(hook.__module__)}
             state[name] = type(value)(item for item in value.items() if item[0] not in ours)
         elif not name.startswith(("__composable_api", "_fsdp", "_is_fsdp", "_flat_param")):
             state[name] = value

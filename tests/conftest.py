@@ -19,7 +19,10 @@ settings.load_profile("seeded")
 # By a part of the test's id: the first torch on which it can pass, and why.
 NEWER_TORCH = {
     **dict.fromkeys(("[FSDP]", "[fully_shard]"), ("2.7", "fully_shard does not run on the CPU before")),
-    "[never wrapped, with a metric summed]": ("2.8", "the sizes of gloo's collectives are not recorded before"),
+    **dict.fromkeys(
+        ("[never wrapped, with a metric summed]", "[the wrapper was not kept, and predictions are gathered]"),
+        ("2.8", "the sizes of gloo's collectives are not recorded before"),
+    ),
 }
 
 

@@ -111,7 +111,7 @@ def test_an_install_outside_the_checkout_runs_a_job(tmp_path, form):
         subprocess.run([*pip, "wheel", *offline, "-w", tmp_path, ROOT], check=True)
         (source,) = tmp_path.glob("nbddp-*.whl")
     # A new environment that borrows only the dependencies, which take minutes to install.
-    venv.create(tmp_path / "env")
+    venv.create(tmp_path / "env", symlinks=True)
     python = tmp_path / "env/bin/python"
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "dependencies.pth").write_text(str(Path(pytest.__file__).parents[1]))

@@ -134,19 +134,24 @@ def test_globals_that_share_an_object_still_do_in_the_child(notebook):
     assert notebook.value("results") == [[1], True]
 
 
-def test_a_worker_hands_notebook_objects_to_its_own_child_and_to_a_sibling(notebook):
-    notebook.run("""
+@pytest.mark.parametrize("first", ["sibling", "child"])
+def test_a_worker_hands_notebook_objects_to_its_own_child_and_to_a_sibling(notebook, first):
+    notebook.run(f"""
         context = mp.get_context("spawn")
         class Note:
             def text(self): return WORD
         WORD = "hello"
-        def relay(source, target): target.put(source.get().text())
-        def start_child(source, target):
-            source.put(Note())
+        def relay(source, target, done): target.put(source.get().text()); done.set()
+        def start_child(source, target, done):
+            if {first == "sibling"}:
+                source.put(Note()); source.close(); source.join_thread()
             with mp.get_context("spawn").Pool(1) as pool:
                 target.put(pool.apply(Note().text))
-        a, b = context.Queue(), context.Queue()
-        both = [context.Process(target=f, args=(a, b)) for f in (relay, start_child)]
+                if {first == "child"}:
+                    source.put(Note()); source.close(); source.join_thread()
+                    assert done.wait(60)
+        a, b, done = context.Queue(), context.Queue(), context.Event()
+        both = [context.Process(target=f, args=(a, b, done)) for f in (relay, start_child)]
         for process in both: process.start()
         words = [b.get(timeout=60), b.get(timeout=60)]
         for process in both: process.join()

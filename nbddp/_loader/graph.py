@@ -145,7 +145,7 @@ def is_users(obj: Any) -> bool:
     if isinstance(obj, types.ModuleType):
         path = vars(obj).get("__file__")
         return obj.__name__ == "__main__" or (isinstance(path, str) and usermodules.is_own_file(path))
-    module = sys.modules.get(getattr(obj, "__module__", None) or "")
+    module = sys.modules.get(notebook.module_of(obj))
     return isinstance(module, types.ModuleType) and is_users(module)
 
 
@@ -307,7 +307,7 @@ def _slots(kind: type) -> tuple[str, ...]:
 
 
 def _nature(kind: type) -> str:
-    package = (kind.__module__ or "").partition(".")[0]
+    package = notebook.module_of(kind).partition(".")[0]
     if package in ("multiprocessing", "mmap"):
         return "shared"
     if package in _TABLES or kind in (bytearray, array.array):

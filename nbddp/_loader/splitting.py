@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, Sampler
 
 from .._ship import code
+from .._ship.notebook import module_of
 from . import graph
 
 _RANK_WORDS = frozenset({"get_rank", "RANK", "LOCAL_RANK"})
@@ -56,6 +57,6 @@ def _words(root: object, *, skip_datasets: bool = False) -> tuple[set[str], set[
             uses = code.uses(function.__code__)
             words |= uses.attributes | uses.strings | ({"<global>"} if uses.writes else set())
             read: list[Any] = [function.__globals__.get(name) for name in uses.reads]
-            ours |= {each.__name__ for each in read if inspect.isfunction(each) and "nbddp" in each.__module__}
+            ours |= {each.__name__ for each in read if inspect.isfunction(each) and "nbddp" in module_of(each)}
             ours |= uses.attributes if "nbddp" in uses.attributes else set()
     return words, ours

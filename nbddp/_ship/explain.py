@@ -51,10 +51,11 @@ def send_error(problem: Unpicklable, name: str | None, *, to: str, reader: str |
 
 def type_name(obj: object) -> str:
     kind = type(obj)
-    package = kind.__module__.partition(".")[0]
+    module = notebook.module_of(kind)
+    package = module.partition(".")[0]
     if package not in ("builtins", "__main__") and getattr(sys.modules.get(package), kind.__name__, None) is kind:
         return f"{package}.{kind.__name__}"
-    return kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__name__}"
+    return kind.__qualname__ if module in ("", "builtins", "__main__") else f"{module}.{kind.__name__}"
 
 
 def find(root: object, wanted: Callable[[Any], bool]) -> list[tuple[str, object]] | None:
@@ -83,7 +84,7 @@ def describe(root: object, steps: list[tuple[str, object]], name: str | None) ->
         named = [(at, names[id(obj)]) for at, obj in enumerate(objects) if id(obj) in names]
         named += [(at, type(obj).__name__) for at, obj in enumerate(objects) if type(obj).__module__ == "__main__"]
         # A Process or Pool that has a name is the messenger, not the data.
-        named = [(at, word) for at, word in named if "multiprocessing" not in type(objects[at]).__module__]
+        named = [(at, word) for at, word in named if "multiprocessing" not in notebook.module_of(type(objects[at]))]
         at, name = named[0] if named else (0, type(root).__name__)
         steps = steps[at:]
     return name, name + "".join(step for step, _ in steps)

@@ -34,9 +34,15 @@ def own_name(obj: object) -> str | None:
     return None
 
 
+def module_of(obj: object) -> str:
+    """The name of a class's or function's module, or "". Some have None there, and Cython's types a descriptor."""
+    name = getattr(obj, "__module__", None)
+    return name if isinstance(name, str) else ""
+
+
 def found_by_name(obj: object) -> bool:
     """Whether stock pickle can refer to this class or function in this process."""
-    found: Any = sys.modules.get(getattr(obj, "__module__", None) or "")
+    found: Any = sys.modules.get(module_of(obj))
     for part in getattr(obj, "__qualname__", "").split("."):
         found = getattr(found, part, None)
     return found is obj

@@ -221,10 +221,11 @@ def load(manifest: Manifest, *, replace_names: bool) -> None:
 
     manifest.context.prepare()
     onward = replace(manifest, inherited=(), receipt=None)
+    # Before any is loaded: a value can bring its class's skeleton, which would then pass for the class.
+    had = {key for key, _, _ in manifest.modules if classes.value_of(key) is not notebook.MISSING}
+    kept = set() if replace_names else had
     for key, version, path in manifest.modules:
-        if key in _loaded and _loaded[key][0] == version:
-            continue
-        if classes.defined_here(key) or (not replace_names and classes.value_of(key) is not notebook.MISSING):
+        if key in kept or classes.defined_here(key) or (key in _loaded and _loaded[key][0] == version):
             continue
         value, anchors = unpack(pickle.loads(_import(path).PARCEL), resolve)
         if not classes.is_key(key):

@@ -15,6 +15,7 @@ import xxhash
 
 from .._loader import graph
 from .._loader.graph import ATOMS
+from .._ship.notebook import module_of
 
 _MOST_PARTS = 8
 _MOST_ELEMENTS = 4096
@@ -103,7 +104,7 @@ def _glance(value: Any, depth: int = 3) -> Any:
         some = itertools.islice(items, 0, None, max(1, len(value) // _MOST_ITEMS))
         return len(value), [_glance(item, depth - 1) for item in some] if depth else None
     # A table prints its first and last rows, and a path itself.
-    if type(value).__module__.partition(".")[0] in ("pandas", "polars", "pathlib"):
+    if module_of(type(value)).partition(".")[0] in ("pandas", "polars", "pathlib"):
         return repr(value)
     return _glance(getattr(value, "__dict__", None), depth - 1) if depth > 0 else None
 

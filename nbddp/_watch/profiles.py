@@ -9,6 +9,7 @@ from torch.utils import data
 from .._doctor.evidence import Data, Order
 from .._loader import graph, lengths, samplers, splitting
 from .._loader.plans import Share
+from .._ship.notebook import module_of
 from . import digests, draws
 
 # Other libraries' samplers that deal out what they are given, and neither add nor drop more than padding.
@@ -80,7 +81,7 @@ def _part_of(sampler: Any) -> tuple[int, int] | None:
 def _splitter(sampler: Any) -> str:
     if isinstance(sampler, data.DistributedSampler):
         return "DistributedSampler"
-    return "accelerate" if type(sampler).__module__.startswith("accelerate.") else type(sampler).__name__
+    return "accelerate" if module_of(type(sampler)).startswith("accelerate.") else type(sampler).__name__
 
 
 def _covers(sampler: Any, dataset: Any, size: int) -> bool | None:

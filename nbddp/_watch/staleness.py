@@ -13,7 +13,7 @@ from typing import Any
 
 from .._loader import changes, graph
 from .._loader.graph import How
-from .._ship.notebook import MISSING
+from .._ship.notebook import MISSING, module_of
 
 _ENTRIES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _ALWAYS_LOOKED_AT = 16
@@ -98,7 +98,7 @@ class _Reading:
                 member = vars(kind).get(name)
                 member = getattr(member, "fget", None) or getattr(member, "__func__", member)
                 # nn.Module's own machinery reads and writes nothing that matters here.
-                if inspect.isfunction(member) and not kind.__module__.startswith("torch.nn.modules.module"):
+                if inspect.isfunction(member) and not module_of(kind).startswith("torch.nn.modules.module"):
                     waiting.append(inspect.unwrap(member))
             done |= names
             while waiting:

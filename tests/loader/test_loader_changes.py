@@ -199,6 +199,13 @@ def test_what_a_worker_writes_stays_there_across_changes():
     assert next(iter(loader)) > 4 and dataset.reads == 0
 
 
+@pytest.mark.parametrize("module", [None, property()])
+def test_a_class_may_have_no_name_for_its_module(module):
+    dataset = Numbers(2)
+    dataset.odd = type("Odd", (), {"__module__": module})()
+    assert flat(DataLoader(dataset, num_workers=1, multiprocessing_context=FORK)) == [0, 1]
+
+
 def test_a_handle_that_getstate_holds_back_is_not_sent():
     class Lazy(Numbers):
         db = None
