@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -12,6 +13,9 @@ from packaging.version import Version
 
 # Only the tests that ask for a GPU get one.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+# For the loaders that tests run in this process, from Python 3.14 on.
+multiprocessing.set_forkserver_preload(["nbddp._host.preloaded"])
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

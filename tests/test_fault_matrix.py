@@ -49,7 +49,10 @@ class HalfWay(torch.optim.Adam):
         super().step()
 
 def train(workers=0):
-    for index, x in enumerate(torch.utils.data.DataLoader(Data(), num_workers=workers)):
+    # Only a fork is there before a timeout's half second is over.
+    context = "fork" if workers and os.environ["FAULT"] == "timeout" else None
+    loader = torch.utils.data.DataLoader(Data(), num_workers=workers, multiprocessing_context=context)
+    for index, x in enumerate(loader):
         armed = index == 1
         if armed: strike("forward")
         loss = model(x, armed).square().sum()

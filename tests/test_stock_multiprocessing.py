@@ -159,6 +159,23 @@ def test_a_worker_hands_notebook_objects_to_its_own_child_and_to_a_sibling(noteb
     assert notebook.value("words") == ["hello", "hello"]
 
 
+def test_the_fork_server_imports_torch_once_and_its_forks_are_seeded_apart(notebook):
+    notebook.run("""
+        def draw(_):
+            import sys
+            had_torch = "torch" in sys.modules
+            import numpy, torch
+            return had_torch, torch.rand(1).item(), numpy.random.rand()
+    """)
+    notebook.run("""
+        %%ddp -n 1 -o drawn
+        with mp.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
+            drawn = pool.map(draw, range(2), chunksize=1)
+    """)
+    had_torch, of_torch, of_numpy = map(set, zip(*notebook.value("drawn"), strict=True))
+    assert (had_torch, len(of_torch), len(of_numpy)) == ({True}, 2, 2)
+
+
 def test_what_worked_under_fork_works_as_before(notebook):
     notebook.run("""
         import threading

@@ -122,6 +122,7 @@ class Totals:
     waited: float = 0.0
     # How often workers were started, and the time that this took in all.
     starts: int = 0
+    slowest_start: float = 0.0
     starting: float = 0.0
     # What changed while the workers held an older copy.
     stale: str | None = None

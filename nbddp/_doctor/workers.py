@@ -32,7 +32,9 @@ def slow_worker_start(case: Case, loader: Loader) -> Iterator[Finding]:
         rank: totals
         for rank, totals in loader.totals.items()
         if totals.starts > 1
-        and totals.starting >= max(SLOW_START_SECONDS * totals.starts, SLOW_START_SHARE * case.evidence[rank].seconds)
+        # The first may have paid for all, as by starting a fork server.
+        and totals.starting - totals.slowest_start >= SLOW_START_SECONDS * (totals.starts - 1)
+        and totals.starting >= SLOW_START_SHARE * case.evidence[rank].seconds
     }
     if slow:
         totals, seconds = slow[min(slow)], case.evidence[min(slow)].seconds

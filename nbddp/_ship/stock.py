@@ -17,7 +17,19 @@ from typing import Any
 import cloudpickle
 
 from .._errors import SendError
-from . import anchors, classes, destination, explain, forks, functions, notebook, oddities, returning, tempmodules
+from . import (
+    anchors,
+    classes,
+    destination,
+    explain,
+    forks,
+    forkserver,
+    functions,
+    notebook,
+    oddities,
+    returning,
+    tempmodules,
+)
 from .destination import Destination
 from .functions import Reduction
 from .mapped import Mapper
@@ -42,6 +54,7 @@ def disable() -> None:
     if vars(ForkingPickler).get("dump") is _dump:
         del ForkingPickler.reducer_override, ForkingPickler.dump
     forks.protect(False)
+    forkserver.restore()
 
 
 def _dump(pickler: Any, obj: object) -> None:
@@ -73,6 +86,7 @@ class _Send:
         self._publisher: tempmodules.Publisher | None = None
         if self.starting_child:
             destination.note_spawn()
+            forkserver.preload_torch()
 
     def reduce(self, obj: Any) -> Reduction | None:
         self.latest = obj

@@ -187,8 +187,9 @@ class Watched:
             self._count_as_begun()
         if complete or self._batches > 1:
             self._send_audit(seen, complete)
-            startups = [each.startup for each in self._workers if each.startup]
-            self._ledger.add(laps=complete, starts=bool(startups), starting=max(startups, default=0))
+            startup = max((each.startup or 0.0 for each in self._workers), default=0.0)
+            self._ledger.add(laps=complete, starts=bool(startup), starting=startup)
+            self._ledger.note(slowest_start=max(startup, self._ledger.totals.slowest_start))
             self._ledger.unfinished *= not complete
         has_news = self._auditor is not None
         self._seen = self._auditor = None

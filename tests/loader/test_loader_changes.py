@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import multiprocessing
 import os
 import sqlite3
 import threading
@@ -227,7 +228,7 @@ def test_a_handle_that_getstate_holds_back_is_not_sent():
 
 @pytest.mark.parametrize("kind", ["value", "tensor"])
 def test_memory_shared_on_purpose_is_not_read_before_its_epoch(kind):
-    level = FORK.Array("i", 1) if kind == "value" else torch.zeros(1).share_memory_()
+    level = multiprocessing.Array("i", 1) if kind == "value" else torch.zeros(1).share_memory_()
     loader = DataLoader(Calls(lambda d, index: int(d.shared[0]), 6, shared=level), num_workers=2)
     for epoch in range(4):
         level[0] = epoch

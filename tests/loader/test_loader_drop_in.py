@@ -4,6 +4,7 @@ import collections
 import copy
 import inspect
 import itertools
+import multiprocessing
 import os
 import pickle
 import threading
@@ -13,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from loader_data import FORK, Calls, Counting, Numbers, SplitsByWorker, flat, listed
+from loader_data import Calls, Counting, Numbers, SplitsByWorker, flat, listed
 from torch.utils import data
 
 from nbddp import DataLoader
@@ -146,7 +147,7 @@ def test_workers_know_who_they_are_and_run_the_init_function_once():
         self.both.wait(60)
         return self.calls
 
-    dataset = Calls(read, 2, calls=[], both=FORK.Barrier(2))
+    dataset = Calls(read, 2, calls=[], both=multiprocessing.Barrier(2))
     loader = DataLoader(dataset, None, num_workers=2, worker_init_fn=init, collate_fn=tuple)
     assert sorted(loader) == sorted(loader) == [((0, 0, 2, True),), ((1, 1, 2, True),)]
     assert data.get_worker_info() is None and dataset.calls == []
@@ -186,7 +187,7 @@ def test_threads_can_each_run_a_pass():
 
 @pytest.mark.parametrize("iterable", [False, True])
 def test_out_of_order_batches_do_not_wait_for_a_slow_one(iterable):
-    release = FORK.Event()
+    release = multiprocessing.Event()
 
     def read(self, index):
         return index if index or release.wait(60) else None

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import numpy as np
@@ -62,13 +63,13 @@ def test_fetching_does_not_disturb_the_epoch(num_workers):
 
 
 def test_the_workers_read_side_by_side():
-    both = FORK.Barrier(2)
+    both = multiprocessing.Barrier(2)
     loader = DataLoader(Calls(lambda self, index: (both.wait(60), os.getpid())[1]), num_workers=2)
     assert len(set(loader.fetch([0, 1]).tolist()) - {os.getpid()}) == 2
 
 
 def test_a_fetch_goes_ahead_even_of_a_batch_that_is_being_read():
-    begun, fetched = FORK.Event(), FORK.Event()
+    begun, fetched = multiprocessing.Event(), FORK.Event()
 
     def read(self, index):
         begun.set()

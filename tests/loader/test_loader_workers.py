@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import itertools
+import multiprocessing
 import os
 import signal
 import sys
@@ -59,7 +60,7 @@ def test_changing_num_workers_takes_effect_at_the_next_pass():
 
 
 def test_work_goes_to_whichever_worker_is_free():
-    last_read = FORK.Event()
+    last_read = multiprocessing.Event()
 
     def read(self, index):
         if index == 7:
@@ -222,7 +223,7 @@ def test_a_timeout_names_the_indices_and_replaces_the_stuck_worker():
 
 def test_a_worker_that_hangs_in_an_unwanted_batch_is_replaced(monkeypatch):
     monkeypatch.setattr("nbddp._loader.pool._DROP_SECONDS", 0.1)
-    begun = FORK.Event()
+    begun = multiprocessing.Event()
     dataset = Calls(lambda self, index: (begun.set(), threading.Event().wait()) if self.hangs else index, 4, hangs=True)
     batches = iter(DataLoader(dataset, 2, num_workers=1))
     assert begun.wait(60)

@@ -199,6 +199,7 @@ def test_wrong_device(own, models, hosts, ranks):
         (100, {"waited": 10, "starts": 1, "starting": 70}, []),
         (100, {"waited": 10, "starts": 7, "starting": 70}, ["slow-worker-start"]),
         (1000, {"waited": 70, "starts": 7, "starting": 70}, []),
+        (6, {"starts": 3, "starting": 5.2, "slowest_start": 5}, []),
         (1, {"waited": 0.9, "starts": 9, "starting": 0.9}, []),
     ],
 )
