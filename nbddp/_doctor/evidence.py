@@ -120,10 +120,10 @@ class Totals:
     own: bool = False
     # For batches, once the workers were running.
     waited: float = 0.0
-    # How often workers were started, and the time that this took in all.
+    # How often workers were started, and the time that this took in all and at worst.
     starts: int = 0
-    slowest_start: float = 0.0
     starting: float = 0.0
+    slowest_start: float = 0.0
     # What changed while the workers held an older copy.
     stale: str | None = None
     persistent: bool = False

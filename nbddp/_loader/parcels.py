@@ -101,12 +101,18 @@ def _pack(value: object, refer: Refer | None, *, lenient: bool) -> Packed:
             else:
                 first.append(needed if classes.is_key(key) else _Binding(key, needed))
 
-    follow(survey(value, style).needs)
-    for problem in problems:
+    def is_fatal(problem: _UnpicklableGlobal) -> bool:
         # A new child sets a global itself by running the script again, or in worker_init_fn.
         makes_its_own = problem.reader and (problem.key in writes or "__file__" in notebook.namespace())
-        if not (lenient and makes_its_own) or made_by_multiprocessing(problem.culprit):
-            raise problem
+        return not (lenient and makes_its_own) or made_by_multiprocessing(problem.culprit)
+
+    try:
+        follow(survey(value, style).needs)
+        if any(map(is_fatal, problems)):
+            raise next(filter(is_fatal, problems))
+    finally:
+        # Their tracebacks lead back here and on to the loader, whose workers would last until a collection.
+        problems.clear()
     found: Survey = survey((first, value), style)
     found.anchors = {}
     entry, held = pack("", "", found, Hasher())

@@ -93,7 +93,8 @@ NEED_NEW_WORKERS = {"reshaped tensor", "unpicklable"}
 def test_a_change_shows_in_the_very_next_batch(name):
     make, expression, statement = CHANGES[name]
     dataset = Calls(eval(f"lambda d, index: (index, repr(({expression})))"), 12, it=make())
-    loader = DataLoader(dataset, None, num_workers=2, collate_fn=tuple)
+    context = FORK if name == "unpicklable" else None
+    loader = DataLoader(dataset, None, num_workers=2, collate_fn=tuple, multiprocessing_context=context)
     batches, before = iter(loader), dataset[0][1]
     seen, started = [next(batches), next(batches)], workers_of(loader)
     exec(statement, {"d": dataset, "torch": torch, "threading": threading})
@@ -176,7 +177,7 @@ def test_only_what_changed_is_sent(monkeypatch):
     images, labels = np.random.rand(10**6), np.zeros(20_000)
     files = [(f"{number}.png", number) for number in range(5000)]
     dataset = Calls(lambda d, index: d.level + d.labels[0], images=images, labels=labels, files=files)
-    loader = DataLoader(dataset, None, num_workers=1)
+    loader = DataLoader(dataset, None, num_workers=1, multiprocessing_context=FORK)
     list(loader), list(loader), loader.refresh()
     dataset.level = 0.0
     dataset.wrapped = data.Subset(images, [0])
@@ -267,7 +268,7 @@ def test_an_iterable_follows_once_its_prefetched_batches_are_used():
 
 def test_an_iterables_pass_goes_on_after_a_change_that_cannot_be_copied():
     dataset = Levelled(12)
-    loader = DataLoader(dataset, 2, num_workers=1)
+    loader = DataLoader(dataset, 2, num_workers=1, multiprocessing_context=FORK)
     batches = iter(loader)
     dataset.level, dataset.lock = 1, threading.Lock()
     with pytest.warns(UserWarning, match="from the next pass on"):

@@ -4,7 +4,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from loader_data import FORK, Calls, Counting, Noisy, Numbers, flat, listed
+from loader_data import Calls, Counting, Noisy, Numbers, flat, listed
 
 from nbddp import DataLoader
 
@@ -69,7 +69,7 @@ def test_the_workers_read_side_by_side():
 
 
 def test_a_fetch_goes_ahead_even_of_a_batch_that_is_being_read():
-    begun, fetched = multiprocessing.Event(), FORK.Event()
+    begun, fetched = multiprocessing.Event(), multiprocessing.Event()
 
     def read(self, index):
         begun.set()

@@ -92,7 +92,10 @@ def test_spawned_workers_start_side_by_side_and_inherit_locks(notebook):
 
 def test_rerunning_a_cell_fifty_times_leaves_one_set_of_workers(notebook):
     for _ in range(50):
-        notebook.run("loader = nbddp.DataLoader(range(8), 2, num_workers=2)\nfor batch in loader: break")
+        notebook.run("""
+            loader = nbddp.DataLoader(range(8), 2, num_workers=2, multiprocessing_context="fork")
+            for batch in loader: break
+        """)
     assert eventually(lambda: len(workers_under(notebook)) == 2)
 
 
@@ -170,8 +173,8 @@ def test_a_crash_shows_the_cells_line(notebook):
 
 def test_busy_workers_end_with_a_process_that_is_killed(tmp_path):
     (tmp_path / "script.py").write_text(
-        f"import nbddp, torch\n{HANGS}\nother = iter(nbddp.DataLoader(range(9), num_workers=2))\n"
-        "for index in loader: pass"
+        f"import multiprocessing, nbddp, torch\nmultiprocessing.set_start_method('fork')\n{HANGS}\n"
+        "other = iter(nbddp.DataLoader(range(9), num_workers=2))\nfor index in loader: pass"
     )
     script = psutil.Popen([sys.executable, "script.py"], cwd=tmp_path)
     assert eventually((tmp_path / "hanging").exists, 100)
@@ -202,6 +205,7 @@ def test_a_torchrun_script_needs_no_ipython_and_no_common_seed(tmp_path):
                 counts = sum(nbddp.reduce(batch.bincount(minlength=21)) for batch in loader)
                 assert counts.tolist() == [1] * 21
             sys.stdout.write(f"{len(loader)}\\n")
+            dist.barrier()  # Or torch 2.6 can deadlock on the GIL, with a thread that still frees a tensor.
             dist.destroy_process_group()
     """
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 
 import psutil
 import pytest
@@ -240,6 +241,25 @@ def test_a_fork_that_uses_the_loader_starts_its_own_workers():
     assert child.exitcode == 0 and flat(batches) == list(range(20))
 
 
+def test_a_loader_whose_class_holds_a_lock_goes_without_a_collection():
+    def use():
+        event = multiprocessing.get_context("forkserver").Event()
+
+        class Asks(Numbers):
+            def __getitem__(self, index):
+                return event.is_set()
+
+        loader = DataLoader(Asks(1), num_workers=1, multiprocessing_context="forkserver")
+        assert flat(loader) == [False]
+        return weakref.ref(loader)
+
+    gc.disable()
+    try:
+        assert use()() is None
+    finally:
+        gc.enable()
+
+
 def test_what_cannot_be_spawned_is_named_before_anything_starts():
     dataset = Numbers()
     dataset.index = {"lock": threading.Lock()}
@@ -248,8 +268,9 @@ def test_what_cannot_be_spawned_is_named_before_anything_starts():
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
-def test_an_interrupt_at_any_line_loses_and_repeats_nothing(num_workers):
+def test_an_interrupt_at_any_line_loses_and_repeats_nothing(num_workers, request):
     """The interrupt is raised at the nth line that the loader runs, for every n that a stride reaches."""
+    request.addfinalizer(gc.collect)  # `trace` holds itself, and the pass.
     folder = os.path.dirname(sys.modules["nbddp._loader"].__file__)
 
     def interrupted_next(batches, lines):

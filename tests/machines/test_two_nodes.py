@@ -225,8 +225,8 @@ def test_a_network_that_goes_silent_ends_the_cell_and_one_that_comes_back_costs_
             assert f"heard from {host}" in cluster.fail(cell, "RankTimeout").traceback
     finally:
         network.mend(host)
+        assert eventually(lambda: all_idle(cluster), 90)
         cluster.run("node.SILENT_SECONDS, node.QUIET_SECONDS = 30, 5")
-    assert eventually(lambda: all_idle(cluster), 90)
     assert cluster.by_rank("(mine, nbddp.reduce(1))") == [(rank, 4) for rank in range(4)]
     assert len(set(cluster.by_rank("train(model, data, 1).module.layers[0].weight.sum().item()"))) == 1
 
