@@ -74,14 +74,15 @@ def real():
 
 
 def record():
-    """What one of two real ranks sends in a busy cell, and when."""
+    """What one of two real ranks sends in a busy cell, and when, and one answer of its about where it is."""
     with kernel(NBDDP_PREWARM="0") as notebook:
         starter(notebook, 2)()
-        for cell in (RECORD, BUSY, BUSY):
+        for cell in (RECORD, "%%ddp\ntime.sleep(2)", BUSY, BUSY):
             notebook.run(cell)
         tape = pickle.loads(notebook.value("__import__('pickle').dumps(tape)"))
-    last = max(at for at, (_, message) in enumerate(tape[:-1]) if isinstance(message, m.Done))
-    return pickle.dumps([(when - tape[last][0], message) for when, message in tape[last + 1 :]])
+    position = next(message for _, message in tape if isinstance(message, m.Position))
+    *_, before, last = (at for at, (_, message) in enumerate(tape) if isinstance(message, m.Done))
+    return pickle.dumps(([(when - tape[before][0], each) for when, each in tape[before + 1 : last + 1]], position))
 
 
 def simulated():
@@ -105,8 +106,8 @@ class Simulation:
     """Nodes and ranks that only answer."""
 
     def __init__(self, ticket, tape):
-        self.ticket, self.tape = Ticket.decode(Path(ticket).read_text()), pickle.loads(Path(tape).read_bytes())
-        self.position = next(message for _, message in self.tape if isinstance(message, m.Position))
+        self.ticket = Ticket.decode(Path(ticket).read_text())
+        self.tape, self.position = pickle.loads(Path(tape).read_bytes())
         everyone = tuple(range(SIMULATED))
         self.traffic = {name: replace(each, members=everyone) for name, each in self.position.traffic.items()}
         self.timetable = sched.scheduler()

@@ -6,7 +6,6 @@ shuffling, or by reading the whole stream. A bar's total is not worth that.
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
 import inspect
@@ -14,6 +13,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
+
+from .._host.signals import ignoring_own_errors, raise_if_from_handler
 
 _HARMLESS = frozenset(
     {"abs", "bool", "ceil", "float", "floor", "getattr", "hasattr", "int", "isinstance", "len", "max", "min", "numel"}
@@ -26,12 +27,13 @@ def of_map(dataset: Any) -> int:
     """A map-style dataset's length, which samplers ask for too. 0 if it has none."""
     try:
         return len(dataset)
-    except Exception:
+    except Exception as error:
+        raise_if_from_handler(error)
         return 0
 
 
 def if_harmless(sized: Any) -> int | None:
-    with contextlib.suppress(Exception):
+    with ignoring_own_errors():
         return len(sized) if _is_harmless(sized, _DEPTH) else None
     return None
 

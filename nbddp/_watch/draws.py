@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import random
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 import xxhash
 
 from .._doctor.evidence import Draw
+from .._host.signals import ignoring_own_errors
 from .._loader import graph, streams
 
 # A Mersenne Twister has no mark of its seed, so its copy is run this far in search of the later state.
@@ -22,12 +22,12 @@ class Probe:
     def __init__(self, dataset: object, collate_fn: object, worker: int) -> None:
         self._root, self._worker = {"dataset": dataset, "collate_fn": collate_fn}, worker
         self._before: dict[str, Any] | None = None
-        with contextlib.suppress(Exception):
+        with ignoring_own_errors():
             self._before = {name: state for name, (state, _) in self._states().items()}
 
     def finish(self) -> tuple[Draw, ...]:
         draws = []
-        with contextlib.suppress(Exception):
+        with ignoring_own_errors():
             assert self._before is not None
             for name, (state, held) in self._states().items():
                 old = self._before.get(name)

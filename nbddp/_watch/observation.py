@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from .. import _training
 from .._doctor.evidence import Audit, Evidence, Key, Replica
+from .._host.signals import raise_if_from_handler
 from . import labels, vitals
 from .journal import Journal
 from .snapshots import LoopSnapshot, Report, Vitals
@@ -133,6 +134,7 @@ class Observation:
         try:
             news = self.training.stepped(optimizer, finished)
         except Exception as error:
+            raise_if_from_handler(error)
             self.blind["optimizer"] = f"An optimizer was not examined: {type(error).__name__}: {error}"
         else:
             if news:

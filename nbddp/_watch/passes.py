@@ -15,6 +15,7 @@ from torch.utils import data
 
 from .. import _torch_private
 from .._doctor.evidence import Key, Totals
+from .._host.signals import raise_if_from_handler
 from .._loader import lengths
 from .._ship import notebook
 from . import digests, labels
@@ -293,6 +294,7 @@ class Watched:
 
     def _give_up(self, error: Exception) -> None:
         self._auditor = None
+        raise_if_from_handler(error)
         if self._seen:
             self._seen.blind[self.key] = f"`{self.key.label}` was not examined: {type(error).__name__}: {error}"
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._doctor.case import Finding, match
+from .._host.signals import raise_if_from_handler
 from . import journal
 from .snapshots import Picture, RankSnapshot, Report, Section
 from .stragglers import stragglers
@@ -150,6 +151,7 @@ class Run:
             self.findings, self.coverage = tuple(doctor.examine(case)), doctor.summaries(case)
             self.blind = tuple(dict.fromkeys(line for each in case.evidence.values() for line in each.blind))
         except Exception as error:  # A fault of the doctor's must not cost the user the cell.
+            raise_if_from_handler(error)
             self.blind = (f"The run was not examined: {type(error).__name__}: {error}",)
 
     def _line(self, rank: int) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import inspect
 import itertools
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
 
+from .._host.signals import ignoring_own_errors, raise_if_from_handler
 from .._loader import changes, graph
 from .._loader.graph import How
 from .._ship.notebook import MISSING, module_of
@@ -27,7 +27,7 @@ class Staleness:
         self._looks, self._due = 0, 0.0
         self._outline: changes.Outline | None = None
         self._arrays: list[tuple[Any, object]] = []
-        with contextlib.suppress(Exception):
+        with ignoring_own_errors():
             self._outline = changes.Outline({"dataset": dataset, "collate_fn": collate_fn})
             small = [array for array, live in self._outline.graph.arrays if live and array.nbytes <= _SMALL_BYTES]
             self._arrays = [(array, changes.print_of(array)) for array in small[:_MOST_ARRAYS]]
@@ -40,7 +40,8 @@ class Staleness:
             return None
         try:
             return self._find(self._outline, thoroughly)
-        except Exception:  # Such as another thread changing a dict meanwhile.
+        except Exception as error:  # Such as another thread changing a dict meanwhile.
+            raise_if_from_handler(error)
             return None
         finally:
             self._due = started + _REST * (time.monotonic() - started)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from .. import _torch_private
+from .._host.signals import raise_if_from_handler
 from .._host.stdio import write_whole_lines
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ def read_word(folder: Path, pid: int) -> Word | None:
     try:
         left = word_file(folder, pid).read_bytes()
         return Word(left[:1] == _BUSY, *pickle.loads(left[1:]))
-    except Exception:  # It is not there yet, or half written.
+    except Exception as error:  # It is not there yet, or half written.
+        raise_if_from_handler(error)
         return None
 
 

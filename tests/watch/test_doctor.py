@@ -47,6 +47,34 @@ def test_the_summary_and_the_magic_state_each_loaders_coverage(clinic):
     assert clinic.run("%ddp doctor").lines == ["The doctor found nothing wrong in the last run.", "", *coverage]
 
 
+@pytest.mark.parametrize("place", ["lengths", "digests", "training"])
+def test_an_error_from_a_signals_handler_is_not_lost_while_a_loop_is_watched(clinic, place):
+    result = clinic.fail(f"""
+        %%ddp -n 1
+        import signal, sys
+        def on_alarm(*_): raise TimeoutError("time is up")
+        signal.signal(signal.SIGALRM, on_alarm)
+
+        class Rows(Dataset):
+            def __len__(self):
+                if "{place}" == "lengths" and sys._getframe(1).f_globals["__name__"].endswith(".lengths"):
+                    signal.raise_signal(signal.SIGALRM)
+                return 4
+            def __getitem__(self, index): return X[index], Y[index]
+
+        def strike(frame, event, _):
+            name = frame.f_globals.get("__name__")
+            if name == "nbddp._watch.{place}" and frame.f_code.co_name in ("of_batch", "stepped"):
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGALRM)
+
+        sys.setprofile(strike)
+        stream = torch.utils.data.datapipes.iter.IterableWrapper([(X[0], Y[0])])
+        train(DataLoader(stream if "{place}" == "digests" else Rows(), 2))
+    """)
+    assert "time is up" in result.traceback
+
+
 def test_findings_are_those_of_the_last_run(clinic):
     clinic.run("%%ddp -n 2\ntrain(DataLoader(data, 100))")
     clinic.run("next(iter(DataLoader(data)))")
