@@ -9,7 +9,8 @@ from pathlib import Path
 
 from common import backend, devices, in_turns, kernel, ratio, show, torchrun
 
-ROUNDS = 150
+# A machine's speed drifts, so the model is fitted to the step's length anew for each block.
+BLOCKS, ROUNDS = 10, 15
 STEP_SECONDS = 0.01
 
 SETUP = """
@@ -76,15 +77,9 @@ def under_torchrun():
         job.result()
 
 
-def fitting_width(ask):
-    """The model's width at which a step under torchrun is nearest to STEP_SECONDS on this machine."""
-    width, misses = 256, {}
-    for _ in range(6):
-        ask(f"build({width})")
-        seconds = statistics.median(float(ask("seconds_a_step(dict)")) for _ in range(3))
-        misses[width] = abs(seconds - STEP_SECONDS)
-        width = max(16, 16 * round(width * (STEP_SECONDS / seconds) ** 0.7 / 16))
-    return min(misses, key=misses.get)
+def refitted(width, steps):
+    """The model's width for steps of STEP_SECONDS, given the steps that torchrun took at this one."""
+    return max(16, 16 * round(width * (STEP_SECONDS / statistics.median(steps)) ** 0.7 / 16))
 
 
 def main():
@@ -92,9 +87,6 @@ def main():
     os.environ["OMP_NUM_THREADS"] = "1"
     with kernel() as notebook, under_torchrun() as ask:
         notebook.run(f"%%ddp -n 2 --devices {devices()}\ndevice = nbddp.device()\n{SETUP}")
-        build = f"build({fitting_width(ask)})"
-        ask(build)
-        notebook.run(f"%%ddp\n{build}")
 
         def watched():
             result = notebook.run("%%ddp --output rank0\nprint(seconds_a_step(nbddp.log))")
@@ -105,8 +97,17 @@ def main():
             "torchrun": lambda: float(ask("seconds_a_step(dict)")),
             "%%ddp with dashboard, curve and doctor": watched,
         }
-        in_turns(1, ways)
-        times = in_turns(ROUNDS, ways)
+        width, times = 256, {name: [] for name in ways}
+        for _ in range(4):
+            ask(f"build({width})")
+            width = refitted(width, [ways["torchrun"]() for _ in range(3)])
+        for _ in range(BLOCKS):
+            ask(f"build({width})")
+            notebook.run(f"%%ddp\nbuild({width})")
+            in_turns(1, ways)
+            for name, steps in in_turns(ROUNDS, ways).items():
+                times[name] += steps
+            width = refitted(width, times["torchrun"][-ROUNDS:])
     for name, values in times.items():
         show(f"A step, {name}", [1000 * value for value in values], "ms")
     pairs = [theirs / ours for theirs, ours in zip(*times.values(), strict=True)]

@@ -64,6 +64,13 @@ def test_numpy_gets_its_share_of_threads_in_a_lone_rank():
     assert found > 1 or len(os.sched_getaffinity(0)) == 1 or "OMP_NUM_THREADS" in os.environ
 
 
+def test_only_gloos_threads_are_given_slack():
+    def slack():
+        return open("/proc/self/timerslack_ns").read()  # noqa: SIM115
+
+    assert nbddp.launch(slack) == [slack()] * 2
+
+
 def test_spares_that_were_killed_are_done_without():
     waiting = spares()
     for spare in waiting:

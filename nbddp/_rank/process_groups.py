@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _store, _torch_private, _training
+from .._host import timers
 from .._ship import notebook
 from .._wire.channel import LOOPBACK
 from . import frames
@@ -27,6 +28,9 @@ from . import frames
 # A slow rank is never stopped.
 _FOR_EVER = timedelta(days=3650)
 _UNUSED_TAG = 2**31 - 7
+# gloo's thread wakes every 10 ms, which is all that an idle rank does. Closing a connection can wait for its next
+# waking, so a group with many is left as it is.
+_SLACK_SECONDS, _MOST_WITH_SLACK = 0.01, 8
 
 _hosted: list[Any] = []
 
@@ -135,14 +139,16 @@ class ProcessGroups:
         device = _training.device() if self._backend == "nccl" else None
         hook = sys.excepthook
         self.formed_at = time.time_ns()
-        self._stock_init(
-            self._backend,
-            store=dist.PrefixStore(f"nbddp/{generation}", store),
-            rank=self._rank,
-            world_size=self._size,
-            timeout=_FOR_EVER,
-            device_id=device,
-        )
+        is_slack = self._backend == "gloo" and self._size <= _MOST_WITH_SLACK
+        with timers.slack_for_new_threads(_SLACK_SECONDS) if is_slack else contextlib.nullcontext():
+            self._stock_init(
+                self._backend,
+                store=dist.PrefixStore(f"nbddp/{generation}", store),
+                rank=self._rank,
+                world_size=self._size,
+                timeout=_FOR_EVER,
+                device_id=device,
+            )
         sys.excepthook = hook
 
     def _init(self, *args: Any, **kwargs: Any) -> None:
