@@ -66,7 +66,7 @@ def test_numpy_gets_its_share_of_threads_in_a_lone_rank():
 
 def test_only_gloos_threads_are_given_slack():
     def slack():
-        return open("/proc/self/timerslack_ns").read()  # noqa: SIM115
+        return open("/proc/self/timerslack_ns").read()
 
     assert nbddp.launch(slack) == [slack()] * 2
 
