@@ -70,8 +70,8 @@ def stale_optimizer(case: Case) -> Iterator[Finding]:
             "stale-optimizer",
             name,
             steps,
-            f"In {counted(steps[min(steps)], 'step')} in a row, no parameter of {name} got a gradient, so it trains "
-            "nothing. Most often, its model was replaced after it was made.",
+            f"In at least {counted(steps[min(steps)], 'step')} in a row, no parameter of {name} got a gradient, so it "
+            "trains nothing. Most often, its model was replaced after it was made.",
             "make the optimizer again from `model.parameters()`, and call `backward()` between `zero_grad()` and "
             "`step()`.",
         )
