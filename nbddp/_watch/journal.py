@@ -43,7 +43,7 @@ class Journal:
         row, is_plain = [step], True
         for name, value in metrics.items():
             # A loss takes the short way. After a training step, each call costs several times what it does when warm.
-            if hasattr(value, "is_cuda") and not value.ndim and not _is_remote(value):
+            if getattr(value, "ndim", 1) == 0 and hasattr(value, "is_cuda") and not _is_remote(value):
                 value = value.item()
             kind: type | None = type(value)
             if kind is not float and kind is not int:
