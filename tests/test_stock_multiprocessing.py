@@ -35,7 +35,10 @@ def test_an_endless_dataset_with_a_generator_and_lambdas_loads_in_a_worker(noteb
     assert notebook.value("batches") == notebook.value(
         "[[int(rng.integers(10)) * 100 + 7 for _ in 'abc'] for _ in 'ab']"
     )
-    assert notebook.value("mp.get_start_method(allow_none=True)") in (None, "fork")
+    assert notebook.value("mp.get_start_method(allow_none=True)") in (
+        None,
+        notebook.value("mp.get_all_start_methods()[0]"),
+    )
 
 
 @pytest.mark.parametrize("method", FRESH)
