@@ -7,7 +7,8 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from harness import SHARED_KERNELS, VISIBLE_GPUS, Notebook, strays
+import simulated_gpu
+from harness import SHARED_KERNELS, VISIBLE_GPUS, Notebook, need, strays
 from hypothesis import settings
 from packaging.version import Version
 
@@ -54,46 +55,51 @@ def no_process_left_behind():
 
 
 @pytest.fixture
-def new_kernel(tmp_path):
+def new_kernel(tmp_path, gpu_environment):
     """Starts kernels in which nothing has run, and shuts them down afterwards."""
     with contextlib.ExitStack() as stack:
-        yield lambda **env: stack.enter_context(contextlib.closing(Notebook(tmp_path, env)))
+        yield lambda **env: stack.enter_context(contextlib.closing(Notebook(tmp_path, gpu_environment | env)))
+
+
+@pytest.fixture
+def gpu_environment(request):
+    """The variables with which a process sees as many GPUs as the test's `gpu` mark asks for, if it has one.
+
+    They are real ones where the machine has enough, and else simulated, as they always are with `simulated=True`.
+    """
+    if not (mark := request.node.get_closest_marker("gpu")):
+        return {}
+    (count,) = mark.args
+    if len(_gpus()) >= count and not mark.kwargs.get("simulated"):
+        return {"CUDA_VISIBLE_DEVICES": ",".join(_gpus()[:count])}
+    need(not simulated_gpu.lacking(), f"GPUs, or {simulated_gpu.lacking()} in order to simulate them")
+    return simulated_gpu.environment() | {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count)))}
 
 
 @pytest.fixture(scope="session")
 def _shared_kernels():
     yield SHARED_KERNELS
-    for kernel in SHARED_KERNELS:
+    for kernel in SHARED_KERNELS.values():
         kernel.close()
 
 
 @pytest.fixture
-def notebook(_shared_kernels, tmp_path, request):
+def notebook(_shared_kernels, gpu_environment, tmp_path, request):
     """A kernel with the extension loaded, `nbddp`, `torch` and `np` imported, and no other variable.
 
     Tests share it, since a new one takes seconds. One that changes its modules must use `new_kernel`.
     """
-    if not SHARED_KERNELS:
-        SHARED_KERNELS.append(Notebook(tmp_path))
-        SHARED_KERNELS[0].run("%load_ext nbddp")
-    kernel = SHARED_KERNELS[0]
+    key = frozenset(gpu_environment.items())
+    if key not in SHARED_KERNELS:
+        SHARED_KERNELS[key] = Notebook(tmp_path, gpu_environment)
+        SHARED_KERNELS[key].run("%load_ext nbddp")
+    kernel = SHARED_KERNELS[key]
     kernel.folder = tmp_path
     kernel.run(f"__import__('os').chdir({str(tmp_path)!r})\nimport nbddp, torch, numpy as np")
     failed_before = request.session.testsfailed
     yield kernel
     if request.session.testsfailed > failed_before:
-        SHARED_KERNELS.pop().close()
+        SHARED_KERNELS.pop(key).close()
     else:
         # %reset collects twice. Going through all of torch's objects each time took longer than most tests do.
         kernel.run("%ddp stop\n%reset -f\n__import__('gc').freeze()")
-
-
-@pytest.fixture
-def gpu_notebook(request, new_kernel):
-    """A new kernel that sees as many GPUs as the test's `gpu` mark asks for."""
-    (count,) = request.node.get_closest_marker("gpu").args
-    if len(_gpus()) < count:
-        pytest.skip(f"needs {count} GPU{'s' * (count > 1)}")
-    kernel = new_kernel(CUDA_VISIBLE_DEVICES=",".join(_gpus()[:count]))
-    kernel.run("%load_ext nbddp\nimport nbddp, torch, numpy as np")
-    return kernel

@@ -20,7 +20,8 @@ ROOT = Path(__file__).parents[1]
 # In the environment of every process that this test process starts, however it is orphaned later.
 MARK = "NBDDP_TEST_OWNER"
 PATIENCE = 120
-SHARED_KERNELS = []
+# By the GPUs that they see.
+SHARED_KERNELS = {}
 _HELPERS = ("nbddp._host.janitor", "nbddp._rank.template", "resource_tracker", "multiprocessing.forkserver")
 
 os.environ[MARK] = uuid.uuid4().hex
@@ -197,7 +198,7 @@ def strays():
     """End and return what a test has left running: all but the shared kernel and the lasting helpers."""
 
     def find():
-        lasting = {os.getpid(), *(kernel.pid for kernel in SHARED_KERNELS)}
+        lasting = {os.getpid(), *(kernel.pid for kernel in SHARED_KERNELS.values())}
         found = {}
         for process in our_processes():
             with contextlib.suppress(psutil.Error):

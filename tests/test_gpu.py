@@ -20,8 +20,7 @@ step()
 
 
 @pytest.mark.parametrize(("devices", "backend"), LAYOUTS)
-def test_training_after_the_kernel_has_used_cuda(gpu_notebook, devices, backend):
-    notebook = gpu_notebook
+def test_training_after_the_kernel_has_used_cuda(notebook, devices, backend):
     notebook.run(TRAINING)
     notebook.run(f"%%ddp --devices {devices} -o model\nmodel = nbddp.wrap(model)\nfor _ in range(3): step()")
     assert set(notebook.by_rank("str(torch.distributed.get_backend())")) == {backend}
@@ -31,8 +30,7 @@ def test_training_after_the_kernel_has_used_cuda(gpu_notebook, devices, backend)
 
 
 @pytest.mark.parametrize(("devices", "backend"), LAYOUTS)
-def test_cuda_means_the_ranks_own_gpu_in_every_thread(gpu_notebook, devices, backend):
-    notebook = gpu_notebook
+def test_cuda_means_the_ranks_own_gpu_in_every_thread(notebook, devices, backend):
     notebook.run("""
         from concurrent.futures import ThreadPoolExecutor
         sent, device = torch.ones(1, device="cuda:0"), torch.device("cuda:0")
@@ -52,8 +50,7 @@ def test_cuda_means_the_ranks_own_gpu_in_every_thread(gpu_notebook, devices, bac
     ],
     ids=["exception", "deadlock"],
 )
-def test_recovery(gpu_notebook, devices, backend, cell, error):
-    notebook = gpu_notebook
+def test_recovery(notebook, devices, backend, cell, error):
     notebook.run(TRAINING)
     notebook.run(f"%%ddp --devices {devices}\nmodel = nbddp.wrap(model)")
     assert "The ranks keep their variables." in notebook.fail(f"%%ddp\n{cell}", error).traceback
@@ -63,16 +60,14 @@ def test_recovery(gpu_notebook, devices, backend, cell, error):
 
 
 @pytest.mark.gpu(1)
-def test_nccl_forms_again_and_running_out_of_memory_does_not_keep_the_gpu_full(gpu_notebook):
-    notebook = gpu_notebook
+def test_nccl_forms_again_and_running_out_of_memory_does_not_keep_the_gpu_full(notebook):
     notebook.run("def fill():\n    held = []\n    while True: held.append(torch.empty(2**30, device='cuda'))")
     assert "OutOfMemoryError" in notebook.fail("%%ddp\nfill()").traceback
     assert notebook.by_rank("(torch.cuda.memory_reserved() < 2**30, nbddp.reduce(1))") == [(True, 1)]
 
 
 @pytest.mark.gpu(1)
-def test_a_fatal_cuda_error_fails_its_own_cell_and_says_what_is_lost(gpu_notebook):
-    notebook = gpu_notebook
+def test_a_fatal_cuda_error_fails_its_own_cell_and_says_what_is_lost(notebook):
     cell = "%%ddp\nkept = 1\nlost = torch.ones(1, device='cuda')[torch.tensor([9], device='cuda')]"
     assert "on the GPU are lost" in notebook.fail(cell).traceback
     notebook.run("%ddp pull kept\n%ddp restart")
@@ -80,8 +75,7 @@ def test_a_fatal_cuda_error_fails_its_own_cell_and_says_what_is_lost(gpu_noteboo
 
 
 @pytest.mark.gpu(1)
-def test_too_many_ranks_and_a_dataset_on_the_gpu_get_clear_errors(gpu_notebook):
-    notebook = gpu_notebook
+def test_too_many_ranks_and_a_dataset_on_the_gpu_get_clear_errors(notebook):
     assert "2 ranks need 2 GPUs" in notebook.usage_error("%ddp start -n 2")
     notebook.run("data = torch.utils.data.TensorDataset(torch.ones(4, device='cuda'))")
     result = notebook.fail(

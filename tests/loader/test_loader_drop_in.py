@@ -273,12 +273,12 @@ def test_batches_are_pinned_off_the_training_thread(num_workers):
 
 
 @pytest.mark.gpu(1)
-def test_pinning_and_gpu_indices_on_a_real_gpu(gpu_notebook):
-    gpu_notebook.run("loader = nbddp.DataLoader(torch.arange(8), 4, num_workers=2, pin_memory=True)")
-    assert gpu_notebook.value("[batch.is_pinned() for batch in loader]") == [True, True]
-    assert gpu_notebook.value("loader.fetch(torch.tensor([5, 2]).cuda()).tolist()") == [5, 2]
-    gpu_notebook.run("on_gpu = torch.utils.data.TensorDataset(torch.arange(8).cuda())")
-    failed = gpu_notebook.fail("[x + 1 for x, in nbddp.DataLoader(on_gpu, 4, num_workers=1)]", "SendError")
+def test_pinning_and_gpu_indices(notebook):
+    notebook.run("loader = nbddp.DataLoader(torch.arange(8), 4, num_workers=2, pin_memory=True)")
+    assert notebook.value("[batch.is_pinned() for batch in loader]") == [True, True]
+    assert notebook.value("loader.fetch(torch.tensor([5, 2]).cuda()).tolist()") == [5, 2]
+    notebook.run("on_gpu = torch.utils.data.TensorDataset(torch.arange(8).cuda())")
+    failed = notebook.fail("[x + 1 for x, in nbddp.DataLoader(on_gpu, 4, num_workers=1)]", "SendError")
     assert "on_gpu.tensors[0]" in failed.traceback
 
 
