@@ -8,13 +8,18 @@ from __future__ import annotations
 import copy
 import copyreg
 import functools
+import inspect
+import itertools
 import math
 import os
 import pickle
+import re
 import signal
 import sys
+import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from datetime import timedelta
 from types import FrameType
 from typing import Any
@@ -28,7 +33,7 @@ STEPPING_FRAMES = {
     ("torch.amp.grad_scaler", "update"),
 }
 RECEIVING_BATCH_FRAMES = {("torch.multiprocessing.reductions", "rebuild_storage_fd")}
-NEW_GROUP_FRAMES = {("torch.distributed.distributed_c10d", "_new_group_with_tag")}
+NEW_GROUP_FRAMES = {("torch.distributed.distributed_c10d", name) for name in ("_new_group_with_tag", "split_group")}
 WAITING_MODULES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd")
 # What DistributedDataParallel and the optimizers import at their first use, which takes seconds.
 SLOW_IMPORTS = ("torch._dynamo", "torch.profiler._cupti_monitor")
@@ -117,6 +122,11 @@ def hide_from_compiler(rules: Any, paths: Iterable[str]) -> None:
 # --- FSDP ---
 
 
+def local_part(tensor: Any) -> Any:
+    """This rank's part of a DTensor, without any collective or autograd. Other tensors are returned as they are."""
+    return getattr(tensor, "_local_tensor", tensor) if type(tensor).__name__ == "DTensor" else tensor
+
+
 def reduce_sharded(obj: Any) -> tuple[Any, ...] | None:
     """Reduce a sharded tensor or module to a whole, ordinary one. Every rank must, in the same order."""
     import torch
@@ -194,24 +204,128 @@ def groups_created() -> int:
     return int(_c10d()._world.group_count)
 
 
-def sequence_number(group: Any) -> int:
-    """Counts the group's collectives and, on gloo, its sends and receives."""
-    return int(group._get_sequence_number_for_group())
+def set_groups_created(count: int) -> None:
+    _c10d()._world.group_count = count
 
 
-def unfinished_collectives() -> list[dict[str, Any]]:
-    """From the flight recorder: `group`, `op`, `thread` and `created` (in ns), oldest first."""
-    return [
-        {
-            "group": entry["process_group"][0],
-            "op": entry["profiling_name"].partition(":")[2],
-            "thread": int(entry.get("thread_id") or 0),
-            "created": entry["time_created_ns"],
-        }
-        for entry in _flight_record(only_active=True)
+def backends(group: Any) -> dict[str, Any]:
+    """A group's backends, by name. One with NCCL's has gloo's too, for tensors on the CPU."""
+    found = map(group._get_backend, group._device_types)
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
+    return {backend.name(): getattr(backend, "wrapped_pg", backend) for backend in found}
+
+
+def sequence_number(backend: Any) -> int:
+    """Counts its collectives and, on gloo, its sends and receives."""
+    return int(backend._get_sequence_number_for_group())
+
+
+def wrap_group_creation(wrapper: Callable[..., Any]) -> None:
+    """However a group is made, `wrapper(create, size, rank, ranks, backend, store, name, **options)` does it.
+
+    It is called on the ranks that are not members too, and returns the group and its store.
+    """
+    _c10d()._new_process_group_helper = functools.partial(wrapper, _c10d()._new_process_group_helper)
+
+
+def rename_backend(group: Any, name: str) -> None:
+    """Set what `get_backend` says of it."""
+    groups = _c10d()._world.pg_map
+    groups[group] = (name, groups[group][1])
+
+
+def group_options(group: Any) -> dict[str, Any]:
+    """The arguments with which `new_group` makes one like it, but for the ranks and the backend."""
+    found = backends(group)
+    options = (found.get("nccl") or found["gloo"]).options
+    return {"timeout": options._timeout, "group_desc": group.group_desc, "pg_options": found.get("nccl") and options}
+
+
+def new_group_in_order(ranks: Iterable[int], **options: Any) -> Any:
+    """`split_group` can have put ranks in any order. Only newer versions of `new_group` can do the same."""
+    in_order = {"sort_ranks": False} if "sort_ranks" in inspect.signature(_c10d().new_group).parameters else {}
+    return _c10d().new_group(list(ranks), **options, **in_order)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A collective, a send, a receive or a batch of them, as the flight recorder has it."""
+
+    group: str
+    backend: str
+    name: str
+    thread: int
+    # In ns.
+    created: int
+    # Whether the GPU has come to it. Always true of gloo's.
+    started: bool
+    # As in "4 Float", if every rank must pass the same.
+    size: str
+    # "send" or "recv", and the peer's rank within the group.
+    transfers: tuple[tuple[str, int], ...]
+    # The group's timeout in seconds, if NCCL's has passed.
+    exceeded: float | None
+    # NCCL's watchdog has given up on it, and so nobody will note its end.
+    abandoned: bool
+
+
+_SAME_SIZE = re.compile(r"all_reduce|broadcast|reduce|_?all_?gather(_base)?|_?reduce_scatter(_base)?")
+
+
+def unfinished_operations() -> list[Operation]:
+    """Oldest first. gloo's sends and receives are not among them."""
+    entries = _flight_record(only_active=True)
+    # The parts of a batch stay "scheduled" for good. Only the entry after them has the state, and it may have ended.
+    if any(_is_nccl(entry) and (entry["is_p2p"] or entry["profiling_name"].endswith("_oop")) for entry in entries):
+        entries = _flight_record(only_active=False)
+
+    def launch(entry: dict[str, Any]) -> object:
+        return (entry["pg_id"], entry["collective_seq_id"], entry["p2p_seq_id"]) if _is_nccl(entry) else id(entry)
+
+    found = []
+    for _, batch in itertools.groupby(entries, launch):
+        *parts, entry = batch
         # gloo's `state` never leaves "scheduled".
-        if not entry["retired"] and entry["state"] != "completed" and not entry.get("is_p2p")
-    ]
+        if entry["state"] != "completed" and (_is_nccl(entry) or not (entry["retired"] or entry.get("is_p2p"))):
+            found.append(_operation(entry, parts))
+    return found
+
+
+def _is_nccl(entry: dict[str, Any]) -> bool:
+    return bool(entry["profiling_name"].startswith("nccl:"))
+
+
+def _operation(entry: dict[str, Any], parts: list[dict[str, Any]]) -> Operation:
+    backend, _, name = entry["profiling_name"].partition(":")
+    transfers = re.findall(r"(send|recv) \d+(?:->|<-)(\d+)", " ".join(e["profiling_name"] for e in (*parts, entry)))
+    has_size = backend == "nccl" and _SAME_SIZE.fullmatch(name)
+    timeout = entry["timeout_ms"] / 1000
+    return Operation(
+        group=entry["process_group"][0],
+        backend=backend,
+        name="barrier" if name == "all_reduce_barrier" else name,
+        thread=int(entry.get("thread_id") or 0),
+        created=entry["time_created_ns"],
+        started=backend != "nccl" or entry["state"] == "started" or entry["retired"],
+        size=f"{sum(map(math.prod, entry['input_sizes']))} {entry['input_dtypes'][0]}" if has_size else "",
+        transfers=tuple((kind, int(peer)) for kind, peer in transfers),
+        exceeded=timeout if backend == "nccl" and time.time() - entry["time_created_ns"] / 1e9 > timeout else None,
+        abandoned=entry["retired"],
+    )
+
+
+def is_in_nccl_collective() -> bool:
+    """As the watchdog saw the GPU at most 0.1 s ago. It makes no call to CUDA, and costs next to nothing."""
+    import torch
+
+    uids = {str(nccl.uid) for group in process_groups().values() if (nccl := backends(group).get("nccl"))}
+    record = pickle.loads(torch._C._distributed_c10d._dump_nccl_trace(False, False, True))  # type: ignore[attr-defined]
+    return any(
+        int(status["last_started_collective"]) > (completed := int(status["last_completed_collective"]))
+        and int(status["last_enqueued_collective"]) != completed
+        for uid, status in record.get("pg_status", {}).items()
+        if uid in uids
+    )
 
 
 def collective_sizes(since: int) -> list[int]:
@@ -247,22 +361,17 @@ def records_gloo() -> bool:
     return hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
 
 
-def is_recorded(group: Any) -> bool:
-    return records_gloo() or _c10d().get_backend(group) == "nccl"
-
-
 def size_older_recorder() -> None:
     """It reads another variable, which newer versions warn about."""
     if not records_gloo():
         os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", os.environ.get("TORCH_FR_BUFFER_SIZE", "0"))
 
 
-def collective_in(frame: FrameType) -> tuple[Any, str] | None:
+def collective_in(frame: FrameType | None) -> tuple[Any, str] | None:
     """The group and the name of the collective, if this is the frame of one of torch.distributed's."""
-    name = frame.f_code.co_name
-    if frame.f_globals is not vars(_c10d()) or name in ("send", "recv"):
+    if frame is None or frame.f_globals is not vars(_c10d()) or frame.f_code.co_name in ("send", "recv"):
         return None
-    return frame.f_locals.get("group") or _c10d().GroupMember.WORLD, name
+    return frame.f_locals.get("group") or _c10d().GroupMember.WORLD, frame.f_code.co_name
 
 
 def set_default_timeouts(timeout: timedelta) -> None:
@@ -301,16 +410,24 @@ def ddp_buffer_names(ddp: Any) -> set[str]:
     return {name for name, _ in ddp.module.named_buffers() if synced} - set(ddp.parameters_to_ignore)
 
 
-def rebuild_reducer(ddp: Any, new_groups: dict[int, Any]) -> None:
-    """Give it a new reducer on its `process_group`, as a new wrapper would have.
+def drop_reducer(ddp: Any, new_groups: dict[int, Any]) -> None:
+    """Free its buckets, which are as large as the model, and let go of its old process groups."""
+    if "reducer" in vars(ddp):
+        hook = ddp._get_ddp_logging_data().get("comm_hook", "")
+        ddp._nbddp_builtin_hook = hook.partition("BuiltinCommHookType.")[2]
+        ddp._remove_autograd_hooks()
+        del ddp.reducer, ddp.logger
+    ddp._comm_hooks = [(hook, new_groups.get(id(state), state)) for hook, state in ddp._comm_hooks]
+
+
+def build_reducer(ddp: Any) -> None:
+    """After `drop_reducer`: give it a new reducer on its `process_group`, as a new wrapper would have.
 
     `_update_process_group` is not enough: it keeps the buckets, which a fault can leave laid out
     differently on different ranks, and a static graph's counts.
     """
     import torch.distributed as dist
 
-    builtin_hook = ddp._get_ddp_logging_data().get("comm_hook", "").partition("BuiltinCommHookType.")[2]
-    ddp._remove_autograd_hooks()
     parameters, sparse = ddp._build_params_for_reducer()
     ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph)
     ddp._has_rebuilt_buckets = False
@@ -318,10 +435,9 @@ def rebuild_reducer(ddp: Any, new_groups: dict[int, Any]) -> None:
     if ddp.static_graph:
         ddp.static_graph = False
         ddp._set_static_graph()
-    ddp._comm_hooks = [(hook, new_groups.get(id(state), state)) for hook, state in ddp._comm_hooks]
     for hook, state in ddp._comm_hooks:
         dist._register_comm_hook(ddp.reducer, state, hook)
-    if builtin_hook:
+    if builtin_hook := vars(ddp).pop("_nbddp_builtin_hook"):
         ddp._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, builtin_hook))
 
 
@@ -345,6 +461,10 @@ def link_scheduler(scheduler: Any) -> None:
 def scaler_streak(state: dict[str, Any]) -> int:
     """From a GradScaler's state_dict: its updates since the scale last changed."""
     return int(state.get("_growth_tracker", 0))
+
+
+def scaler_tensors(scaler: Any) -> list[Any]:
+    return [each for each in (scaler._scale, scaler._growth_tracker) if each is not None] if scaler.is_enabled() else []
 
 
 def reset_scaler(scaler: Any) -> None:

@@ -93,23 +93,24 @@ def in_two_ranks():
     world, other = dist.group.WORLD, dist.new_group()
     assert list(private.process_groups().values()) == [world, other] and private.groups_created() == 2
 
-    before, started = private.sequence_number(world), time.time_ns()
+    (gloo,) = private.backends(world).values()
+    before, started = private.sequence_number(gloo), time.time_ns()
     if dist.get_rank() == 0:
         work = dist.all_reduce(torch.ones(1), async_op=True)
-        pending = [(c["group"], c["op"], c["created"] >= started) for c in private.unfinished_collectives()]
-        assert pending == [(world.group_name, "all_reduce", True)] * private.is_recorded(world)
+        pending = [(each.group, each.name, each.created >= started) for each in private.unfinished_operations()]
+        assert pending == [(world.group_name, "all_reduce", True)] * private.records_gloo()
         assert private.records_gloo() == (torch.__version__ >= "2.8.0.dev0")
     dist.barrier(other)
     work.wait() if dist.get_rank() == 0 else dist.all_reduce(torch.ones(1))
-    assert private.sequence_number(world) == before + 1
-    assert (1 in private.collective_sizes(started)) == private.is_recorded(world)
+    assert private.sequence_number(gloo) == before + 1
+    assert (1 in private.collective_sizes(started)) == private.records_gloo()
     assert not private.collective_sizes(time.time_ns())
 
     ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2))
     ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
     assert (len(private.ddp_parameters(ddp)), len(private.ddp_buffer_names(ddp))) == (2, 3)
     old = ddp.reducer
-    private.rebuild_reducer(ddp, {})
+    private.drop_reducer(ddp, {}), private.drop_reducer(ddp, {}), private.build_reducer(ddp)
     (ddp(torch.rand(4, 2)).sum() * dist.get_rank()).backward()
     assert ddp.reducer is not old and ddp.module.bias.grad.tolist() == [2, 2]
     assert "ALLREDUCE" in ddp._get_ddp_logging_data()["comm_hook"]

@@ -20,6 +20,7 @@ class Wait:
     ranks: frozenset[int]
     # The group, and which of its collectives this is.
     slot: tuple[str, int] | None = None
+    size: str = ""
 
 
 def waits(positions: Mapping[int, Position]) -> dict[int, Wait]:
@@ -31,45 +32,55 @@ def waits(positions: Mapping[int, Position]) -> dict[int, Wait]:
         for name, traffic in position.traffic.items():
             if not (traffic.pending or traffic.partial):
                 continue
-            counts = {other: _issued(positions[other], name) for other in traffic.members if other in positions}
+            counts = {other: _reached(positions[other], name) for other in traffic.members if other in positions}
             lead = traffic.issued - min(counts.values()) if traffic.partial else 0
             pending = (_UNNAMED,) * (lead - len(traffic.pending)) + traffic.pending
-            if not pending:
+            if len(pending) == traffic.queued:
                 continue
             number = traffic.issued - len(pending) + 1
-            late = {other for other, issued in counts.items() if issued < number}
+            late = {other for other, reached in counts.items() if reached < number}
             if late or rank not in found:
-                found[rank] = Wait(pending[0], frozenset(late), (name, number))
+                found[rank] = Wait(pending[0], frozenset(late), (name, number), traffic.size)
     return found
 
 
 def is_deadlock(positions: Mapping[int, Position], finished: Set[int]) -> bool:
     """Whether some rank waits for something that will never come. A rank that runs may yet do anything."""
+    return bool(stuck_ranks(positions, finished))
+
+
+def stuck_ranks(positions: Mapping[int, Position], finished: Set[int], halted: Set[int] = frozenset()) -> set[int]:
+    """Those whose wait can never end.
+
+    A `halted` rank is being stopped. Whatever its peers issue from now on is no match for what it has under way.
+    """
     waiting = waits(positions)
-    ops: dict[object, set[str]] = {}
+    certain = _mismatched(positions, waiting)
     for rank, wait in waiting.items():
         if wait.slot:
-            if wait.ranks & finished:
-                return True
-            members = positions[rank].traffic[wait.slot[0]].members
-            ops.setdefault((wait.slot, members), set()).add(wait.op)
-    if any(len(different - {_UNNAMED}) > 1 for different in ops.values()):
-        return True
-    stuck = {rank for rank in waiting if positions[rank].waiting and rank not in finished}
-    while freed := {rank for rank in stuck if _may_end(rank, waiting[rank], positions, stuck | set(finished))}:
+            absent = any(_issued(positions[other], wait.slot[0]) < wait.slot[1] for other in wait.ranks)
+            is_certain = bool(wait.ranks & finished) or (rank in halted and absent)
+        else:
+            working = {other for other in wait.ranks & positions.keys() if positions[other].busy} - waiting.keys()
+            is_certain = rank in halted and not _may_end(rank, wait, positions, wait.ranks - working)
+        certain |= {rank} if is_certain else set()
+    stuck = certain | {rank for rank in waiting if (positions[rank].waiting or rank in halted) and rank not in finished}
+    while freed := {rank for rank in stuck - certain if _may_end(rank, waiting[rank], positions, stuck | {*finished})}:
         stuck -= freed
-    return bool(stuck)
+    return stuck
 
 
 def describe(positions: Mapping[int, Position], finished: Mapping[int, str]) -> list[str]:
     """A line for each set of ranks that are in the same place. `finished` says how each of those ended."""
     waiting = waits(positions)
+    has_sizes = len({waiting[rank].size for rank in _mismatched(positions, waiting)} - {""}) > 1
     places: dict[str, list[int]] = {}
     for rank in sorted({*positions, *finished}):
         position, wait = positions.get(rank), waiting.get(rank)
         words = [finished[rank]] if rank in finished else []
         if wait:
             words.append(f"{'with an unfinished' if words else 'waiting in'} {wait.op}")
+            words += [f"of {wait.size} elements"] if has_sizes and wait.size else []
             words += [f"for {name_ranks(wait.ranks)}"] if wait.ranks else []
         if position and rank not in finished:
             words += [] if wait else ["running"]
@@ -81,6 +92,25 @@ def describe(positions: Mapping[int, Position], finished: Mapping[int, str]) -> 
 
 def _issued(position: Position, group: str) -> int:
     return position.traffic[group].issued if group in position.traffic else 0
+
+
+def _reached(position: Position, group: str) -> int:
+    """Fewer than it has issued, while its GPU is behind."""
+    return _issued(position, group) - (position.traffic[group].queued if group in position.traffic else 0)
+
+
+def _mismatched(positions: Mapping[int, Position], waiting: Mapping[int, Wait]) -> set[int]:
+    """The ranks that are at the same point of a group, but in different collectives or with different sizes."""
+    together: dict[object, list[int]] = {}
+    for rank, wait in waiting.items():
+        if wait.slot:
+            together.setdefault((wait.slot, positions[rank].traffic[wait.slot[0]].members), []).append(rank)
+    found = set()
+    for ranks in together.values():
+        ops, sizes = {waiting[rank].op for rank in ranks}, {waiting[rank].size for rank in ranks}
+        if len(ops - {_UNNAMED}) > 1 or len(sizes - {""}) > 1:
+            found.update(ranks)
+    return found
 
 
 def _may_end(rank: int, wait: Wait, positions: Mapping[int, Position], still: Set[int]) -> bool:

@@ -1,8 +1,9 @@
 """One request to the ranks, from sending it until every rank has answered, died or been given up on.
 
-running ── failure, death, silence, interrupt, time limit or deadlock ──> aborting ── all answer ──> over
-                                                                             ├─ second interrupt: kill the rest
-                                                                             └─ no answer in time: leave them stuck
+running ── interrupt ──> meeting at a step boundary ── met, or not within 5 s ──┐
+   └────── failure, death, silence, time limit or deadlock ──────────────────> halted ── all answer ──> over
+                                                                                ├─ second interrupt: kill the rest
+                                                                                └─ no answer in time: leave them stuck
 """
 
 from __future__ import annotations
@@ -16,9 +17,11 @@ from dataclasses import dataclass, field
 from .._watch.run import Run
 from .._wire import messages as m
 from .._words import name_ranks
-from . import deadlock, node
+from . import deadlock, meeting, node
 from .crew import Crew, Death
 from .interrupts import Interrupts
+from .meeting import Meeting
+from .release import Release, Verdict
 from .transcript import Transcript
 from .view import View
 
@@ -28,6 +31,8 @@ _POLL_SECONDS = 1.0
 _QUICK_POLL_SECONDS = 0.25
 # While all loops advance, in case it is only other threads that advance them.
 _RARE_POLL_SECONDS = 10.0
+# At first while the ranks are being stopped, since they are held until the kernel has seen where they are.
+_STOPPING_POLL_SECONDS = 0.02
 _POLL_PATIENCE = 2.0
 _SIGHTINGS = 3
 _STALL_SECONDS = 10.0
@@ -43,8 +48,15 @@ class Outcome:
     serial: int
     done: dict[int, m.Done] = field(default_factory=dict)
     deaths: dict[int, Death] = field(default_factory=dict)
-    # Why the ranks were told to stop: "failure", "silence", "rift", "interrupt", "timeout" or "deadlock".
+    # Why the ranks were told to stop: "failure", "silence", "rift", "interrupt", "timeout", "deadlock",
+    # or "exceeded" for a process group's own timeout, which is then `limit`.
     stopped: str | None = None
+    limit: float = 0
+    # Whether the ranks' loops failed to reach one step boundary in time, and whether collectives were aborted.
+    missed_boundary: bool = False
+    aborted: bool = False
+    # The ranks that wait in gloo on a system where nothing can end that.
+    beyond_release: set[int] = field(default_factory=set)
     # For a timeout or a deadlock: where the ranks were, and the first that the others waited for.
     places: list[str] = field(default_factory=list)
     culprit: int = 0
@@ -57,6 +69,13 @@ class Outcome:
     @property
     def ok(self) -> bool:
         return not (self.stopped or self.deaths or any(done.failure for done in self.done.values()))
+
+    @property
+    def at_boundary(self) -> bool:
+        """Whether an interrupt ended all ranks' loops at one step boundary, with nothing cut short."""
+        places = {done.boundary for done in self.done.values()}
+        is_quiet = all(not done.failure or done.failure.kind == "aborted" for done in self.done.values())
+        return len(places) == 1 and None not in places and is_quiet and not self.aborted
 
 
 class Exchange:
@@ -72,15 +91,17 @@ class Exchange:
         timeout: float | None = None,
         independent: bool = False,
         doing: str = "",
+        advice: str = "",
         run: Run | None = None,
     ) -> None:
-        """With `independent`, one rank's failure does not stop the others. `doing` is shown if it takes long.
+        """With `independent`, one rank's failure does not stop the others. `doing` is shown if it takes long,
+        and `advice` if it takes very long.
 
         `run` is kept informed of jobs that run users' code.
         """
         self._run = run or Run({}, 0)
         self._crew, self._serial, self._jobs, self._view, self._interrupts = (crew, serial, jobs, view, interrupts)
-        self._timeout, self._independent, self._doing = timeout, independent, doing
+        self._timeout, self._independent, self._doing, self._advice = timeout, independent, doing, advice
         self._transcript = Transcript(output, 0 if output == "rank0" else min(jobs), view.output)
         self._outcome = Outcome(serial)
         self._awaited = set(jobs)
@@ -95,6 +116,10 @@ class Exchange:
         self._sightings = 0
         self._has_polled_at_end = self._is_stalled = False
         self._quiet: set[int] = set()
+        self._meeting: Meeting | None = None
+        self._release: Release | None = None
+        # The failures of ranks that are not Done, since their GPUs have work left.
+        self._failed: dict[int, m.Failure] = {}
 
     def run(self) -> Outcome:
         self._crew.run = self._run
@@ -109,12 +134,19 @@ class Exchange:
                     self._on_event(*self._crew.events.get(timeout=self._patience()))
                 self._on_time(time.monotonic())
         finally:
+            if self._release:
+                self._release.close()
+                self._outcome.aborted = self._release.has_aborted
+            for rank, failure in self._failed.items():
+                self._outcome.done.setdefault(rank, m.Done(self._serial, failure=failure))
             self._crew.run = None
             self._view.status("")
             self._transcript.finish()
         return self._outcome
 
     def _patience(self) -> float:
+        if self._outcome.stopped:
+            return _STOPPING_POLL_SECONDS
         left = _TICK if self._timeout is None else self._started + self._timeout - time.monotonic()
         return left if 0 < left < _TICK else _TICK
 
@@ -129,35 +161,61 @@ class Exchange:
         elif isinstance(event, m.Position):
             if event.poll == self._serial * 2**32 + self._poll:
                 self._on_position(rank, event)
-        elif isinstance(event, m.Done):
+        elif isinstance(event, m.Done | m.Failed | m.NextBoundary | m.Paused | m.Preserved):
             if event.serial == self._serial and rank in self._awaited:
-                self._awaited.remove(rank)
-                self._outcome.done[rank] = event
-                self._run.ended(rank, _ending(event.failure))
-                if event.failure and not self._independent:
-                    self._stop("failure", _GRACE_SECONDS)
+                self._on_answer(rank, event)
         elif isinstance(event, Death):
             self._asked.discard(rank)
             self._run.ended(rank, "dead")
             if rank not in self._outcome.killed and (rank in self._awaited or not self._independent):
                 self._outcome.deaths[rank] = event
                 self._stop("failure", _GRACE_SECONDS)
-            self._awaited.discard(rank)
+            self._drop(rank)
+
+    def _on_answer(self, rank: int, answer: m.Done | m.Failed | m.NextBoundary | m.Paused | m.Preserved) -> None:
+        match answer:
+            case m.NextBoundary() | m.Paused() if self._meeting:
+                self._meeting.hear(rank, answer)
+            case m.Preserved() if self._release:
+                self._release.hear(rank, answer)
+            case m.Failed():
+                self._failed[rank] = answer.failure
+            case m.Done():
+                self._drop(rank)
+                self._outcome.done[rank] = answer
+                self._run.ended(rank, _ending(answer.failure))
+        if isinstance(answer, m.Done | m.Failed) and answer.failure and not self._independent:
+            self._stop("failure", _GRACE_SECONDS)
+        elif isinstance(answer, m.Done) and not self._outcome.stopped and (limit := _exceeded(answer.traffic)):
+            self._outcome.limit, self._outcome.culprit = limit, rank
+            self._stop("exceeded", 0)
+
+    def _drop(self, rank: int) -> None:
+        self._awaited.discard(rank)
+        for stage in (self._meeting, self._release):
+            if stage:
+                stage.drop(rank)
 
     def _on_time(self, now: float) -> None:
         if self._interrupts.count > self._heard:
             self._heard = self._interrupts.count
             self._on_interrupt(now)
+        if self._meeting:
+            self._outcome.missed_boundary = now - self._stopped_at > meeting.SECONDS and not self._meeting.has_met
+            if self._meeting.has_met or self._meeting.has_failed or self._outcome.missed_boundary:
+                self._stop("interrupt", 0)
+        if self._release:
+            self._release.on_time()
+            self._outcome.beyond_release = self._release.beyond_release
+            if self._release.needs_time:
+                self._give_up_at = now + GIVE_UP_SECONDS
+            elif self._awaited <= self._release.beyond_release:
+                self._give_up_at = 0
         if now - self._shown >= _TICK:
             self._show_progress()
             self._mind_silence()
-            if self._doing and not self._quiet and now - self._started > 1:
-                self._view.status(self._doing)
-            if self._outcome.stopped and self._awaited and now - self._stopped_at > _KILL_AFTER_SECONDS:
-                self._view.status(
-                    f"Waiting for {self._crew.name(self._awaited)} to stop. "
-                    "An interrupt now ends the process, and its variables are lost."
-                )
+            if status := self._status(now):
+                self._view.status(status)
         if now > self._give_up_at:
             stuck = {rank: position for rank, position in self._positions.items() if rank in self._awaited}
             self._outcome.stuck_places, self._awaited = deadlock.describe(stuck, {}), set()
@@ -171,6 +229,25 @@ class Exchange:
         elif self._is_poll_due(now) and self._crew.events.qsize() < len(self._crew.members):
             self._start_poll(now)
 
+    def _status(self, now: float) -> str:
+        """What is being waited for, if that has gone on for long enough to say."""
+        stopping_for, running_for = now - self._stopped_at, now - self._started
+        if self._meeting:
+            return f"Stopping after this step, or in {meeting.SECONDS:g} s at the latest." * (stopping_for > 0.5)
+        if self._release and self._awaited and stopping_for > _KILL_AFTER_SECONDS:
+            ranks = self._crew.name(self._awaited)
+            what = f"Waiting for {ranks} to stop."
+            if self._release.is_preserving:
+                what = f"Copying the weights of {ranks} before their collectives are aborted."
+            elif self._release.verdict is Verdict.AWAIT_GPU:
+                what = f"Waiting for {ranks} to finish the work that is queued on the GPU."
+            return f"{what} An interrupt now ends the process, and its variables are lost."
+        if not self._doing or self._quiet or self._is_stalled or running_for < 1:
+            return ""
+        if self._advice and running_for > _STALL_SECONDS:
+            return f"{self._doing} takes long: {running_for:.0f} s so far.\n{self._advice}"
+        return self._doing
+
     def _mind_silence(self) -> None:
         was_quiet, self._quiet = self._quiet, self._crew.unheard(node.QUIET_SECONDS)
         # Ranks that were told to stop are not worth the long wait.
@@ -180,6 +257,7 @@ class Exchange:
         if silent := silent - self._outcome.silent:
             self._stop("silence", 0)
             self._outcome.silent |= silent
+            # The Release keeps them, since they may come back.
             self._awaited -= silent
             self._asked -= silent
             for rank in silent:
@@ -194,9 +272,19 @@ class Exchange:
             self._view.status("")
 
     def _on_interrupt(self, now: float) -> None:
-        if not self._outcome.stopped:
+        job = self._jobs[min(self._jobs)]
+        if not self._outcome.stopped and isinstance(job, m.Execute | m.Call):
+            self._outcome.stopped, self._stopped_at = "interrupt", now
+            self._meeting = Meeting(self._serial, self._awaited, self._post)
+        elif not self._outcome.stopped:
             self._stop("interrupt", 0)
-        elif now - self._stopped_at > _KILL_AFTER_SECONDS:
+            # Ranks that have not joined have nothing to lose, and may be where nothing can stop them.
+            self._awaited = set() if isinstance(job, m.Join) else self._awaited
+        elif now - self._stopped_at < _KILL_AFTER_SECONDS:
+            return
+        elif self._meeting:
+            self._stop("interrupt", 0)
+        else:
             self._outcome.killed |= self._awaited
             for rank in self._awaited:
                 self._crew.members[rank].kill()
@@ -204,14 +292,18 @@ class Exchange:
     def _is_overdue(self, moment: float) -> bool:
         return self._timeout is not None and bool(self._awaited) and moment - self._started >= self._timeout
 
+    def _post(self, rank: int, message: object) -> None:
+        self._crew.members[rank].post(message)
+
     def _stop(self, reason: str, delay: float) -> None:
-        if self._outcome.stopped:
+        if self._release:
             return
-        self._outcome.stopped = reason
+        self._outcome.stopped = self._outcome.stopped or reason
         self._stopped_at = time.monotonic()
         self._give_up_at = self._stopped_at + GIVE_UP_SECONDS
+        self._meeting, self._release = None, Release(self._serial, self._awaited, self._post)
         for rank in self._awaited:
-            self._crew.members[rank].post(m.Abort(self._serial, delay))
+            self._post(rank, m.Abort(self._serial, delay))
 
     def _stop_at_positions(self, reason: str) -> None:
         silent = sorted(self._asked & self._awaited)
@@ -234,37 +326,51 @@ class Exchange:
         waited = now - self._polled
         if self._asked:
             return waited > _POLL_PATIENCE
-        if self._sightings or self._outcome.done:
+        if self._release and now - self._stopped_at < _POLL_SECONDS:
+            return waited > _STOPPING_POLL_SECONDS
+        if self._sightings or self._outcome.done or self._outcome.stopped:
             return waited > _QUICK_POLL_SECONDS
         # Answering costs a rank milliseconds, and ranks whose loops all advance are in no deadlock.
-        advancing = not (self._outcome.stopped or self._is_stalled) and now - self._run.advanced_at < _POLL_SECONDS
+        advancing = not self._is_stalled and now - self._run.advanced_at < _POLL_SECONDS
         return waited > (_RARE_POLL_SECONDS if advancing else _POLL_SECONDS)
 
     def _start_poll(self, now: float) -> None:
+        if self._asked and self._release and self._polled > self._stopped_at:
+            self._mind_release()  # Without those that do not answer.
         self._poll += 1
         self._polled = now
         self._positions = {}
         self._asked = {member.rank for member in self._crew.members if not member.death} - self._outcome.silent
         self._finished_at_poll = self._asked - self._awaited
         for rank in self._asked:
-            self._crew.members[rank].post(m.Where(self._serial * 2**32 + self._poll))
+            self._post(rank, m.Where(self._serial * 2**32 + self._poll))
 
     def _on_position(self, rank: int, position: m.Position) -> None:
         now = time.monotonic()
         self._positions[rank] = position
         self._asked.discard(rank)
-        if self._outcome.stopped:
-            if position.shielded:
-                self._give_up_at = now + GIVE_UP_SECONDS
-            return
+        if self._release and position.shielded:
+            self._give_up_at = now + GIVE_UP_SECONDS
         if self._asked:
             return
+        if self._release:
+            self._mind_release()
+            return
         # The ranks answer at different moments, so only a picture that stays the same can be trusted.
-        state = {rank: (each.traffic, each.exchange, each.exchanges) for rank, each in self._positions.items()}
+        state = {rank: each.progress for rank, each in self._positions.items()}
         if state != self._last_state:
             self._last_state, self._moved, self._sightings = state, now, 0
+        elif self._meeting:
+            self._meeting.on_positions(self._positions, self._finished_at_poll)
+        if self._meeting:
+            return
+        if limit := max(_exceeded(each.traffic) for each in self._positions.values()):
+            self._outcome.limit = limit
+            self._stop_at_positions("exceeded")
+            return
         self._sightings = self._sightings + 1 if deadlock.is_deadlock(self._positions, self._finished_at_poll) else 0
         self._is_stalled = now - self._moved > _STALL_SECONDS and bool(deadlock.waits(self._positions))
+        self._is_stalled &= not self._advice
         if self._sightings >= _SIGHTINGS:
             self._stop_at_positions("deadlock")
         elif self._is_stalled:
@@ -272,6 +378,10 @@ class Exchange:
             self._view.status("\n".join([f"Some ranks wait for others: {now - self._moved:.0f} s so far.", *places]))
         elif not self._doing and not self._quiet:
             self._view.status("")
+
+    def _mind_release(self) -> None:
+        assert self._release
+        self._release.on_positions(self._positions, range(len(self._crew.members)), self._finished_at_poll)
 
     def _may_have_left_collectives(self) -> bool:
         """A collective that one rank started and never waited for would pair up with one of the next cell."""
@@ -285,6 +395,10 @@ class Exchange:
     def _show_progress(self) -> None:
         self._shown = time.monotonic()
         self._view.refresh()
+
+
+def _exceeded(traffic: Mapping[str, m.Traffic]) -> float:
+    return max((each.exceeded or 0 for each in traffic.values()), default=0)
 
 
 def _ending(failure: m.Failure | None) -> str:

@@ -11,20 +11,23 @@ import tblib
 from .._errors import RankDied, RankError, RankTimeout, SendError
 from .._ship import notebook, returning
 from .._wire.messages import Failure
-from .._words import name_ranks
+from .._words import counted, name_ranks
 from .crew import Death
 from .exchange import Outcome
 from .interrupts import interrupt
 
 _MOST_OTHERS = 3
-_FATAL_CUDA = re.compile(
-    r"CUDA error: (device-side assert|an illegal|misaligned|unspecified launch|uncorrectable)", re.IGNORECASE
-)
 
 
-def lost_gpu(outcome: Outcome) -> set[int]:
-    """The ranks whose CUDA context is beyond use."""
-    return {rank for rank, done in outcome.done.items() if done.failure and _FATAL_CUDA.search(done.failure.headline)}
+def undone_steps(outcome: Outcome) -> list[str]:
+    """A line on the steps that an abort released, if any were taken back."""
+    undone = {rank: done.damage.undone for rank, done in outcome.done.items() if done.damage.undone}
+    if not undone:
+        return []
+    return [
+        f"On {name_ranks(undone)}, {counted(max(undone.values()), 'step')} had been queued behind a collective that "
+        "could not finish. Weights and optimizers were set back to before that; schedulers and your counters were not."
+    ]
 
 
 def skipped_reduction(outcome: Outcome) -> bool:
@@ -46,8 +49,10 @@ def error_for(
     dead = _death_lines(outcome.deaths)
     if outcome.stopped == "interrupt":
         return interrupt(*dead, *afterword)
-    if outcome.stopped in ("timeout", "deadlock"):
+    if outcome.stopped in ("timeout", "exceeded", "deadlock"):
         first = f"the ranks did not finish within {timeout or 0:g} s."
+        if outcome.stopped == "exceeded":
+            first = f"a collective did not finish within its process group's timeout of {outcome.limit:g} s."
         if outcome.stopped == "deadlock":
             first = "the ranks are in a deadlock. Every rank must make the same collective calls, in the same order."
         places = [f"  {line}" for line in outcome.places]

@@ -148,8 +148,9 @@ def default_environment(placement: Placement, cpus: int, kernel: Mapping[str, st
     defaults = {
         "OMP_NUM_THREADS": str(max(1, cpus // placement.size)),
         "PYTHONUNBUFFERED": "1",
-        # The flight recorder names pending collectives. Reading it takes longer the more it holds.
-        "TORCH_FR_BUFFER_SIZE": "128",
+        # The flight recorder names pending collectives. Reading it takes longer the more it holds, but
+        # a GPU's queue can be 1,024 launches long.
+        "TORCH_FR_BUFFER_SIZE": "1024" if placement.backend == "nccl" else "128",
     }
     if not placement.gpus:
         # Without it, accelerate trains each rank by itself.

@@ -13,8 +13,8 @@ from .._host import deaths
 from .._loader import cells
 from .._ship import ambient, reach, usermodules
 from .._wire import messages as m
-from .._words import name_ranks, some
-from . import faults, local, node
+from .._words import listing, name_ranks, some
+from . import faults, local, meeting, node
 from .cluster import Cluster
 from .exchange import GIVE_UP_SECONDS, Exchange, Outcome
 from .interrupts import Interrupts
@@ -23,6 +23,10 @@ from .placement import Placement
 from .view import View
 
 _RECOVERY_SECONDS = 120.0
+_NCCL_ADVICE = (
+    "If NCCL hangs here, the usual cause is peer-to-peer access that does not work, as on many consumer cards. "
+    "Interrupt, run `%env NCCL_P2P_DISABLE=1`, and start again. `%env NCCL_DEBUG=INFO` makes it say what it does."
+)
 _HOW_TO_GO_ON = "`%ddp restart` then starts new ranks."
 
 
@@ -37,6 +41,8 @@ class Session:
         self._fault: Outcome | None = None
         # Why the process group is beyond repair.
         self._broken: str | None = None
+        # As of each rank's last answer.
+        self._damage: dict[int, m.Damage] = {}
         self._modules = usermodules.Watcher()
         self._reloaded: list[str] = []
         self._ranks_modules: dict[str, tuple[str, int | None]] = {}
@@ -57,7 +63,8 @@ class Session:
             hello = self.crew.members[0].hello
             assert hello and hello.store_port
             jobs = dict.fromkeys(self.everyone, m.Join(hello.store_port, self.placement.backend))
-            self.ask(jobs, view, recover=False, doing="Connecting the ranks" if self.placement.hosts else "")
+            advice = _NCCL_ADVICE if self.placement.backend == "nccl" else ""
+            self.ask(jobs, view, recover=False, doing="Connecting the ranks", advice=advice)
         except BaseException:
             self.crew.close(gently=False)
             raise
@@ -186,18 +193,40 @@ class Session:
         while self.crew.answered:
             rank, done = self.crew.answered.popleft()
             self._ranks_modules = done.modules | self._ranks_modules
+            self._damage[rank] = done.damage
+            if done.damage.device_lost:
+                lost = name_ranks(rank for rank, damage in self._damage.items() if damage.device_lost)
+                self._broken = f"After this CUDA error, the values that {lost} had on the GPU are lost."
             self._cells.hear(done.serial, done.epochs)
             if done.assigned:
                 self.on_assigned(rank, done.assigned)
 
     def _after_fault(self, outcome: Outcome, view: View) -> list[str]:
+        if outcome.at_boundary and self.is_whole and not self.crew.counts_differ():
+            return ["All ranks stopped between the same two steps.", "The ranks keep their variables."]
         self._fault = outcome
         lines = [f"The second interrupt ended {name_ranks(outcome.killed)}."] if outcome.killed else []
-        if lost := faults.lost_gpu(outcome):
-            self._broken = f"After this CUDA error, the values that {name_ranks(lost)} had on the GPU are lost."
-        if self.is_whole:
-            lines += self._recover(view)
-        return lines + (["The ranks keep their variables."] if self.is_whole else self._state_lines())
+        if outcome.missed_boundary:
+            lines.append(f"The ranks reached no common step within {meeting.SECONDS:g} s, and stopped where they were.")
+        if outcome.beyond_release:
+            self._broken = (
+                f"On macOS and Windows nothing can end a wait in gloo, so {name_ranks(outcome.beyond_release)} "
+                "will stay in it, and a restart is needed."
+            )
+        lines += (self._recover(view) if self.is_whole else []) or faults.undone_steps(outcome)
+        return lines + (
+            [*self._spoiled_lines(), "The ranks keep their variables."] if self.is_whole else self._state_lines()
+        )
+
+    def _spoiled_lines(self) -> list[str]:
+        spoiled = {rank: damage.spoiled for rank, damage in self._damage.items() if damage.spoiled}
+        if not spoiled.keys() - set(self.dead):
+            return []
+        names = listing(dict.fromkeys(name for each in spoiled.values() for name in each))
+        return [
+            f"Spoiled on {name_ranks(spoiled)}: {names}. A step ran on the garbage that an aborted collective left, "
+            "and could not be undone. They cannot be pulled or saved from there. Load a checkpoint, or make them anew."
+        ]
 
     def _recover(self, view: View) -> list[str]:
         assert self._fault
@@ -214,6 +243,7 @@ class Session:
 
     def _state_lines(self, busy: Iterable[int] = ()) -> list[str]:
         lines = [self._broken] if self._broken else []
+        lines += self._spoiled_lines()
         if silent := self.silent:
             members = [self.crew.members[rank] for rank in sorted(silent)]
             hosts, seconds = some(dict.fromkeys(each.host for each in members)), max(each.quiet for each in members)
@@ -223,15 +253,17 @@ class Session:
             )
         if rift := self.crew.rift():
             lines.append(f"{rift.words} If that changes, the ranks will work again, with their variables.")
-        if stuck := set(self.stuck) - silent:
+        if stuck := set(self.stuck) - silent - (self._fault.beyond_release if self._fault else set()):
             lines.append(f"Nothing could stop {self.crew.name(stuck)}. If that changes, the ranks will work again.")
             lines += [f"  {place}" for place in self._fault.stuck_places] if self._fault else []
         alive = sorted(self.everyone - {*self.dead, *busy, *silent})
         if not alive:
             return [*lines, "No rank is left." if len(self.dead) == len(self.everyone) else _HOW_TO_GO_ON]
-        rank = min(set(alive) - set(self.stuck) or alive)
+        damaged = {rank for rank, damage in self._damage.items() if damage.device_lost or damage.spoiled}
+        rank = min(alive, key=lambda rank: (rank in damaged, rank in self.stuck))
         pull = f"`%ddp pull NAME --rank {rank}`, or Group.pull(name, rank={rank})"
-        return [*lines, f"Values can still be pulled from {name_ranks(alive)}: {pull}. {_HOW_TO_GO_ON}"]
+        which = "Other values" if rank in damaged else "Values"
+        return [*lines, f"{which} can still be pulled from {name_ranks(alive)}: {pull}. {_HOW_TO_GO_ON}"]
 
 
 def _lines(answers: Mapping[int, m.Done]) -> list[str]:

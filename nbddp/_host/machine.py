@@ -7,6 +7,7 @@ import ipaddress
 import os
 import socket
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -25,6 +26,18 @@ def memory_of(pid: int) -> int | None:
         # Only Linux has that figure, and macOS lets only root ask for the full set.
         return int(process.memory_full_info().pss if sys.platform == "linux" else process.memory_info().rss)
     return None
+
+
+def free_memory() -> int:
+    """In bytes, within the limits of the container or the cluster's job."""
+    free = [psutil.virtual_memory().available]
+    with contextlib.suppress(OSError):
+        own = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # Most have no limit, or "max".
+                usage = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                free.append(int((group / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"]))
+    return int(min(free))
 
 
 def addresses() -> list[str]:

@@ -8,12 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import psutil
 
 from .. import _torch_private
 from .._host.forking import in_each_fork
+from .._wire.messages import Phase
 from . import frames
 
 _T = TypeVar("_T")
@@ -21,8 +22,8 @@ _T = TypeVar("_T")
 # Not SIGINT, which frameworks ignore or take over. Nothing else uses this one, and forks ignore it.
 _SIGNAL = getattr(signal, "SIGURG", signal.SIGINT)
 _RETRY_SECONDS = 0.02
-# Closing connections in the middle of a transfer can strand a peer, so traffic gets this long to drain.
-_DRAIN_SECONDS = 0.25
+_HOLD_SECONDS = 0.005
+_COMMAND_SECONDS = 0.25
 _RAISE_AGAIN_SECONDS = 3.0
 _WORKER_SECONDS = 0.5
 
@@ -47,11 +48,14 @@ Aborted.__module__ = "builtins"
 
 
 class Interrupter:
-    """`is_waiting` says whether the main thread waits for other ranks, and `release` ends such a wait."""
+    """The main thread is first held where it is, and raises once `may_raise(serial)`.
 
-    def __init__(self, is_waiting: Callable[[], bool], release: Callable[[], None]) -> None:
-        self._is_waiting, self._release = is_waiting, release
-        self._armed = False
+    Users' handlers save checkpoints and call collectives, so none may run before the ranks and their GPUs have settled.
+    """
+
+    def __init__(self, may_raise: Callable[[int], bool]) -> None:
+        self._may_raise = may_raise
+        self._armed = self._is_held = self._steps_are_void = False
         self._running = self._finished = 0
         self._aborting = 0
         self._since = 0.0
@@ -65,7 +69,7 @@ class Interrupter:
 
     def run(self, serial: int, job: Callable[[], _T]) -> _T:
         """Call `job`. Only in here does a signal raise anything."""
-        self._running = serial
+        self._running, self._steps_are_void = serial, False
         try:
             try:
                 self._armed = True
@@ -84,12 +88,34 @@ class Interrupter:
     def abort(self, serial: int, delay: float) -> None:
         threading.Thread(target=self._pursue, args=(serial, delay), name="nbddp-abort", daemon=True).start()
 
+    @property
+    def phase(self) -> Phase:
+        if self._is_held:
+            return Phase.HELD
+        if self._aborting != self._running or self._finished >= self._running:
+            return Phase.RUNNING
+        return Phase.INTERRUPTED if self._raised_at else Phase.SIGNALLED
+
+    def hold(self, until: Callable[[], bool]) -> None:
+        """In the main thread."""
+        self._is_held = True
+        try:
+            while not until():
+                time.sleep(_HOLD_SECONDS)
+        finally:
+            self._is_held = False
+
+    def interrupt_again(self) -> None:
+        """What the main thread computes from here on is garbage, be it in a handler or in an optimizer's step."""
+        self._raised_at, self._steps_are_void = None, True
+        _signal_main_thread()
+
     def is_shielded(self) -> bool:
         return self._armed and self._shielded(frames.main_frame())
 
     def raise_if_aborted(self) -> None:
         if self._aborting == self._running:
-            raise Aborted
+            self._raise()
 
     def _pursue(self, serial: int, delay: float) -> None:
         time.sleep(delay)
@@ -105,10 +131,9 @@ class Interrupter:
             if self._raised_at is None or swallowed:
                 self._raised_at = None
                 _signal_main_thread()
-            if not self._armed or (self._raised_at and not self._is_waiting()):
+            if not self._armed or self.phase is not Phase.SIGNALLED:
                 free_at = now
-            elif now - free_at > _DRAIN_SECONDS and (self._is_waiting() or not self.is_shielded()):
-                self._release()
+            elif now - free_at > _COMMAND_SECONDS:
                 _interrupt_os_system()
                 free_at = now
             if now - self._since > _WORKER_SECONDS:
@@ -116,9 +141,18 @@ class Interrupter:
             time.sleep(_RETRY_SECONDS)
 
     def _on_abort(self, _: int, frame: FrameType | None) -> None:
-        if self._armed and self._aborting == self._running and not self._raised_at and not self._shielded(frame):
-            self._raised_at = time.monotonic()
-            raise Aborted
+        if self._armed and self.phase is Phase.SIGNALLED and not self._shielded(frame):
+            self._raise()
+
+    def _raise(self) -> NoReturn:
+        def is_over() -> bool:
+            # While still held, or the next signal would get in between.
+            if over := self._may_raise(self._running):
+                self._raised_at = time.monotonic()
+            return over
+
+        self.hold(is_over)
+        raise Aborted
 
     def _on_interrupt(self, _: int, frame: FrameType | None) -> None:
         if self._armed:
@@ -126,7 +160,7 @@ class Interrupter:
 
     def _shielded(self, frame: FrameType | None) -> bool:
         waited = time.monotonic() - self._since
-        places = list(frames.places(frame))
+        places = set(frames.places(frame)) - (_torch_private.STEPPING_FRAMES if self._steps_are_void else set())
         # An exception in a finalizer is printed and dropped.
         return any(waited < _SHIELDS.get(place, 0) or (place[1] == "__del__" and waited < 8) for place in places)
 

@@ -13,8 +13,8 @@ class Replica:
     rank: int
     # Optimizer steps that ran to their end.
     steps: int
-    # Of those, the ones known to have followed a completed all-reduce. Fewer only on a GPU, where an
-    # abort can release a queued step onto gradients that were never reduced.
+    # Of those, the ones that its weights have. Fewer only on a GPU, where an abort can release queued steps
+    # onto gradients that were never reduced, and those are undone.
     sound_steps: int
     mid_step: bool
     # A few of the weights, after each of the last steps.
@@ -29,10 +29,12 @@ class Replica:
     now: str = ""
     # The rank that raised skipped the rest of its step, so it is the one that is behind.
     raised: bool = False
+    # Released steps could not be undone.
+    spoiled: bool = False
 
     @property
     def clean(self) -> bool:
-        return self.sound_steps == self.steps and not self.mid_step
+        return self.sound_steps == self.steps and not self.mid_step and not self.spoiled
 
 
 def choose_source(replicas: Sequence[Replica], unreduced: bool = False) -> Replica | None:
@@ -40,7 +42,15 @@ def choose_source(replicas: Sequence[Replica], unreduced: bool = False) -> Repli
 
     `unreduced` says that the fault is known to have followed a step without an all-reduce.
     """
-    best = max(replicas, key=lambda each: (each.clean, each.sound_steps, each.followers, not each.raised, -each.rank))
+    if not (usable := [each for each in replicas if not each.spoiled]):
+        return None
+    best = max(
+        usable,
+        key=lambda each: (each.clean, not each.mid_step, each.sound_steps, each.followers, not each.raised, -each.rank),
+    )
+    began_equal = len({each.at_start for each in replicas}) == 1
+    if len(usable) < len(replicas):
+        return best if began_equal else None
     if unreduced and have_parted(replicas):
         return best
     states = {(each.steps, each.followers_digest) for each in replicas}
@@ -51,7 +61,9 @@ def choose_source(replicas: Sequence[Replica], unreduced: bool = False) -> Repli
     common = min(each.sound_steps for each in replicas)
     before = {each.samples.get(common) for each in replicas}
     lead = max(each.sound_steps - common - each.optimizers for each in replicas)
-    return None if len(before) > 1 or None in before or lead > 0 else best
+    # A host that ran far ahead of its GPU no longer has the sample.
+    were_equal = len(before - {None}) <= 1 and (None not in before or began_equal)
+    return best if were_equal and lead <= 0 else None
 
 
 def have_parted(replicas: Sequence[Replica]) -> bool:

@@ -23,7 +23,7 @@ from .. import _store, _torch_private, _training
 from .._host import timers
 from .._ship import notebook
 from .._wire.channel import LOOPBACK
-from . import frames
+from . import frames, gpu
 
 # A slow rank is never stopped.
 _FOR_EVER = timedelta(days=3650)
@@ -32,6 +32,24 @@ _UNUSED_TAG = 2**31 - 7
 # waking, so a group with many is left as it is.
 _SLACK_SECONDS, _MOST_WITH_SLACK = 0.01, 8
 
+_BOTH_BACKENDS = "cpu:gloo,cuda:nccl"
+# Elsewhere gloo runs on libuv, where neither a timeout nor a closed socket wakes another waiter.
+CAN_CLOSE_GLOO = sys.platform == "linux"
+
+_NCCL_DEFAULTS = {
+    # NCCL can be aborted safely only in this mode, and NVIDIA's own in-process restart also turns NVLS off.
+    "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(int(_FOR_EVER.total_seconds())),
+    # With it, the flight recorder tells a collective that the GPU waits in from one that is still queued.
+    "TORCH_NCCL_ENABLE_TIMING": "1",
+    # Or the watchdog kills the process when it meets a fatal CUDA error.
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    # After a timeout the watchdog would write a file on each rank, and keep new collectives waiting for a minute.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
+
 _hosted: list[Any] = []
 
 
@@ -39,6 +57,12 @@ def find_backends() -> None:
     """torch looks for a backend among the entry points of all installed packages, the first time that it is named."""
     for backend in filter(dist.is_backend_available, ("gloo", "nccl")):
         dist.BackendConfig(dist.Backend(backend))
+
+
+def nccl_defaults(version: tuple[int, ...]) -> dict[str, str]:
+    """The variables that a rank on this version of NCCL gets, unless the user has set them."""
+    # NCCL 2.26 can hang at random in nonblocking mode, for which torch 2.7.1 stopped using it.
+    return _NCCL_DEFAULTS | ({"TORCH_NCCL_USE_COMM_NONBLOCKING": "0"} if version[:2] == (2, 26) else {})
 
 
 def store_port() -> int:
@@ -63,13 +87,25 @@ class ProcessGroups:
         self._timeout_was_set = False
         self._releasing = threading.Lock()
         self._retired: list[Any] = []
+        self._aborts: list[threading.Thread] = []
+        # While a group is made again, the name that it had.
+        self._old_name: str | None = None
         self.formed_at = 0
+        self.are_released = False
+
+    @property
+    def uses_nccl(self) -> bool:
+        return self._backend == "nccl"
 
     def join(self, port: int, backend: str) -> None:
         self._port, self._backend = port, backend
         os.environ["MASTER_PORT"] = str(port)
         _torch_private.set_default_timeouts(_FOR_EVER)
         _torch_private.size_older_recorder()
+        _torch_private.wrap_group_creation(self._create)
+        if self.uses_nccl:
+            for name, value in nccl_defaults(torch.cuda.nccl.version()).items():
+                os.environ.setdefault(name, value)
         self._form(0)
         for name, ours in (("init_process_group", self._init), ("destroy_process_group", self._destroy)):
             replacement = functools.wraps(getattr(dist, name))(lambda *a, _ours=ours, **k: _ours(*a, **k))
@@ -81,44 +117,78 @@ class ProcessGroups:
             self._timeout_was_set = False
             _torch_private.set_timeout(_FOR_EVER)
 
+    def unfinished(self) -> list[_torch_private.Operation]:
+        """What these groups have under way, oldest first."""
+        if self.are_released:
+            return []
+        found = [each for each in _torch_private.unfinished_operations() if each.created >= self.formed_at]
+        is_idle = any(each.abandoned for each in found) and not gpu.is_busy()
+        return [each for each in found if not (each.abandoned and is_idle)]
+
+    def timed_out(self) -> list[_torch_private.Operation] | None:
+        """NCCL's operations that outlasted their group's timeout, whether or not they have ended since."""
+        if not self.uses_nccl or self.are_released:
+            return None
+        found = _torch_private.unfinished_operations()
+        return [each for each in found if each.exceeded and each.created >= self.formed_at] or None
+
+    def in_flight(self) -> bool:
+        """Whether NCCL has work on the GPU, or queued for it."""
+        return self.uses_nccl and not gpu.is_lost() and any(each.backend == "nccl" for each in self.unfinished())
+
     def release(self) -> None:
-        """From another thread: make the main one's collective fail. The groups are useless afterwards."""
+        """From another thread: end every collective. The groups are useless afterwards."""
         with self._releasing:
             for group in _torch_private.process_groups().values():
-                backend = str(dist.get_backend(group))
-                if "gloo" in backend:
-                    self._close_gloo(group)
-                if "nccl" in backend:
+                self._close_gloo(group)
+                if "nccl" in _torch_private.backends(group) and not self.are_released:
                     # An abort can itself hang, and that must not keep the other groups from theirs.
                     abort = functools.partial(_torch_private.abort_group, group)
-                    threading.Thread(target=abort, name="nbddp-nccl-abort", daemon=True).start()
+                    self._aborts.append(threading.Thread(target=abort, name="nbddp-nccl-abort", daemon=True))
+                    self._aborts[-1].start()
+            self.are_released = True
             if not _torch_private.NEW_GROUP_FRAMES.isdisjoint(frames.places(frames.main_frame())):
                 self._close_store_connections()
 
     def rebuild(self, generation: int) -> dict[int, Any]:
-        """Replace every group with a new one of the same ranks. Returns the new by the id of the old."""
+        """Replace every group with a new one of its name, ranks and options. Returns the new by the id of the old."""
+        while self._aborts:
+            self._aborts.pop().join()
         with self._releasing:
-            old = _torch_private.process_groups()
-            mine = {name: (dist.get_process_group_ranks(group), dist.get_backend(group)) for name, group in old.items()}
+            old, created = _torch_private.process_groups(), _torch_private.groups_created()
+            mine = {
+                name: (tuple(dist.get_process_group_ranks(group)), _backend_of(group)) for name, group in old.items()
+            }
+            options = {name: _torch_private.group_options(group) for name, group in old.items()}
             # The old groups' threads may still wait for peers, and could then never be joined.
-            for name, (_, backend) in mine.items():
-                if "gloo" in backend:
-                    self._close_gloo(old[name])
+            for name in old:
+                self._close_gloo(old[name])
             if any("nccl" in backend for _, backend in mine.values()):
                 _torch_private.abort_all_groups()
             elif dist.is_initialized():
                 self._stock_destroy()
-            self._form(generation)
+            self.are_released = False
+        self._form(generation)
         everyone: list[Any] = [None] * self._size
-        dist.all_gather_object(everyone, mine)
-        default, *subgroups = sorted({name for each in everyone for name in each}, key=lambda n: (len(n), n))
+        dist.all_gather_object(everyone, (mine, created))
+        default, *subgroups = sorted({name for theirs, _ in everyone for name in theirs}, key=lambda n: (len(n), n))
         new: dict[str, Any] = {default: dist.group.WORLD}
         for name in subgroups:
             # Ranks that disagreed about making a group can have different ones under one name.
-            for ranks, backend in sorted({(tuple(each[name][0]), each[name][1]) for each in everyone if name in each}):
-                group = dist.new_group(list(ranks), backend=backend)
-                if self._rank in ranks:
+            for ranks, backend in sorted({theirs[name] for theirs, _ in everyone if name in theirs}):
+                is_mine = mine.get(name) == (ranks, backend)
+                is_agreed = all(everyone[rank][0].get(name) == (ranks, backend) for rank in ranks)
+                # Device meshes and compiled code know a group by its name.
+                self._old_name = name if is_agreed and is_mine else f"{name}.{ranks[0]}.{len(ranks)}.{generation}"
+                try:
+                    group = _torch_private.new_group_in_order(
+                        ranks, backend=backend, **options[name] if is_mine else {}
+                    )
+                finally:
+                    self._old_name = None
+                if is_mine:
                     new[name] = group
+        _torch_private.set_groups_created(max(_torch_private.groups_created(), *(count for _, count in everyone)))
         replacements = {id(group): new[name] for name, group in old.items()}
         self._retired = list(old.values())
         del old
@@ -136,7 +206,7 @@ class ProcessGroups:
     def _form(self, generation: int) -> None:
         store = _store.connect(self._master, self._port)
         # With the device given, NCCL connects now. Connecting at a first collective could not be aborted.
-        device = _training.device() if self._backend == "nccl" else None
+        device = _training.device() if self.uses_nccl else None
         hook = sys.excepthook
         self.formed_at = time.time_ns()
         is_slack = self._backend == "gloo" and self._size <= _MOST_WITH_SLACK
@@ -150,6 +220,35 @@ class ProcessGroups:
                 device_id=device,
             )
         sys.excepthook = hook
+        if device:
+            # NCCL opens its links only now. If they are broken, it shows here rather than in the user's first step.
+            dist.all_reduce(torch.zeros(1, device=device))
+            gpu.wait()
+
+    def _create(
+        self, create: Any, size: int, rank: int, ranks: list[int], backend: str, store: Any, name: str, **options: Any
+    ) -> tuple[Any, Any]:
+        """Around the making of any group. `ranks` is empty for the default one."""
+        if self.uses_nccl and ranks:
+            if backend == "gloo" and self._rank not in ranks:
+                # torch would split NCCL's communicator here, which the members do not join.
+                return dist.GroupMember.NON_GROUP_MEMBER, None
+            if backend != "gloo" and name.isdigit():  # The others are made by their members alone.
+                self._await_all_ranks(store, name)
+        both = backend == "nccl" and dist.is_gloo_available()
+        group, store = create(
+            size, rank, ranks, _BOTH_BACKENDS if both else backend, store, self._old_name or name, **options
+        )
+        if both and group != dist.GroupMember.NON_GROUP_MEMBER:
+            # Lightning and users' scripts compare it with "nccl".
+            _torch_private.rename_backend(group, backend)
+        return group, store
+
+    def _await_all_ranks(self, store: Any, name: str) -> None:
+        """A rank that waited for the others inside NCCL's set-up could not be released."""
+        if store.add(f"arrived/{name}", 1) == self._size:
+            store.set(f"complete/{name}", "")
+        store.wait([f"complete/{name}"])
 
     def _init(self, *args: Any, **kwargs: Any) -> None:
         """Stands in for init_process_group: the group is there already."""
@@ -177,6 +276,8 @@ class ProcessGroups:
 
     def _close_gloo(self, group: Any) -> None:
         # gloo has no abort, but it closes all of a group's connections when any wait on it times out.
+        if not CAN_CLOSE_GLOO or "gloo" not in _torch_private.backends(group):
+            return
         for peer in range(group.size()):
             if peer != group.rank():
                 with contextlib.suppress(RuntimeError):
@@ -185,10 +286,16 @@ class ProcessGroups:
                     )
 
     def _close_store_connections(self) -> None:
-        for connection in psutil.Process().net_connections("tcp"):
+        process: Any = psutil.Process()
+        # Before psutil 6 it has the other name.
+        for connection in (getattr(process, "net_connections", None) or process.connections)("tcp"):
             if connection.raddr and connection.raddr.port == self._port:
                 with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as sock:
                     sock.shutdown(socket.SHUT_RDWR)
+
+
+def _backend_of(group: Any) -> str:
+    return str(dist.get_backend(group))
 
 
 def _redirect(old: list[Any], replacements: dict[int, Any]) -> None:

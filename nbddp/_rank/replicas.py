@@ -13,16 +13,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import _torch_private
 from .._ship import notebook, tensors
+from .._watch import wrapped
 from .._wire.messages import Recover
 from .._words import name_ranks
+from . import spoiled
 from .levelling import Replica, choose_source, have_parted
 from .training_state import TrainingState, digest, find_helpers, updates
 
-# More than a GPU's queue holds.
 _STEPS_REMEMBERED = 64
 _SAMPLE_SIZE = 16
 _Sample = list[bytes | torch.Tensor]
@@ -64,11 +64,10 @@ class _History:
         self.restart()
 
     def restart(self) -> None:
-        self.steps = 0
+        self.steps = self.undone = 0
         self.mid_step = False
-        self.sound_steps: int | None = None
         self.stepped_by: set[int] = set()
-        self.samples: collections.deque[tuple[int, _Sample, Any]] = collections.deque(maxlen=_STEPS_REMEMBERED)
+        self.samples: collections.deque[tuple[int, _Sample]] = collections.deque(maxlen=_STEPS_REMEMBERED)
         # Not subclasses, on which even a slice can be a collective.
         self._plain = [weight for weight in self.weights if type(weight) is torch.nn.Parameter]
         trained = [weight for weight in self._plain if weight.requires_grad]
@@ -77,14 +76,7 @@ class _History:
         self._at_start = self.samples[0][1]
 
     def sample(self) -> None:
-        values, event = [], None
-        for peek in self._peeks:
-            values.append(value := peek.read())
-            if not isinstance(value, bytes) and value.is_cuda and not torch.cuda.is_current_stream_capturing():
-                event = event or torch.cuda.Event()
-        if event:
-            event.record()
-        self.samples.append((self.steps, values, event))
+        self.samples.append((self.steps, [peek.read() for peek in self._peeks]))
 
     def is_stepped_by(self, optimizer: Any) -> bool:
         if self._usual() is optimizer:
@@ -97,19 +89,20 @@ class _History:
 
     def account(self, training: TrainingState, raised: bool) -> Replica:
         followers, followers_digest = training.progress()
-        sums = [weight.detach().real.sum(dtype=torch.float64).item() for weight in self._plain]
+        sound = self.steps - self.undone
         return Replica(
             rank=dist.get_rank(),
             steps=self.steps,
-            sound_steps=self.steps if self.sound_steps is None else min(self.sound_steps, self.steps),
+            sound_steps=sound,
             mid_step=self.mid_step,
-            samples={step: _digest_sample(values) for step, values, _ in self.samples},
+            samples={step: _digest_sample(values) for step, values in self.samples if step <= sound},
             followers=followers,
             followers_digest=followers_digest,
             optimizers=len(self.stepped_by),
             at_start=_digest_sample(self._at_start),
-            now=digest(sums),
+            now=digest(wrapped.checksums(self._plain, None)),
             raised=raised,
+            spoiled=spoiled.is_in(self.weights),
         )
 
 
@@ -139,8 +132,6 @@ class Replicas:
             self.on_wrap(serial, ddp)
 
         DistributedDataParallel.__init__ = __init__  # type: ignore[method-assign, assignment]
-        register_optimizer_step_pre_hook(functools.partial(self._on_step, False))
-        register_optimizer_step_post_hook(functools.partial(self._on_step, True))
 
     def begin(self, request: int) -> None:
         """What happened in earlier cells was not a fault's doing."""
@@ -151,15 +142,22 @@ class Replicas:
             else:
                 history.restart()
 
-    def before_abort(self) -> None:
-        """From any thread: note which steps the GPU has finished while their all-reduces could still be trusted."""
+    def note_undone(self, undone: dict[int, int]) -> None:
+        """These many steps were taken back, by the optimizer's id."""
         for history in list(self._histories.values()):
-            if history.sound_steps is None:
-                done = [step for step, _, event in list(history.samples) if event is None or event.query()]
-                history.sound_steps = max(done, default=0) if history.samples[-1][2] else None
+            history.undone = sum(undone.get(optimizer, 0) for optimizer in history.stepped_by)
+
+    def drop_gradients(self) -> None:
+        # Half-made ones would be added to the next step's, on some ranks only.
+        for model in self._histories:
+            model.zero_grad(set_to_none=True)
+
+    def drop_reducers(self, new_groups: dict[int, Any]) -> None:
+        for ddp in self._wrappers:
+            _torch_private.drop_reducer(ddp, new_groups)
 
     def mend(self, job: Recover, new_groups: dict[int, Any], raised: bool) -> list[str]:
-        """On all ranks at once, after the groups were rebuilt. Returns lines for the user."""
+        """On all ranks at once, after `drop_reducers`. Returns lines for the user."""
         if self._request != job.failed:
             self.begin(job.failed)
         self._generation, self._made = job.generation, itertools.count()
@@ -167,14 +165,10 @@ class Replicas:
         for helper in helpers:
             if isinstance(helper, torch.amp.GradScaler):
                 _torch_private.reset_scaler(helper)
-        for ddp in list(self._wrappers):
-            _torch_private.rebuild_reducer(ddp, new_groups)
         groups = {tuple(dist.get_process_group_ranks(group)): group for group in new_groups.values()}
         models = {}
         accounts = {}
         for model, history in self._histories.items():
-            # Half-made gradients would be added to the next step's, on some ranks only.
-            model.zero_grad(set_to_none=True)
             if history.key[1] in groups:
                 buffers = [buffer for name, buffer in model.named_buffers() if name in history.buffer_names]
                 training = TrainingState(history.weights, buffers, helpers)
@@ -188,17 +182,17 @@ class Replicas:
                 continue
             if source := choose_source(replicas, job.unreduced):
                 training.copy_from(source.rank, groups[members])
-                lines.append(_levelled(_name_of(model), source, members))
-            elif have_parted(replicas):
+                lines.append(_levelled(_name_of(model), source, replicas))
+            elif have_parted(replicas) and not any(each.spoiled for each in replicas):
                 lines.append(
                     f"The replicas of {_name_of(model)} now differ, though not by a step, and were left as they are. "
                     "If that is not meant, wrap the inner model again, which copies rank 0's weights to the others."
                 )
+        for ddp in list(self._wrappers):
+            _torch_private.build_reducer(ddp)
         return lines
 
-    def _on_step(self, finished: bool, optimizer: Any, *_: object) -> None:
-        if torch.compiler.is_compiling():
-            return
+    def on_step(self, optimizer: Any, finished: bool) -> None:
         for listed in self._listed:
             if (history := listed()) and history.is_stepped_by(optimizer):
                 history.mid_step = not finished
@@ -218,9 +212,14 @@ def _name_of(model: Any) -> str:
     return f"`{names[0]}`" if names else f"the {type(inner).__name__}"
 
 
-def _levelled(what: str, source: Replica, members: tuple[int, ...]) -> str:
+def _levelled(what: str, source: Replica, replicas: list[Replica]) -> str:
+    others = name_ranks({each.rank for each in replicas} - {source.rank})
     line = (
         f"The fault left the replicas of {what} a step apart, so it and its optimizer were copied "
-        f"from rank {source.rank} to {name_ranks(set(members) - {source.rank})}. Counters of your own were not."
+        f"from rank {source.rank} to {others}. Counters of your own were not."
     )
-    return line if source.clean else f"{line} No rank's last step was whole, so one step may be off."
+    if all(each.mid_step for each in replicas):
+        line = (
+            f"The fault came in the middle of a step, so {what} and its optimizer were copied from rank {source.rank}."
+        )
+    return f"{line} No rank's last step was whole, so one step may be off." if source.mid_step else line

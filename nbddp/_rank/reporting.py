@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 
 from .. import _settings, _torch_private, _training
 from .._errors import NbddpError
@@ -19,6 +19,7 @@ from .._watch.observation import Observation
 from .._wire.messages import Birth, Progress
 from . import frames
 from .output import Capture
+from .process_groups import ProcessGroups
 from .replicas import Replicas
 
 # Each look takes the processor from training, and in a step with a collective from all the other ranks too.
@@ -36,8 +37,10 @@ hooks.hide_from_compiler()
 
 
 class Reporter:
-    def __init__(self, birth: Birth, capture: Capture, replicas: Replicas, send: Callable[[object], None]) -> None:
-        self._capture, self._send = capture, send
+    def __init__(
+        self, birth: Birth, capture: Capture, groups: ProcessGroups, replicas: Replicas, send: Callable[[object], None]
+    ) -> None:
+        self._capture, self._groups, self._send = capture, groups, send
         self._pid = os.getpid()
         self._seen: Observation | None = None
         # Where the main thread was at each look: "data", "ranks" or "own".
@@ -103,9 +106,14 @@ class Reporter:
         frame, seen = frames.main_frame(), self._seen
         if line := frames.users_line(frame):
             self._write_line(line)
-        module, _ = next(frames.places(frame), ("", ""))
-        syncing = module.startswith(_torch_private.WAITING_MODULES)
-        self._looks.append("data" if seen and seen.waiting_since else "ranks" if syncing else "own")
+        self._looks.append("data" if seen and seen.waiting_since else "ranks" if self._is_syncing(frame) else "own")
+
+    def _is_syncing(self, frame: FrameType | None) -> bool:
+        if self._groups.uses_nccl:
+            # There it is the GPU that waits for the others, and the host for the GPU, at whatever line.
+            with contextlib.suppress(RuntimeError):  # The main thread is making a group.
+                return _torch_private.is_in_nccl_collective()
+        return next(frames.places(frame), ("", ""))[0].startswith(_torch_private.WAITING_MODULES)
 
     def _report(self) -> None:
         if os.getpid() != self._pid:
@@ -114,9 +122,17 @@ class Reporter:
             if (seen := self._seen) and seen.has_news:
                 looks = list(self._looks)
                 syncing = looks.count("ranks") / len(looks) if len(looks) >= _LEAST_LOOKS else None
-                report = seen.report(_state(looks[-_STATE_LOOKS:]), syncing)
+                report = seen.report(self._state(looks[-_STATE_LOOKS:]), syncing)
                 self._capture.drain()
                 self._send(Progress(report))
+
+    def _state(self, looks: list[str]) -> str:
+        if looks.count("data") > _STATE_LOOKS // 2:
+            return "waits for data"
+        # On the CPU a long backward pass looks the same from outside, but has no collective pending.
+        if looks.count("ranks") == _STATE_LOOKS and (self._groups.uses_nccl or self._groups.unfinished()):
+            return "waits for ranks"
+        return "running"
 
     def _write_line(self, line: str) -> None:
         """A rank that is killed cannot say where it was, so it keeps that written down."""
@@ -126,15 +142,6 @@ class Reporter:
         with contextlib.suppress(OSError):
             self._line_file.seek(0)
             self._line_file.write(line.encode()[:_LINE_BYTES].ljust(_LINE_BYTES))
-
-
-def _state(looks: list[str]) -> str:
-    if looks.count("data") > _STATE_LOOKS // 2:
-        return "waits for data"
-    # A long backward pass looks the same from outside, but has no collective pending.
-    if looks.count("ranks") == _STATE_LOOKS and _torch_private.unfinished_collectives():
-        return "waits for ranks"
-    return "running"
 
 
 def _wants_doctor() -> bool:

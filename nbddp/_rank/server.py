@@ -16,18 +16,20 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch
-
+from .. import _training
 from .._errors import NbddpError
 from .._host import deaths
 from .._loader import cells
 from .._ship import ambient, assignments, classes, notebook, reach, returning, sources, usermodules
+from .._watch import current
 from .._wire import messages as m
 from .._wire.channel import Channel
-from . import failures
-from .interrupts import Interrupter
+from . import failures, gpu, spoiled, steps
+from .boundaries import Boundaries
 from .output import Capture, hushed
 from .process_groups import ProcessGroups
+from .queued_steps import QueuedSteps
+from .release import Releaser
 from .replicas import Replicas
 from .reporting import Reporter
 from .variables import Variables
@@ -45,8 +47,14 @@ class Server:
         self._groups = ProcessGroups()
         self._whereabouts = Whereabouts(self._groups)
         self._replicas = Replicas()
-        self._interrupter = Interrupter(self._whereabouts.is_waiting, self._release)
-        self._reporter = Reporter(birth, self._capture, self._replicas, self._send)
+        self._steps = QueuedSteps()
+        self._boundaries = current.boundaries = Boundaries(self._send)
+        self._releaser = Releaser(self._groups, self._steps, self._replicas, self._send)
+        self._interrupter = self._releaser.interrupter
+        self._reporter = Reporter(birth, self._capture, self._groups, self._replicas, self._send)
+        steps.on_each_step(self._steps.on_step, self._replicas.on_step, self._boundaries.on_step)
+        if _training.device().type == "cuda":
+            gpu.wait_before_saving(spoiled.refuse)
         self._raised_in = 0
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
@@ -77,6 +85,9 @@ class Server:
             return
         runs_code = isinstance(job, m.Execute | m.Call)
         assigned: dict[str, bool] = {}
+        self._releaser.begin()
+        self._steps.begin()
+        self._boundaries.begin(request.serial)
         if runs_code:
             classes.set_scope(f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{request.serial}")
             cells.enter(getattr(job, "cell", None))
@@ -89,6 +100,8 @@ class Server:
             os._exit(bool(failure))  # The user's own os.fork() ran off the end of the cell.
         if failure and failure.kind == "own":
             self._raised_in = request.serial
+        if failure or exited:
+            self._settle(request.serial, failure)
         self._reporter.pause()
         self._interrupter.finish(request.serial)
         self._capture.finish()
@@ -97,8 +110,20 @@ class Server:
             self._groups.end_cell()
             self._variables.tidy()
         modules = usermodules.imported_files() if runs_code else {}
-        traffic = self._whereabouts.traffic()
-        self._send(m.Done(request.serial, value, failure, assigned, traffic, modules, exited, cells.take_reports()))
+        is_lost = bool(failure) and gpu.is_lost()
+        # What a collective's timeout ended is still on record.
+        traffic = {} if is_lost else self._whereabouts.traffic(self._groups.timed_out())
+        damage = m.Damage(is_lost, self._releaser.undone, spoiled.names())
+        epochs, boundary = cells.take_reports(), self._boundaries.stopped_at
+        self._send(m.Done(request.serial, value, failure, assigned, traffic, modules, exited, epochs, boundary, damage))
+
+    def _settle(self, serial: int, failure: m.Failure | None) -> None:
+        """The GPU may be far behind, and in a collective that only the kernel can tell to be stuck."""
+        if not self._releaser.is_settled():
+            if failure:
+                self._send(m.Failed(serial, failure))
+            self._interrupter.hold(self._releaser.is_settled)
+        self._steps.drop_partial_state()
 
     def _do(self, job: m.Job) -> object:
         match job:
@@ -112,6 +137,8 @@ class Server:
             case m.Deliver():
                 return self._variables.deliver(job)
             case m.Fetch():
+                for name in job.names if job.carry else ():
+                    spoiled.refuse(notebook.lookup(name), f"`{name}`")
                 with reach.towards(self._kernel):
                     return self._variables.fetch(job)
             case m.Execute():
@@ -130,7 +157,7 @@ class Server:
         else:
             tree = self._marker.visit(ast.parse(job.code, job.source.filename))
             exec(compile(tree, job.source.filename, "exec", dont_inherit=True), notebook.namespace())
-        _wait_for_gpu()
+        gpu.wait()
 
     def _call(self, job: m.Call) -> object:
         call, self._variables.call = self._variables.call, None
@@ -139,30 +166,28 @@ class Server:
         finally:
             if self._shell:
                 self._shell.events.trigger("post_execute")  # Shows the figures.
-        _wait_for_gpu()
+        gpu.wait()
         with reach.towards(self._kernel):
             found = returning.survey_returning(result, "result", job.shared_names)
             return returning.pack_returning(found, job.shared_names)[0]
 
     def _recover(self, job: m.Recover) -> list[str]:
-        self._replicas.before_abort()
+        # The fault may be that memory ran out. So all that can go goes first, and NCCL needs some beside torch's.
+        self._replicas.drop_gradients()
+        gpu.free_cache()
         with hushed():
             new_groups = self._groups.rebuild(job.generation)
-        lines = self._replicas.mend(job, new_groups, raised=self._raised_in == job.failed)
+        self._replicas.drop_reducers(new_groups)
         self._groups.drop_retired()
+        gpu.free_cache()
+        lines = self._replicas.mend(job, new_groups, raised=self._raised_in == job.failed)
         self._reporter.mend()
-        _wait_for_gpu()
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+        gpu.wait()
+        gpu.free_cache()
         # The old groups' threads and buckets leave holes in glibc's heaps, which would add up over many faults.
         with contextlib.suppress(AttributeError, OSError, TypeError):
             ctypes.CDLL(None).malloc_trim(0)
         return lines
-
-    def _release(self) -> None:
-        with contextlib.suppress(RuntimeError):  # After a fatal CUDA error.
-            self._replicas.before_abort()
-        self._groups.release()
 
     def _listen(self) -> None:
         try:
@@ -172,7 +197,12 @@ class Server:
                         threading.Thread(target=self._handle_aside, args=(request,), daemon=True).start()
                     case m.Request() as request:
                         self._requests.put(request)
+                    case m.Pause() as pause:
+                        self._boundaries.pause(pause)
+                    case m.Preserve() | m.Release() as message:
+                        self._releaser.hear(message)
                     case m.Abort(serial, delay):
+                        self._boundaries.cancel(serial)
                         self._interrupter.abort(serial, delay)
                     case m.Where(poll):
                         self._send(self._position(poll))
@@ -187,7 +217,7 @@ class Server:
 
     def _position(self, poll: int) -> m.Position:
         try:
-            return self._whereabouts.position(poll, self._interrupter.is_shielded())
+            return self._whereabouts.position(poll, self._interrupter.phase, self._interrupter.is_shielded())
         except Exception:
             # It looks into frames and objects that the main thread is changing. The next poll will do.
             return m.Position(poll)
@@ -210,11 +240,6 @@ def _attempt(job: Callable[[], object]) -> tuple[object, m.Failure | None, bool]
         if isinstance(error, SystemExit) and not error.code and error.__context__ is None:
             return None, None, True
         return None, failures.describe(error), False
-
-
-def _wait_for_gpu() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
 
 
 def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:

@@ -42,7 +42,8 @@ class TrainingState:
     def copy_from(self, source: int, group: Any) -> None:
         weights = self._weights
         for tensor in (*weights, *self._buffers):
-            dense = tensor.detach().contiguous()
+            # Through the host, if a contiguous copy would take memory on the GPU.
+            dense = tensor.detach() if tensor.is_contiguous() else tensor.detach().cpu().contiguous()
             dist.broadcast(dense, source, group)
             tensor.detach().copy_(dense)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import threading
 import weakref
@@ -13,8 +14,9 @@ from typing import Any
 import torch.distributed as dist
 
 from .. import _torch_private
-from .._wire.messages import Position, Traffic
-from . import failures, frames
+from .._torch_private import Operation
+from .._wire.messages import Phase, Position, Traffic
+from . import failures, frames, gpu
 from .process_groups import ProcessGroups
 
 _NEW_GROUP = "new_group"
@@ -34,81 +36,111 @@ class Whereabouts:
         for name in ("send", "recv", "recv_anysource", "monitored_barrier"):
             setattr(dist.ProcessGroup, name, self._watch(name, getattr(dist.ProcessGroup, name)))
 
-    def traffic(self, with_pending: bool = False) -> dict[str, Traffic]:
-        pending = self._pending() if with_pending else {}
+    def traffic(self, unfinished: list[Operation] | None = None) -> dict[str, Traffic]:
+        """By group and backend. Without `unfinished`, it has only the counts."""
+        pending = self._pending(unfinished or [])
         # A lead over the others may be the work of another thread, unless the main one is seen to wait.
-        unrecorded = _unrecorded() if with_pending else []
-        partial = unrecorded if unrecorded and (self.is_waiting() or not _users_threads()) else []
+        partial = (
+            unfinished is not None
+            and not _torch_private.records_gloo()
+            and (self._is_waiting(unfinished) or not _users_threads())
+        )
+        exceeded = {each.group: each.exceeded for each in unfinished or () if each.exceeded}
         found = {}
         # The main thread may be making or destroying a group.
         with contextlib.suppress(RuntimeError, ValueError, KeyError):
             for name, group in _torch_private.process_groups().items():
-                issued = _torch_private.sequence_number(group) - self._uncounted[self._groups.formed_at, name]
                 members = tuple(dist.get_process_group_ranks(group))
-                found[name] = Traffic(members, issued, tuple(pending.get(name, ())), group in partial)
+                for kind, backend in _torch_private.backends(group).items():
+                    uncounted = self._uncounted[self._groups.formed_at, name] if kind == "gloo" else 0
+                    own = pending.get((name, kind), [])
+                    found[f"{name} {kind}"] = Traffic(
+                        members,
+                        _torch_private.sequence_number(backend) - uncounted,
+                        tuple(each.name for each in own) or self._seen_on_stack(group, kind, partial),
+                        partial=partial and kind == "gloo",
+                        queued=sum(not each.started for each in own),
+                        size=own[0].size if own else "",
+                        exceeded=exceeded.get(name),
+                    )
                 if barriers := self._barriers[self._groups.formed_at, name]:
                     found[f"{_MONITORED} {name}"] = Traffic(
                         members, barriers, (_MONITORED,) * (self._in_barrier == name)
                     )
             # Every rank must make every group, which makes that a collective of sorts.
             everyone = tuple(range(dist.get_world_size()))
-            found[_NEW_GROUP] = Traffic(everyone, _torch_private.groups_created(), tuple(pending.get(_NEW_GROUP, ())))
+            making = not _torch_private.NEW_GROUP_FRAMES.isdisjoint(frames.places(frames.main_frame()))
+            found[_NEW_GROUP] = Traffic(everyone, _torch_private.groups_created(), (_NEW_GROUP,) * making)
         return found
 
-    def is_waiting(self) -> bool:
-        frame = frames.main_frame()
-        module, _ = next(frames.places(frame), ("", ""))
-        if module.startswith("torch.distributed.") or self._in_barrier or self._exchange(frame):
-            return True
-        may_wait = module.startswith(_torch_private.WAITING_MODULES) or _calls_wait(frame)
-        return may_wait and bool(self._pending() or _unrecorded())
-
-    def position(self, poll: int, shielded: bool) -> Position:
+    def position(self, poll: int, phase: Phase, shielded: bool) -> Position:
         frame = frames.main_frame()
         error = frames.handling()
-        return Position(
+        position = Position(
             poll=poll,
             line=frames.users_line(frame),
-            traffic=self.traffic(with_pending=True),
-            waiting=self.is_waiting(),
-            exchange=self._exchange(frame),
-            offers=self._offers(),
-            exchanges=self._exchanges,
             handling=failures.headline(error) if isinstance(error, Exception) else None,
             shielded=shielded,
+            phase=phase,
         )
+        if gpu.is_lost():
+            # What it has issued will never run. Without counts, it is behind in every group.
+            return position
+        unfinished = self._groups.unfinished()
+        on_gpu = _transfers_on_gpu(unfinished)
+        return dataclasses.replace(
+            position,
+            traffic=self.traffic(unfinished),
+            waiting=self._is_waiting(unfinished),
+            exchange=_as_one(on_gpu) or self._exchange(frame, unfinished),
+            offers=self._offers() + on_gpu,
+            exchanges=self._exchanges,
+            busy=gpu.is_busy() or any(each.backend == "nccl" for each in unfinished),
+        )
+
+    def _is_waiting(self, unfinished: list[Operation]) -> bool:
+        frame = frames.main_frame()
+        module, function = next(frames.places(frame), ("", ""))
+        if any(each.backend == "nccl" and each.started for each in unfinished):
+            # Wherever the host is, all that it launches queues up behind a collective that its stream waits for.
+            return gpu.is_busy() or function == "synchronize"
+        if module.startswith("torch.distributed.") or self._in_barrier or self._exchange(frame, unfinished):
+            return True
+        may_wait = module.startswith(_torch_private.WAITING_MODULES) or _calls_wait(frame)
+        return may_wait and bool(self._pending(unfinished) or not _torch_private.records_gloo())
 
     def _offers(self) -> tuple[Exchange, ...]:
         with contextlib.suppress(RuntimeError):  # The main thread is adding one.
             return tuple(exchange for work, exchange in list(self._started.items()) if not work.is_completed())
         return ()
 
-    def _exchange(self, frame: FrameType | None) -> Exchange | None:
-        """The send or receive that the main thread waits in. If it could be one of several, they count as one."""
+    def _exchange(self, frame: FrameType | None, unfinished: list[Operation]) -> Exchange | None:
+        """The send or receive of gloo's that the main thread waits in."""
         module, function = next(frames.places(frame), ("", ""))
         if module.startswith("torch.distributed.") and function in ("send", "recv"):
-            offers = self._offers()[-1:]
-        else:
-            offers = self._offers() if _calls_wait(frame) and not self._pending() else ()
-        if not offers:
-            return None
-        return " or ".join(sorted({op for op, _ in offers})), tuple(sorted({r for _, peers in offers for r in peers}))
+            return _as_one(self._offers()[-1:])
+        if _calls_wait(frame) and not self._pending(unfinished) and not _torch_private.collective_in(frame):
+            return _as_one(self._offers())
+        return None
 
-    def _pending(self) -> dict[str, list[str]]:
+    def _pending(self, unfinished: list[Operation]) -> dict[tuple[str, str], list[Operation]]:
+        """The collectives, by group and backend."""
         # What the user's other threads do, such as an asynchronous checkpoint, may rightly outlast a cell.
-        others, frame = _users_threads(), frames.main_frame()
+        others = _users_threads() if unfinished else set()
         pending = collections.defaultdict(list)
-        for entry in _torch_private.unfinished_collectives():
-            if entry["created"] >= self._groups.formed_at and entry["thread"] not in others:
-                pending[entry["group"]].append(entry["op"])
-        if frame and _calls_wait(frame) and (call := _torch_private.collective_in(frame)) and call[0] in _unrecorded():
-            pending[call[0].group_name].append(call[1])
-        if not _torch_private.NEW_GROUP_FRAMES.isdisjoint(frames.places(frame)):
-            pending[_NEW_GROUP].append(_NEW_GROUP)
+        for each in unfinished:
+            if not each.transfers and each.thread not in others:
+                pending[each.group, each.backend].append(each)
         return pending
 
+    def _seen_on_stack(self, group: Any, kind: str, partial: bool) -> tuple[str, ...]:
+        """Where torch keeps no record, the collective that the main thread waits in."""
+        frame = frames.main_frame() if partial and kind == "gloo" and not self._groups.uses_nccl else None
+        call = _torch_private.collective_in(frame) if _calls_wait(frame) else None
+        return (call[1],) if call and call[0] is group else ()
+
     def _watch(self, name: str, stock: Any) -> Any:
-        """Sends and receives advance a group's sequence number, but not equally on all its ranks."""
+        """gloo's sends and receives advance a group's sequence number, but not equally on all its ranks."""
 
         @functools.wraps(stock)
         def watched(group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -117,12 +149,15 @@ class Whereabouts:
             if name == _MONITORED:
                 self._barriers[key] += 1
                 self._in_barrier = group.group_name
-            before = _torch_private.sequence_number(group)
+            backends = _torch_private.backends(group)
+            if "nccl" in backends and name != _MONITORED and args[0][0].is_cuda:
+                return stock(group, *args, **kwargs)  # The flight recorder has these.
+            before = _torch_private.sequence_number(backends["gloo"])
             try:
                 work = stock(group, *args, **kwargs)
             finally:
                 self._in_barrier = None
-                self._uncounted[key] += _torch_private.sequence_number(group) - before
+                self._uncounted[key] += _torch_private.sequence_number(backends["gloo"]) - before
             with contextlib.suppress(KeyError, IndexError, TypeError):
                 members = dist.get_process_group_ranks(group)
                 peers = [members[args[1]]] if name in ("send", "recv") else set(members) - {dist.get_rank()}
@@ -132,11 +167,20 @@ class Whereabouts:
         return watched
 
 
-def _unrecorded() -> list[Any]:
-    """The groups whose collectives the flight recorder cannot list."""
-    with contextlib.suppress(ValueError):  # The main thread is destroying one.
-        return [group for group in _torch_private.process_groups().values() if not _torch_private.is_recorded(group)]
-    return []
+def _as_one(offers: tuple[Exchange, ...]) -> Exchange | None:
+    if not offers:
+        return None
+    return " or ".join(sorted({op for op, _ in offers})), tuple(sorted({rank for _, peers in offers for rank in peers}))
+
+
+def _transfers_on_gpu(unfinished: list[Operation]) -> tuple[Exchange, ...]:
+    """NCCL's sends and receives that the GPU has come to."""
+    return tuple(
+        (kind, (dist.get_global_rank(_torch_private.process_groups()[each.group], peer),))
+        for each in unfinished
+        if each.started
+        for kind, peer in each.transfers
+    )
 
 
 def _users_threads() -> set[int | None]:

@@ -79,7 +79,7 @@ class _Progress(Generic[_T]):
         with local.looping():
             bar.show(seen)
             try:
-                for item in self._iterable:
+                for item in current.requesting(self._iterable):
                     yield item
                     bar.done += 1
                     if now := current.observation():

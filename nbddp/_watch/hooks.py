@@ -33,6 +33,7 @@ def hide_from_compiler() -> None:
     # Not this file: a compiled optimizer step must be able to pass through our hook.
     paths = [path for path in here.parent.glob("*.py") if path != here]
     paths += [here.parents[1] / name for name in ("_doctor", "_loader", "_ship", "_torch_private.py")]
+    paths += [here.parents[1] / "_rank" / name for name in ("boundaries.py", "gpu.py")]
     wrapt.register_post_import_hook(
         lambda rules: _torch_private.hide_from_compiler(rules, (path.as_posix() for path in paths)),
         _torch_private.TRACE_RULES,
@@ -109,6 +110,10 @@ def _next(stock: Any) -> Any:
         if source is None or source.watched is None or not (seen := current.observation()):
             return stock(iterator)
         watched = source.watched
+        # Before the batch is taken if it is sure to come, so that a stop loses none.
+        is_sure = watched.has_more
+        if is_sure and current.boundaries:
+            current.boundaries.request()
         watched.ask(seen)
         try:
             batch = stock(iterator)
@@ -119,6 +124,8 @@ def _next(stock: Any) -> Any:
             watched.failed(error)
             raise
         watched.took(batch)
+        if not is_sure and current.boundaries:
+            current.boundaries.request()
         return batch
 
     return __next__

@@ -30,6 +30,7 @@ def adopt_tqdm() -> None:
 
 def _watch_tqdm(module: Any) -> None:
     hooks.wrap(module.tqdm, "__init__", _adopting)
+    hooks.wrap(module.tqdm, "__iter__", _requesting)
     hooks.wrap(module.tqdm, "refresh", _followed)
     hooks.wrap(module.tqdm, "close", _closing)
 
@@ -63,6 +64,14 @@ def _without_widget(stock: Any) -> Any:
             meter.displayed = True
 
     return __init__
+
+
+def _requesting(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def __iter__(meter: Any) -> Any:
+        return current.requesting(stock(meter))
+
+    return __iter__
 
 
 def _followed(stock: Any) -> Any:

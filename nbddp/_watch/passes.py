@@ -130,6 +130,11 @@ class Watched:
     def is_orphaned(self) -> bool:
         return self._source() is None
 
+    @property
+    def has_more(self) -> bool:
+        """Whether another batch is sure to come. The first is not counted on, since it can take the longest."""
+        return not self._iterable and 0 < self._batches < (self._length or 0)
+
     # --- In the loop's thread ---
 
     def ask(self, seen: Observation) -> None:

@@ -165,7 +165,9 @@ class Training:
         if not self._has_peers or _training.world_size() == 1:
             return 0
         with contextlib.suppress(RuntimeError):  # The main thread may be making a group.
-            return sum(map(_torch_private.sequence_number, _torch_private.process_groups().values()))
+            groups = _torch_private.process_groups().values()
+            backends = [backend for group in groups for backend in _torch_private.backends(group).values()]
+            return sum(map(_torch_private.sequence_number, backends))
         return -1
 
 

@@ -35,9 +35,9 @@ class _Model:
         wrapper = self.wrapper()
         names = labels.variables(lambda value: _torch_private.uncompiled(value) is wrapper) if wrapper else []
         name = f"`{names[0]}`" if names else f"the {self.kind}"
-        coarse = _checksums(self.weights, _SAMPLED)
+        coarse = checksums(self.weights, _SAMPLED)
         small = all(weight.numel() <= _SAMPLED for weight in self.weights)
-        fine = None if not self.trained else coarse if small else _checksums(self.weights, None)
+        fine = None if not self.trained else coarse if small else checksums(self.weights, None)
         return Replica(self.key, name, self.team, self.names, coarse, fine)
 
 
@@ -89,7 +89,7 @@ def team_of(weights: Sequence[Any]) -> tuple[tuple[int, ...] | None, bool]:
 
 def digest(weights: Sequence[Any]) -> int | None:
     plain = _plain(weights)
-    return hash(_checksums(plain, _SAMPLED)) if plain and len(plain) == len(weights) else None
+    return hash(checksums(plain, _SAMPLED)) if plain and len(plain) == len(weights) else None
 
 
 class Glimpse:
@@ -107,7 +107,7 @@ class Glimpse:
 
 
 def _last_trained(model: _Model) -> tuple[int, ...]:
-    return _checksums([weight for weight in model.weights if weight.requires_grad][-1:], _SAMPLED)
+    return checksums([weight for weight in model.weights if weight.requires_grad][-1:], _SAMPLED)
 
 
 def _plain(weights: Sequence[Any]) -> list[Any]:
@@ -116,7 +116,7 @@ def _plain(weights: Sequence[Any]) -> list[Any]:
     return [each for each in weights if type(each) in usual and each.layout == torch.strided and not each.is_meta]
 
 
-def _checksums(weights: Sequence[Any], most: int | None) -> tuple[int, ...]:
+def checksums(weights: Sequence[Any], most: int | None) -> tuple[int, ...]:
     """Sums of the bits, which unlike those of the numbers are exact, and the same on any device."""
     sums = []
     for weight in weights:

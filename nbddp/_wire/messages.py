@@ -2,18 +2,26 @@
 
     kernel ── Fork, Retire ──> template ── Forked, Exited ──> kernel
     kernel ── Request(serial, job) ──> rank ── Text, Display, Clear, Progress, then Done ──> kernel
-    kernel ── Abort, Where, Stop ──> rank ── Position ──> kernel
+    kernel ── Where ──> rank ── Position ──> kernel
+
+To stop a request:
+
+    kernel ── Pause ──> rank ── NextBoundary, Paused ──> kernel       only for the stop button
+    kernel ── Abort ──> rank                                          the main thread is held
+    kernel ── Preserve ──> rank ── Preserved ──> kernel               only if a collective can never finish
+    kernel ── Release ──> rank                                        it raises KeyboardInterrupt
 
 A rank's main thread does the jobs, one at a time and in order. A second thread reads the channel, so
-Abort and Where are heard whatever the main thread is doing. Users' values are inside parcels, as
+all but requests is heard whatever the main thread is doing. Users' values are inside parcels, as
 bytes: receiving a message never runs users' code.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from .._host.scratch import Scratch
@@ -208,14 +216,6 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Abort:
-    """Kernel to rank: leave that request, if you are still in it after `delay` seconds."""
-
-    serial: int
-    delay: float
-
-
-@dataclass(frozen=True)
 class Where:
     """Kernel to rank: answer with a Position."""
 
@@ -225,6 +225,90 @@ class Where:
 @dataclass(frozen=True)
 class Stop:
     """Kernel to rank: close the user's files and exit."""
+
+
+# --- Stopping ---
+
+
+class Boundary(NamedTuple):
+    """A place in a cell's loops: the optimizer steps so far, and which request for a batch since the last of them."""
+
+    steps: int
+    requests: int
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Kernel to rank: hold at the first step boundary from `target` on, and say Paused there.
+
+    Without a target, answer with NextBoundary, and pass no boundary until a target comes.
+    """
+
+    serial: int
+    target: Boundary | None = None
+
+
+@dataclass(frozen=True)
+class NextBoundary:
+    """Rank to kernel: the earliest at which it can hold, or None if no loop of its is advancing."""
+
+    serial: int
+    boundary: Boundary | None
+
+
+@dataclass(frozen=True)
+class Paused:
+    """Rank to kernel: it holds at this boundary."""
+
+    serial: int
+    boundary: Boundary
+
+
+@dataclass(frozen=True)
+class Abort:
+    """Kernel to rank: if you are still in that request after `delay` seconds, hold there until a Release."""
+
+    serial: int
+    delay: float
+
+
+@dataclass(frozen=True)
+class Preserve:
+    """Kernel to rank: the collectives are about to be aborted. Copy what that would spoil, and say Preserved."""
+
+    serial: int
+
+
+@dataclass(frozen=True)
+class Preserved:
+    """Rank to kernel: it is ready for the abort."""
+
+    serial: int
+    # Whether its GPU waits in a collective. Aborted, that sends garbage to the peers.
+    in_flight: bool
+    # Not where gloo runs on libuv.
+    can_close_gloo: bool
+
+
+@dataclass(frozen=True)
+class Release:
+    """Kernel to rank: leave that request with a KeyboardInterrupt, after aborting your collectives if `abort`.
+
+    It is `late` for a rank that had not said Preserved, and so may have computed with its peers' garbage.
+    """
+
+    serial: int
+    abort: bool = False
+    late: bool = False
+
+
+class Phase(Enum):
+    """How far a rank's main thread has come with an Abort."""
+
+    RUNNING = auto()
+    SIGNALLED = auto()  # It has yet to come back from C code, or to finish what an interrupt would ruin.
+    HELD = auto()
+    INTERRUPTED = auto()  # The user's handlers run.
 
 
 # --- Answers ---
@@ -252,6 +336,12 @@ class Traffic:
     pending: tuple[str, ...] = ()
     # Whether `pending` may lack some, which then show only as a lead over the other members.
     partial: bool = False
+    # How many of the last `pending` its GPU has not come to.
+    queued: int = 0
+    # The elements in the first of `pending`, as in "4 Float", if all ranks must have the same.
+    size: str = ""
+    # The group's timeout in seconds, if a collective on the GPU has taken longer.
+    exceeded: float | None = None
 
 
 @dataclass(frozen=True)
@@ -273,6 +363,34 @@ class Position:
     handling: str | None = None
     # Whether it is finishing something that an interrupt would ruin, such as a checkpoint.
     shielded: bool = False
+    phase: Phase = Phase.RUNNING
+    # Whether its GPU has work left.
+    busy: bool = False
+
+    @property
+    def progress(self) -> object:
+        """Changes whenever it issues or finishes anything."""
+        return self.traffic, self.exchange, self.exchanges
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Rank to kernel: the request has failed. Done follows once the GPU has finished what is queued."""
+
+    serial: int
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Damage:
+    """What a fault did to a rank's GPU and to the values on it."""
+
+    # Whether a fatal CUDA error has put it beyond use.
+    device_lost: bool = False
+    # The optimizer steps that an abort released onto garbage, and that were taken back.
+    undone: int = 0
+    # The models for which that failed, in words.
+    spoiled: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -290,6 +408,9 @@ class Done:
     exited: bool = False
     # The epoch that each nbddp.DataLoader has reached, if the request used it.
     epochs: dict[str, int] = field(default_factory=dict)
+    # The step boundary at which the interrupt ended its loop, if it did.
+    boundary: Boundary | None = None
+    damage: Damage = Damage()
 
 
 @dataclass(frozen=True)

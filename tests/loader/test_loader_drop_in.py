@@ -273,7 +273,9 @@ def test_batches_are_pinned_off_the_training_thread(num_workers):
 
 
 @pytest.mark.gpu(1)
-def test_pinning_and_gpu_indices(notebook):
+def test_pinning_and_gpu_indices(new_kernel):
+    notebook = new_kernel()
+    notebook.run("%load_ext nbddp\nimport nbddp, torch")
     notebook.run("loader = nbddp.DataLoader(torch.arange(8), 4, num_workers=2, pin_memory=True)")
     assert notebook.value("[batch.is_pinned() for batch in loader]") == [True, True]
     assert notebook.value("loader.fetch(torch.tensor([5, 2]).cuda()).tolist()") == [5, 2]

@@ -21,7 +21,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-
 _HERE = Path(__file__).parent
 _BUILDS = _HERE.parents[1] / "build" / "simulated_gpu"
 _PACKAGES = next((Path(each) for each in sys.path if Path(each, "torch").is_dir()), Path(sysconfig.get_path("purelib")))

@@ -1,0 +1,68 @@
+"""This rank's GPU: whether it is at work or beyond use, and waiting for it. All of it is a no-op on the CPU."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _training
+
+
+def is_busy() -> bool:
+    """From any thread, and without a wait."""
+    return _is_idle() is False
+
+
+def is_lost() -> bool:
+    """Whether a fatal CUDA error has occurred. Each library words those its own way, but after one every call fails."""
+    return _is_idle() is None
+
+
+def wait() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def free_cache() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def wait_before_saving(check: Callable[[object], None]) -> None:
+    """Have `torch.save` and copies of storages wait for the GPU first. `check` then sees what is to be saved.
+
+    Their own wait holds the GIL, so that behind a stuck collective no thread could release them. And `torch.save`
+    would by then have emptied the last good checkpoint.
+    """
+    stock_save, stock_copy = torch.save, torch.UntypedStorage.copy_
+
+    @functools.wraps(stock_save)
+    def save(obj: object, *args: Any, **kwargs: Any) -> None:
+        # A thread that writes a checkpoint in the background should not wait for the training.
+        if torch.cuda.is_initialized() and threading.current_thread() is threading.main_thread() and not is_lost():
+            torch.cuda.current_stream().synchronize()
+        check(obj)
+        stock_save(obj, *args, **kwargs)
+
+    @functools.wraps(stock_copy)
+    def copy_(storage: Any, source: Any, non_blocking: bool | None = None) -> Any:
+        if not non_blocking and storage.is_cuda != source.is_cuda:
+            torch.cuda.current_stream((storage if storage.is_cuda else source).device).synchronize()
+        return stock_copy(storage, source, bool(non_blocking))
+
+    torch.save = torch.serialization.save = save
+    torch.UntypedStorage.copy_ = copy_  # type: ignore[assignment, method-assign]
+
+
+def _is_idle() -> bool | None:
+    if not torch.cuda.is_initialized() or (device := _training.device()).type != "cuda":
+        return True
+    try:
+        return bool(torch.cuda.default_stream(device).query())
+    except RuntimeError as error:
+        # Another thread is capturing a CUDA graph.
+        return True if "captur" in str(error) else None

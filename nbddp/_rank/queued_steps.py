@@ -1,0 +1,203 @@
+"""Optimizer steps that the host has launched and the GPU has not finished, and how to take them back.
+
+An abort makes NCCL's kernels return with garbage, and all that is queued behind them then runs on it.
+"""
+
+from __future__ import annotations
+
+import collections
+import gc
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
+
+from .. import _torch_private
+from . import spoiled
+from .snapshot import Snapshot
+
+# Only with more than this many on record is the GPU asked which are over.
+_UNCHECKED_STEPS = 8
+
+
+@dataclass(eq=False)
+class _Step:
+    """One call of `step`, with what the optimizer was like just before."""
+
+    optimizer: weakref.ref[Any]
+    # How many parameters had state. That of the others is made in this step or later.
+    states: int
+    # On a GPU: the count of steps that the host keeps for the first parameter, and where that one's tensors were.
+    count: float | None = None
+    addresses: tuple[int, ...] = ()
+    started: Any = None
+    finished: Any = None
+
+
+@dataclass(frozen=True)
+class BeforeAbort:
+    """The state of the GPU before an abort."""
+
+    snapshot: Snapshot
+    # The last step that the GPU had begun.
+    reached: _Step | None
+
+
+class QueuedSteps:
+    def __init__(self) -> None:
+        self._queue: collections.deque[_Step] = collections.deque()
+        # The calls that have not returned. A subclass's `step` can call its parent's.
+        self._open: list[_Step] = []
+        # The optimizers that have stepped on a GPU in this request.
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def begin(self) -> None:
+        self._queue, self._open, self._stepped = collections.deque(), [], weakref.WeakSet()
+
+    def on_step(self, optimizer: Any, finished: bool) -> None:
+        if finished:
+            # Also a call that raised, if the user's code caught that and tried again.
+            own = [step for step in self._open if step.optimizer() is optimizer]
+            self._open = [step for step in self._open if step not in own]
+            for step in own:
+                step.finished = step.started and _event_after(optimizer)
+            return
+        step = _Step(weakref.ref(optimizer), len(optimizer.state))
+        self._open.append(step)
+        if started := _event_after(optimizer):
+            step.count, step.addresses, step.started = _host_count(optimizer), _addresses(optimizer), started
+            self._stepped.add(optimizer)
+            self._queue.append(step)
+            while len(self._queue) > _UNCHECKED_STEPS and self._queue[1].started.query():
+                self._queue.popleft()
+
+    def drop_partial_state(self) -> None:
+        """After a failure. A first step that ran out of memory has made only some of a parameter's state."""
+        while self._open:
+            step = self._open.pop()
+            if optimizer := step.optimizer():
+                _drop_state(optimizer, step.states)
+
+    def preserve(self) -> BeforeAbort:
+        """From another thread, while the GPU waits in a collective: copy what the abort would let it overwrite."""
+        objects = gc.get_objects()
+        while True:
+            before = self._progress()
+            needed = [tensor for optimizer in self._optimizers_after(before[0]) for tensor in _tensors_of(optimizer)]
+            snapshot = Snapshot.take(needed, _also_at_risk(objects, needed))
+            # Otherwise the stream was not waiting after all, and the copy may have half of a step.
+            if self._progress() == before:
+                return BeforeAbort(snapshot, before[0])
+
+    def restore(self, preserved: BeforeAbort) -> dict[int, int]:
+        """Once the aborted work has drained. Returns how many whole steps were undone, by the optimizer's id."""
+        preserved.snapshot.restore()
+        undone = {}
+        for optimizer, steps in self._optimizers_after(preserved.reached).items():
+            _rewind(optimizer, steps[0], len(steps))
+            # An optimizer that replaces its tensors at each step has let go of the ones that were sound.
+            is_in_place = _addresses(optimizer)[: len(steps[0].addresses)] == steps[0].addresses
+            if is_in_place and preserved.snapshot.has(_tensors_of(optimizer)):
+                undone[id(optimizer)] = sum(step.finished is not None for step in steps)
+            else:
+                spoiled.mark(_tensors_of(optimizer))
+        return undone
+
+    def distrust(self) -> None:
+        """It cannot be known which steps came before the abort."""
+        for optimizer in self._stepped:
+            spoiled.mark(_tensors_of(optimizer))
+
+    def _progress(self) -> tuple[_Step | None, bool]:
+        """The last step that the GPU has begun, and whether it has finished that one."""
+        last = next((step for step in reversed(list(self._queue)) if step.started.query()), None)
+        return last, bool(last and last.finished and last.finished.query())
+
+    def _optimizers_after(self, reached: _Step | None) -> dict[Any, list[_Step]]:
+        later = list(itertools.takewhile(lambda step: step is not reached, reversed(list(self._queue))))
+        found = collections.defaultdict(list)
+        for step in reversed(later):
+            if (optimizer := step.optimizer()) is not None:
+                found[optimizer].append(step)
+        return found
+
+
+def _first_weight(optimizer: Any) -> Any:
+    return next((weight for group in optimizer.param_groups for weight in group["params"]), None)
+
+
+def _event_after(optimizer: Any) -> Any:
+    """An event behind all that has been launched, if the optimizer is on a GPU. Recording one does not wait."""
+    weight = _first_weight(optimizer) if torch.cuda.is_initialized() else None
+    if weight is None or not weight.is_cuda or torch.cuda.is_current_stream_capturing():
+        return None
+    return torch.cuda.current_stream(weight.device).record_event()
+
+
+def _first_state(optimizer: Any) -> dict[str, Any]:
+    state = next(iter(optimizer.state.values()), None)
+    return state if isinstance(state, dict) else {}
+
+
+def _host_count(optimizer: Any) -> float | None:
+    count = _first_state(optimizer).get("step")
+    return None if count is None or getattr(count, "is_cuda", False) else float(count)
+
+
+def _addresses(optimizer: Any) -> tuple[int, ...]:
+    return tuple(tensor.data_ptr() for tensor in _on_gpu([_first_weight(optimizer), *_first_state(optimizer).values()]))
+
+
+def _on_gpu(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The plain tensors among them that are on a GPU, and this rank's parts of the sharded ones."""
+    tensors = (_torch_private.local_part(each) for each in values if issubclass(type(each), torch.Tensor))
+    plain = (torch.Tensor, torch.nn.Parameter)
+    return [each for each in tensors if type(each) in plain and each.is_cuda and each.layout == torch.strided]
+
+
+def _tensors_of(optimizer: Any) -> list[torch.Tensor]:
+    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+    return _on_gpu([*weights, *_pytree.tree_leaves(list(optimizer.state.values()))])
+
+
+def _also_at_risk(objects: list[Any], stepped: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """What can be overwritten other than by a step that we saw, the most important first."""
+
+    def each(kind: type) -> list[Any]:
+        return [obj for obj in objects if issubclass(type(obj), kind)]
+
+    # A forward pass broadcasts buffers, and compiled or hand-written updates call no hook.
+    models = [ddp.module for ddp in each(DistributedDataParallel) if "reducer" in vars(ddp)]
+    buffers = _on_gpu(buffer for model in models for buffer in model.buffers())
+    yield from buffers
+    yield from _on_gpu(weight for model in models for weight in model.parameters() if weight.requires_grad)
+    for scaler in each(torch.amp.GradScaler):
+        yield from _on_gpu(_torch_private.scaler_tensors(scaler))
+    for optimizer in each(torch.optim.Optimizer):
+        yield from _tensors_of(optimizer) if vars(optimizer).get("state") else ()
+    if stepped:
+        # An average of the model is known by its shapes, whoever keeps it and however.
+        shapes = {tensor.shape for tensor in (*stepped, *buffers) if tensor.dim()}
+        gradients = {id(tensor.grad) for tensor in stepped if tensor.is_leaf}
+        yield from (one for one in _on_gpu(each(torch.Tensor)) if one.shape in shapes and id(one) not in gradients)
+        yield from _on_gpu(buffer for module in each(torch.nn.Module) for buffer in module.buffers(recurse=False))
+
+
+def _drop_state(optimizer: Any, kept: int) -> None:
+    for key in list(optimizer.state)[kept:]:
+        del optimizer.state[key]
+
+
+def _rewind(optimizer: Any, first: _Step, steps: int) -> None:
+    """Take back what these steps did on the host."""
+    _drop_state(optimizer, first.states)
+    for state in optimizer.state.values():
+        if isinstance(state, dict) and (count := state.get("step")) is not None and first.count is not None:
+            # A parameter that lacks a gradient now and then has taken fewer of them.
+            before = max(float(count) - steps, min(float(count), first.count))
+            state["step"] = count.fill_(before) if isinstance(count, torch.Tensor) else type(count)(before)

@@ -1,0 +1,71 @@
+"""Copy tensors off a GPU whose stream is stuck, and put them back later."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterable
+
+import torch
+
+from .._host import machine
+
+# For what must be copied, and for what is copied besides.
+_SECONDS, _OPTIONAL_SECONDS = 20.0, 3.0
+# torch hands out the streams of a pool of this size in turn.
+_STREAMS = 32
+
+
+class Snapshot:
+    """Whole storages as bytes. That needs no memory on the GPU and no kernel, whose loading could wait for the GPU."""
+
+    def __init__(self) -> None:
+        # The tensor over the storage on the GPU and its copy, by address.
+        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    @classmethod
+    def take(cls, needed: Iterable[torch.Tensor], optional: Iterable[torch.Tensor]) -> Snapshot:
+        """As much as time and the host's memory allow."""
+        growing, snapshot = cls(), cls()
+        thread = threading.Thread(target=growing._fill, args=(needed, optional), name="nbddp-snapshot", daemon=True)
+        thread.start()
+        thread.join(_SECONDS)
+        # A copy that ends later may have been let through by the abort.
+        snapshot._copies = growing._copies.copy()
+        return snapshot
+
+    def has(self, tensors: Iterable[torch.Tensor]) -> bool:
+        return all(not tensor.numel() or tensor.untyped_storage().data_ptr() in self._copies for tensor in tensors)
+
+    def restore(self) -> None:
+        for address, (on_gpu, copy) in self._copies.items():
+            # FSDP frees and grows storages in place.
+            if (storage := on_gpu.untyped_storage()).data_ptr() == address and storage.nbytes() == len(copy):
+                on_gpu.copy_(copy)
+
+    def _fill(self, needed: Iterable[torch.Tensor], optional: Iterable[torch.Tensor]) -> None:
+        started = time.monotonic()
+        # The other ranks on this machine are doing the same.
+        room = 0.8 * machine.free_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        streams: dict[torch.device, torch.cuda.Stream] = {}
+        # Whatever goes wrong, the ranks must be released. What is missing then counts as spoiled.
+        with contextlib.suppress(Exception):
+            for tensors, seconds in ((needed, _SECONDS), (optional, _OPTIONAL_SECONDS)):
+                for tensor in tensors:
+                    storage = tensor.untyped_storage()
+                    if time.monotonic() - started > seconds:
+                        return
+                    if storage.data_ptr() in self._copies or not 0 < storage.nbytes() < room:
+                        continue
+                    room -= storage.nbytes()
+                    streams[tensor.device] = streams.get(tensor.device) or _idle_stream(tensor.device)
+                    with torch.cuda.stream(streams[tensor.device]):
+                        on_gpu = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+                        self._copies[storage.data_ptr()] = (on_gpu, on_gpu.cpu())
+
+
+def _idle_stream(device: torch.device) -> torch.cuda.Stream:
+    """NCCL's streams come from the same pool."""
+    return next(stream for _ in range(_STREAMS) if (stream := torch.cuda.Stream(device)).query())

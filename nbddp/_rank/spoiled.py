@@ -1,0 +1,77 @@
+"""Tensors that were updated from an aborted collective's garbage, and could not be put back.
+
+On hardware the garbage can look like any other number. So they are neither pulled, saved nor copied to a replica.
+Writing to a tensor, as loading a checkpoint does, ends that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import cloudpickle
+import torch
+
+from .. import _torch_private
+from .._errors import NbddpError
+from .._ship import notebook
+
+# Each with its version at the time.
+_marked: list[tuple[weakref.ref[torch.Tensor], int]] = []
+
+
+def mark(tensors: Iterable[torch.Tensor]) -> None:
+    _marked.extend((weakref.ref(tensor), _torch_private.versions([tensor])) for tensor in tensors)
+
+
+def is_in(value: object) -> bool:
+    """Whether a copy of `value` would hold a spoiled tensor."""
+    _marked[:] = [
+        (ref, at) for ref, at in _marked if (one := ref()) is not None and _torch_private.versions([one]) == at
+    ]
+    if not _marked:
+        return False
+    with open(os.devnull, "wb") as nowhere, contextlib.suppress(Exception):  # Whoever copies it will say why not.
+        (finder := _Finder(nowhere)).dump(value)
+    return not finder.addresses.isdisjoint(_address(one) for ref, _ in _marked if (one := ref()) is not None)
+
+
+def refuse(value: object, what: str = "What torch.save was given") -> None:
+    if is_in(value):
+        raise NbddpError(
+            f"{what} is spoiled on this rank: it has taken a step on the garbage that an aborted collective left. "
+            "Use another rank's, or load a checkpoint into it."
+        )
+
+
+def names() -> tuple[str, ...]:
+    """The spoiled models and optimizers, in words."""
+    if not is_in([ref() for ref, _ in _marked]):
+        return ()
+    kinds = (torch.nn.Module, torch.optim.Optimizer)
+    variables = list(notebook.namespace().items())
+    found = [f"`{name}`" for name, value in variables if issubclass(type(value), kinds) and is_in(value)]
+    return tuple(found) or ("the weights that were being trained",)
+
+
+class _Finder(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
+        self.addresses: set[int] = set()
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if isinstance(obj, torch.nn.parallel.DistributedDataParallel):  # It may refuse to be pickled.
+            self.addresses.update(map(_address, obj.parameters()))
+        elif isinstance(obj, torch.Tensor):
+            self.addresses.add(_address(obj))
+        else:
+            return None
+        return 0
+
+
+def _address(tensor: torch.Tensor) -> int:
+    local = _torch_private.local_part(tensor)
+    return int(local.untyped_storage().data_ptr()) if local.layout == torch.strided else 0
