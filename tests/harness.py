@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import queue
 import re
 import subprocess
 import sys
@@ -79,14 +80,21 @@ class Running:
     def wait_for_status(self, text):
         return self.wait_until(lambda result: any(text in each.get("text/plain", "") for each in result.displays))
 
+    def is_over_within(self, seconds):
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(queue.Empty):
+            while not self._over:
+                self._take_message(max(0, deadline - time.monotonic()))
+        return self._over
+
     def finish(self):
         while not self._over:
             self._take_message()
         self._client.get_shell_msg(timeout=PATIENCE)
         return self.result
 
-    def _take_message(self):
-        message = self._client.get_iopub_msg(timeout=PATIENCE)
+    def _take_message(self, seconds=PATIENCE):
+        message = self._client.get_iopub_msg(timeout=seconds)
         if message["parent_header"].get("msg_id") != self._id:
             return
         kind, content, result = message["msg_type"], message["content"], self.result
