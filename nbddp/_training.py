@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import weakref
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import _torch_private
@@ -80,6 +81,15 @@ def wrap(model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
     wrapped = DistributedDataParallel(model, **ddp_options)
     _options_of[wrapped] = ddp_options
     return wrapped
+
+
+def visible_gpus(environment: Mapping[str, str], is_rocm: bool) -> tuple[str, str | None]:
+    """The variable that selects the GPUs of a process with this environment, and its value.
+
+    On ROCm both count within ROCR_VISIBLE_DEVICES, so ranks can inherit that one as it is.
+    """
+    name = "HIP_VISIBLE_DEVICES" if is_rocm and environment.get("HIP_VISIBLE_DEVICES") else "CUDA_VISIBLE_DEVICES"
+    return name, environment.get(name)
 
 
 def has_group() -> bool:

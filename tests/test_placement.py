@@ -1,6 +1,9 @@
+import os
+
 import pytest
 import torch
 
+from nbddp._group.driver import choose_where
 from nbddp._group.placement import default_environment, own_environment, place
 
 
@@ -60,3 +63,40 @@ def test_each_rank_sees_the_groups_gpus_and_a_fair_share_of_the_cores():
     assert (
         not {"OMP_NUM_THREADS", "ACCELERATE_USE_CPU"} & default_environment(chosen, 16, {"OMP_NUM_THREADS": "3"}).keys()
     )
+
+
+@pytest.mark.parametrize(
+    ("is_rocm", "environment", "expected"),
+    [
+        (True, {"HIP_VISIBLE_DEVICES": "4,5"}, "5"),
+        (True, {"HIP_VISIBLE_DEVICES": "4,5", "CUDA_VISIBLE_DEVICES": "6"}, "5"),
+        (True, {"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "6,7"}, "7"),
+        (True, {"ROCR_VISIBLE_DEVICES": "4,5"}, "1"),
+        (True, {"ROCR_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": "0,2"}, "2"),
+        (False, {"HIP_VISIBLE_DEVICES": "4,5", "CUDA_VISIBLE_DEVICES": "6,7"}, "7"),
+    ],
+)
+def test_on_rocm_gpus_are_counted_and_chosen_by_the_variable_that_it_prefers(
+    is_rocm, environment, expected, monkeypatch
+):
+    monkeypatch.setattr(torch.version, "hip", "7.0" if is_rocm else None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(os, "environ", environment | {"NBDDP_START": "spawn"})
+    in_rank = environment | own_environment(choose_where(None, "1", None), 0, "run")
+    assert in_rank["HIP_VISIBLE_DEVICES"] == in_rank["CUDA_VISIBLE_DEVICES"] == expected
+    assert in_rank.get("ROCR_VISIBLE_DEVICES") == environment.get("ROCR_VISIBLE_DEVICES")
+
+
+@pytest.mark.gpu(2, simulated=True)
+def test_a_node_with_rocm_chooses_within_its_own_hip_visible_devices(notebook, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'nbddp._node.torchrun' in ' '.join(sys.orig_argv):\n"
+        "    import torch\n"
+        "    torch.version.hip = '7.0'\n"
+    )
+    (launcher := tmp_path / "launcher").write_text(
+        f'shift\nexport HIP_VISIBLE_DEVICES=3,2 PYTHONPATH={tmp_path}:$PYTHONPATH\nexec "$@"\n'
+    )
+    notebook.run(f"%ddp start --devices 1 --hosts node --launcher 'sh {launcher} {{host}}' --listen 127.0.0.1")
+    assert notebook.by_rank("__import__('os').environ['HIP_VISIBLE_DEVICES']") == ["2"]

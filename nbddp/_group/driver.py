@@ -15,7 +15,7 @@ import xxhash
 from .. import _settings
 from .._errors import NbddpError, OptionError
 from .._ship import returning, sources
-from .._training import DEVICE_VARIABLE
+from .._training import DEVICE_VARIABLE, visible_gpus
 from .._watch.run import Run
 from .._wire import messages as m
 from . import pulling, roster, starters, view
@@ -160,12 +160,14 @@ def choose_where(nprocs: int | None, devices: Devices, backend: str | None, **ot
 
     if not torch.distributed.is_available():
         raise NbddpError("This torch was built without torch.distributed, which ranks need. Install one from PyPI.")
+    variable, visible = visible_gpus(os.environ, bool(torch.version.hip))
     return place(
         nprocs,
         devices,
         backend,
         gpu_count=torch.cuda.device_count(),
-        visible=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        visible=visible,
+        variable=variable,
         has_nccl=torch.distributed.is_nccl_available(),
     )
 

@@ -25,7 +25,7 @@ class Placement:
     backend: str
     # For each rank, its GPU as its machine numbers them. Empty on the CPU.
     gpus: tuple[int, ...]
-    # The ranks' CUDA_VISIBLE_DEVICES.
+    # The ranks' CUDA_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES.
     visible: str
     # The other machines that the ranks are on, as many on each.
     hosts: tuple[str, ...] = ()
@@ -55,8 +55,9 @@ def place(
     visible: str | None,
     has_nccl: bool = True,
     who: str = _KERNEL,
+    variable: str = "CUDA_VISIBLE_DEVICES",
 ) -> Placement:
-    """Choose for one machine, given how many GPUs `who` sees there and its CUDA_VISIBLE_DEVICES."""
+    """Choose for one machine, given how many GPUs `who` sees there, and what its `variable` makes `visible`."""
     if nprocs is not None and (type(nprocs) is not int or not 1 <= nprocs <= MOST_RANKS):
         raise OptionError(f"The number of ranks must be from 1 to {MOST_RANKS}, but is {nprocs!r}.")
     if backend not in (None, "nccl", "gloo"):
@@ -64,7 +65,7 @@ def place(
     names = [name.strip() for name in visible.split(",")] if visible is not None else None
     gpu_count = gpu_count if names is None else min(gpu_count, len([name for name in names if name]))
     have = f"{who} sees {counted(gpu_count, 'GPU')}"
-    have += "" if visible is None else f" (CUDA_VISIBLE_DEVICES={visible})"
+    have += "" if visible is None else f" ({variable}={visible})"
 
     gpus = parse_devices(devices)
     if gpus is None:
@@ -136,6 +137,8 @@ def rank_environment(placement: Placement, local_rank: int) -> dict[str, str]:
     """The variables that we rely on, given the placement of one machine's ranks."""
     return {
         "CUDA_VISIBLE_DEVICES": placement.visible,
+        # ROCm prefers this one.
+        "HIP_VISIBLE_DEVICES": placement.visible,
         DEVICE_VARIABLE: placement.device(local_rank),
         # Otherwise NCCL's watchdog kills a rank, and its model, over an error or a long wait.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",

@@ -126,7 +126,7 @@ class Agent:
         return n.Facts(
             hardware,
             machine.usable_cpus(),
-            os.environ.get("CUDA_VISIBLE_DEVICES"),
+            self._ranks.visible_gpus,
             tuple(dict.fromkeys([self._own_address, *machine.addresses()])),
             os.getcwd(),
             tuple(sys.path),

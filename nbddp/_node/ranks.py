@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import psutil
 
@@ -20,6 +21,13 @@ from .._wire import nodes as n
 from .._wire.channel import Channel, Listener
 from .._wire.messages import Birth, Exited, Forked
 from .._wire.ticket import Ticket
+
+
+@dataclass(frozen=True)
+class VisibleGpus:
+    """torchrun's process to the agent, before the Hardware. Which variable lists them depends on torch's build."""
+
+    listed: str | None
 
 
 class Ranks:
@@ -35,6 +43,7 @@ class Ranks:
         self._runaways: set[psutil.Process] = set()
         self._ports: queue.SimpleQueue[n.Answer] = queue.SimpleQueue()
         self._closed = False
+        self.visible_gpus: str | None = None
         self._keepers = Listener(key, lambda channel: _in_thread(self._tend, channel))
         address, port = self._keepers.address
         (ticket := self._scratch.disk / "keepers").write_text(Ticket((address,), port, key, 0).encode())
@@ -83,8 +92,13 @@ class Ranks:
     def _watch_torchrun(self) -> None:
         with contextlib.suppress(EOFError):
             while True:
-                message = self._channel.receive()
-                self._ports.put(message) if isinstance(message, n.Answer) else self._tell(message)
+                match message := self._channel.receive():
+                    case n.Answer():
+                        self._ports.put(message)
+                    case VisibleGpus(listed):
+                        self.visible_gpus = listed
+                    case _:
+                        self._tell(message)
         lines = [f"torchrun {deaths.ending(self._process.wait())}."]
         lines += [f"  {line}" for line in deaths.read_end(self._log, 4000).strip().splitlines()[-12:]]
         self._tell(n.Failed("\n".join(lines)))

@@ -12,8 +12,10 @@ import torch.distributed.run
 
 from .. import _store
 from .._host.python import python_command
+from .._training import visible_gpus
 from .._wire import nodes as n
 from .._wire.channel import Channel, open_port
+from .ranks import VisibleGpus
 
 
 def main(descriptor: str, ticket: str) -> None:
@@ -21,6 +23,7 @@ def main(descriptor: str, ticket: str) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         gpus = torch.cuda.device_count()
+    agent.send(VisibleGpus(visible_gpus(os.environ, bool(torch.version.hip))[1]))
     agent.send(n.Hardware(str(torch.__version__), gpus, torch.distributed.is_nccl_available()))
     listener = None
     while isinstance(message := agent.receive(), n.Listen):
