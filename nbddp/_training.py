@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import _torch_private
+from . import _optimizer_state, _torch_private
 
 if TYPE_CHECKING:
     import torch
@@ -55,6 +55,7 @@ def device() -> torch.device:
 def wrap(model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
     """Move `model` to `device()` and wrap it in DistributedDataParallel, which gets `ddp_options`.
 
+    The state of its optimizers moves with it.
     A wrapped model is returned as it is, or wrapped anew if the options differ.
     With no process group, the model is only moved.
     """
@@ -72,7 +73,10 @@ def wrap(model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
             raise ValueError("This model was compiled after it was wrapped with other options. Wrap `model.module`.")
         model = wrapped.module
     target = device()
+    on_cpu = [weight for weight in model.parameters() if weight.is_cpu]
     model.to(target)
+    if target.type != "cpu":
+        _optimizer_state.follow_moved(on_cpu)
     if not has_group():
         return model
     if target.type == "cuda":
