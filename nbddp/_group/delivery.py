@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from .._ship import parcel
@@ -82,7 +82,7 @@ class Delivery:
             referred: dict[int, Token] = {}
             renewed: dict[int, Token] = {}
             refer, renew = partial(_look_up, known, referred), partial(_look_up, old, renewed)
-            found = survey(whole.value, Style(refer=refer, renew=renew if old else None, tick=style.tick))
+            found = survey(whole.value, replace(style, refer=refer, renew=renew if old else None))
             unsure = {*referred.values(), *renewed.values()} - confirmed
             lost = self._missing(unsure, ranks) if unsure else set()
             if not lost:

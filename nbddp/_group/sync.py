@@ -17,6 +17,7 @@ from typing import Protocol
 
 from .._ship import anchors, classes, notebook
 from .._ship.anchors import Handle, Token
+from .._ship.copies import HostCopies
 from .._ship.explain import Unpicklable
 from .._ship.parcel import Parcel
 from .._ship.pickler import Hasher, Needs, Style, survey
@@ -71,8 +72,13 @@ class Sync:
         """
         self.ledger.notice()
         meter = _Meter(view)
-        hasher = Hasher(meter.tick)
-        plan = Plan(self.ledger, epoch, hasher, meter.style)
+        hasher, copies = Hasher(meter.tick), HostCopies()
+
+        def style(key: str) -> Style:
+            meter.begin(key)
+            return Style(tick=meter.tick, to_host=copies.of)
+
+        plan = Plan(self.ledger, epoch, hasher, style)
         plan.push(pushed or {}, ranks or self.ledger.everyone)
         plan.read(reads or Reads())
         decisions, drops = self._decide(plan.items, view)
@@ -83,7 +89,7 @@ class Sync:
             return {token for answer in answers.values() for token in answer.missing}
 
         delivery = Delivery(self.ledger, plan.items, targets, missing)
-        packed = [delivery.pack(key, self.new_version(), hasher, meter.style(key)) for key in targets]
+        packed = [delivery.pack(key, self.new_version(), hasher, style(key)) for key in targets]
         jobs = self._courier.supply(self._jobs(plan.items, packed, drops, reads or Reads()), view)
         with self._courier.uninterrupted():
             remarks = self._courier.deliver(jobs, view) if jobs else []
@@ -275,9 +281,8 @@ class _Meter:
         self._due = time.monotonic() + 1
         self._what, self._bytes = "", 0
 
-    def style(self, key: str) -> Style:
+    def begin(self, key: str) -> None:
         self._what, self._bytes = "the arguments" if key == CALL else f"`{classes.name_in(key)}`", 0
-        return Style(tick=self.tick)
 
     def tick(self, nbytes: int) -> None:
         self._bytes += nbytes

@@ -4,39 +4,52 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import xxhash
 
 from .. import _torch_private
-from .._ship import anchors, assignments, classes, notebook, renewal, returning
+from .._ship import anchors, assignments, blobs, classes, notebook, renewal, returning
 from .._ship.anchors import Anchors, Handle
+from .._ship.copies import HostCopies
 from .._ship.explain import Unpicklable
 from .._ship.notebook import MISSING
 from .._ship.parcel import unpack
-from .._ship.pickler import Hasher, Survey, survey
+from .._ship.pickler import Hasher, Style, Survey, survey
 from .._ship.tensors import unwrapped
 from .._wire.messages import CALL, Deliver, Fetch, Fetched, Inspect, Inspection
 from .orphans import find_orphans
 
 
+@dataclass(frozen=True)
+class _Contents:
+    # None for a value that is missing, or that was not hashed.
+    digest: str | None = None
+    gpu_bytes: int = 0
+
+
 class Variables:
     def __init__(self) -> None:
         self._anchors = Anchors()
-        # The digest of each value as it arrived. The kernel's own would differ, in the order of sets for one.
-        self._arrived_as: dict[str, str | None] = {}
+        # Each value as it arrived. The kernel's own digest would differ, in the order of sets for one.
+        self._arrived_as: dict[str, _Contents] = {}
         self._undo: dict[str, Any] = {}
-        self._pending: dict[str, str | None] = {}
+        self._pending: dict[str, _Contents] = {}
         # Objects that the kernel has been told exist, until its delivery refers to them.
         self._promised: list[Any] = []
         self.call: Any = None
 
     def inspect(self, job: Inspect) -> Inspection:
-        hasher = Hasher()
-        digests = {key: digest for key in job.keys if (digest := _digest(classes.value_of(key), hasher))}
-        changed = {key for key in job.keys if key not in digests or digests[key] != self._arrived_as.get(key)}
+        hasher, copies = Hasher(), HostCopies()
+        arrived = {key: self._arrived_as.get(key, _Contents()) for key in job.keys}
+        # With more on the GPU than it came with, a value has changed. A small one may yet equal the kernel's new one.
+        now = {key: _contents(key, hasher, copies, max(arrived[key].gpu_bytes, blobs.LARGE)) for key in job.keys}
+        digests = {key: contents.digest for key, contents in now.items() if contents.digest}
+        changed = {key for key in job.keys if key not in digests or digests[key] != arrived[key].digest}
         found = {token: self._anchors.get(token) for token in job.tokens}
         self._promised += found.values()
         missing = {token for token, obj in found.items() if obj is MISSING}
@@ -50,6 +63,7 @@ class Variables:
             self._bind(name, MISSING)
         # Storages are anchors only within one delivery.
         loaded: dict[str, list[Any]] = {}
+        copies = HostCopies()
 
         def resolve(token: anchors.Token) -> Any:
             return loaded[token[0]][token[1]] if token[0] in loaded else self._anchors.get(token)
@@ -57,7 +71,8 @@ class Variables:
         for entry in job.parcel.entries:
             if classes.defined_here(entry.key):
                 continue
-            value, loaded[entry.version] = unpack(entry, resolve)
+            with copies.noting_arrivals():
+                value, loaded[entry.version] = unpack(entry, resolve)
             self._anchors.add(entry.version, loaded[entry.version])
             for obj in loaded[entry.version]:
                 if isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
@@ -69,7 +84,7 @@ class Variables:
                 self._bind(entry.key, value)
         hasher = Hasher(trust_mappings=True)
         keys = [entry.key for entry in job.parcel.entries if entry.key != CALL]
-        self._pending = {key: _digest(classes.value_of(key), hasher) for key in keys}
+        self._pending = {key: _contents(key, hasher, copies) for key in keys}
         return find_orphans(job.needed, set(keys))
 
     def settle(self, keep: bool) -> None:
@@ -90,7 +105,7 @@ class Variables:
     def fetch(self, job: Fetch) -> Fetched:
         values = {name: value for name in job.names if (value := notebook.lookup(name)) is not MISSING}
         absent = frozenset(job.names) - values.keys()
-        found = returning.survey_returning(values, "", job.shared_names)
+        found = returning.survey_returning(values, "", job.shared_names, with_data=job.carry)
         kept = {at: (position, obj) for at, (position, obj) in found.anchors.items() if unwrapped(obj) is obj}
         found = Survey(found.value, found.payload, found.buffers, kept, found.needs)
         if job.version:
@@ -128,11 +143,23 @@ def _assign(name: str, value: Any) -> None:
         notebook.namespace()[name] = value
 
 
-def _digest(value: Any, hasher: Hasher) -> str | None:
+def _contents(key: str, hasher: Hasher, copies: HostCopies, most_gpu_bytes: float = math.inf) -> _Contents:
+    gpu_bytes = 0
+
+    def to_host(storage: Any) -> Any:
+        nonlocal gpu_bytes
+        gpu_bytes += storage.nbytes()
+        if gpu_bytes > most_gpu_bytes:
+            raise OverflowError("too much to copy to the host")
+        return copies.of(storage)
+
+    if (value := classes.value_of(key)) is MISSING:
+        return _Contents()
     try:
-        return None if value is MISSING else hasher.of_survey(survey(value))
+        digest = hasher.of_survey(survey(value, Style(to_host=to_host)))
     except Unpicklable:
-        return None
+        return _Contents()
+    return _Contents(digest, gpu_bytes)
 
 
 def _identity(value: object) -> Handle | int:

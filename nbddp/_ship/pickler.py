@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import ctypes
 import enum
 import io
@@ -15,7 +16,7 @@ from typing import Any
 import cloudpickle
 import xxhash
 
-from . import anchors, blobs, classes, code, functions, notebook, oddities, renewal
+from . import anchors, blobs, classes, code, copies, functions, notebook, oddities, renewal
 from .explain import Unpicklable
 
 # Below this size a buffer stays inside the pickle.
@@ -69,6 +70,8 @@ class Style:
     # Gives the token of the receiver's object that is to take on this one's contents, else None.
     renew: Callable[[Any], anchors.Token | None] | None = None
     tick: blobs.Tick = blobs.no_tick
+    # None leaves out the data of tensors. Such a survey has the same anchors, but cannot be loaded.
+    to_host: copies.ToHost | None = copies.copy_to_host
 
 
 @dataclass
@@ -175,7 +178,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if "torch" in sys.modules:
             from .tensors import reduce_torch
 
-            if reduction := reduce_torch(obj, self.style.returning):
+            if reduction := reduce_torch(obj, self.style.returning, self.style.to_host):
                 return reduction
         return oddities.reduce_oddity(obj)
 
@@ -224,6 +227,12 @@ class _ReferringPickler(_Pickler):
     def reducer_override(self, obj: Any) -> Any:
         reduction = super().reducer_override(obj)
         is_ordinary = reduction is NotImplemented and type(obj) not in self.dispatch_table
-        if self.style.renew and is_ordinary and renewal.can_renew(obj) and (token := self.style.renew(obj)):
-            return renewal.renewing(renewal.Old(token), obj.__reduce_ex__(5))
+        renew = self.style.renew if is_ordinary or _only_sets_state(reduction) else None
+        if renew and renewal.can_renew(obj) and (token := renew(obj)):
+            return renewal.renewing(renewal.Old(token), obj.__reduce_ex__(5) if is_ordinary else reduction)
         return reduction
+
+
+def _only_sets_state(reduction: Any) -> bool:
+    """Whether it is an instance's ordinary reduction with a `state_setter` added, as an optimizer's is."""
+    return type(reduction) is tuple and len(reduction) == 6 and reduction[0] is copyreg.__newobj__  # type: ignore[attr-defined]

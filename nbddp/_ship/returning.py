@@ -9,14 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from . import classes, explain
+from . import classes, copies, explain
 from .parcel import Parcel, pack_inline, unpack
 from .pickler import Style, Survey, survey
 
 
-def survey_returning(value: object, name: str, shared_names: frozenset[str] = frozenset()) -> Survey:
+def survey_returning(
+    value: object, name: str, shared_names: frozenset[str] = frozenset(), *, with_data: bool = True
+) -> Survey:
+    to_host = copies.copy_to_host if with_data else None
     try:
-        return survey(value, Style(returning=True, shared_names=shared_names))
+        return survey(value, Style(returning=True, shared_names=shared_names, to_host=to_host))
     except explain.Unpicklable as problem:
         raise explain.send_error(problem, name, to="kernel") from None
 
