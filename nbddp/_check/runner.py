@@ -1,0 +1,204 @@
+"""The process that runs the stages, one for each name on its standard input."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import io
+import json
+import os
+import platform
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .._errors import NbddpError, OptionError, RankError
+from .._group.driver import choose_where
+from .._group.group import Group
+from .._group.placement import Placement, parse_devices
+from .._words import listing, size
+from .messages import BadOptions, Facts, Message, Result, encode
+
+_STEPS = 5
+
+
+class Stages:
+    """Each stage returns the text of its line, or raises."""
+
+    placement: Placement
+
+    def __init__(self, nprocs: int | None, devices: str | None, backend: str | None) -> None:
+        self._nprocs, self._devices, self._backend = nprocs, devices, backend
+        self._group: Group | None = None
+        self._lacks_gpus = False
+
+    def versions(self) -> str:
+        # The CPU always fits. This also starts the ranks' imports, which then run beside this process's.
+        where = choose_where(self._nprocs, "cpu", None)
+        import torch
+
+        driver, driver_error = _nvidia_driver()
+        declined = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or parse_devices(self._devices) == ()
+        self._lacks_gpus = bool(driver or driver_error) and not declined and not torch.cuda.device_count()
+        if not self._lacks_gpus:
+            where = choose_where(self._nprocs, self._devices, self._backend)
+        assert isinstance(where, Placement)
+        self.placement = where
+        _send(
+            Facts(torch.version.cuda or "", driver, driver_error, where.backend, self._lacks_gpus or bool(where.gpus))
+        )
+        found = {
+            "nbddp": _installed_version(),
+            "Python": platform.python_version(),
+            "torch": torch.__version__,
+            "CUDA": torch.version.cuda,
+            "NCCL": torch.distributed.is_nccl_available() and ".".join(map(str, torch.cuda.nccl.version())),
+            "driver": driver,
+            platform.system(): platform.machine(),
+        }
+        return ", ".join(f"{name} {version}" for name, version in found.items() if version)
+
+    def devices(self) -> str:
+        if self._lacks_gpus:
+            raise NbddpError("nvidia-smi is installed, but torch sees no GPU.")
+        # Under gloo, since NCCL can hang as it starts, and that is no fault of a device.
+        self._start("gloo")
+        names = Counter(dict(zip(self.placement.gpus, self._evaluate("use_device()"), strict=False)).values())
+        if self.placement.backend != "gloo":
+            self.close()
+        models = f" ({listing(f'{count} x {name}' for name, count in names.items())})" if names else ""
+        return f"{self.placement}{models}"
+
+    def collective(self) -> str:
+        ranks, nbytes = self.placement.size, 2**25 if self.placement.backend == "nccl" else 2**24
+        seconds = max(self._evaluate(f"time_all_reduce({nbytes})"))
+        # As nccl-tests defines it, so that the figures compare.
+        bandwidth = f"{2 * (ranks - 1) / ranks * nbytes / seconds / 1e9:.2f} GB/s of bus bandwidth"
+        return f"all_reduce of {size(nbytes)} is exact, " + (f"at {bandwidth}" if ranks > 1 else "on one rank")
+
+    def training(self) -> str:
+        self._execute(f"training = Training()\ntraining.train({_STEPS})\ntraining.compare({_STEPS})")
+        return f"after {_STEPS} DDP steps the replicas are equal, and match a single process"
+
+    def workers(self) -> str:
+        pinned = ", into pinned memory" if all(self._evaluate("use_workers()")) else ""
+        nbytes = self._evaluate("load_images()")[0]
+        return f"both loaders run a function from a cell{pinned}; a batch of {size(nbytes)} arrives"
+
+    def error(self) -> str:
+        last = self.placement.size - 1
+        self._execute("training = Training()")
+        try:
+            self._execute(f"training.train({2 * _STEPS}, fail_at={_STEPS})")
+        except RankError as error:
+            if error.rank != last or not isinstance(error.__cause__, ZeroDivisionError):
+                raise
+        else:
+            raise NbddpError(f"An error on rank {last} was not reported.")
+        self._execute(f"training.compare({_STEPS})\ntraining.train_on({_STEPS})")
+        return f"after an error on rank {last}, no step is lost and training goes on"
+
+    def stop(self) -> str:
+        from .cell import TRAINING
+
+        self._execute("training = Training()")
+        output = _InterruptOn(TRAINING)
+        with contextlib.suppress(KeyboardInterrupt), contextlib.redirect_stdout(output):
+            self._execute("training.train(None)")
+        if output.interrupted is None:
+            raise NbddpError("The loop ended before it was interrupted.")
+        seconds = time.monotonic() - output.interrupted
+        self._execute(f"training.train_on({_STEPS})")
+        return f"an interrupt stops the loop in {seconds:.1f} s, and training goes on"
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        if group:
+            group.close()
+
+    def _start(self, backend: str) -> Group:
+        self._group = Group(self._nprocs, devices=self._devices, backend=backend)
+        self._group.execute(Path(__file__).with_name("cell.py").read_text("utf-8"))
+        return self._group
+
+    def _execute(self, source: str) -> Group:
+        group = self._group or self._start(self.placement.backend)
+        group.execute(source)
+        return group
+
+    def _evaluate(self, expression: str) -> list[Any]:
+        return list(self._execute(f"result = {expression}").pull("result", rank=None))
+
+
+class _InterruptOn(io.StringIO):
+    """Output that sends this process SIGINT, as the stop button does a kernel, once it has been given `text`."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self._text = text
+        self.interrupted: float | None = None
+
+    def write(self, text: str) -> int:
+        written = super().write(text)
+        if self.interrupted is None and self._text in self.getvalue():
+            self.interrupted = time.monotonic()
+            signal.raise_signal(signal.SIGINT)
+        return written
+
+
+def main(options: str) -> None:
+    # A job in a shell's background inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with contextlib.closing(Stages(*json.loads(options))) as stages:
+        for name in sys.stdin:
+            answer = _attempt(getattr(stages, name.strip()))
+            _send(answer)
+            if not (isinstance(answer, Result) and answer.passed):
+                stages.close()  # The next stage gets ranks that this one has not damaged.
+
+
+def _attempt(stage: Callable[[], str]) -> Message:
+    try:
+        return Result(True, stage())
+    except OptionError as error:
+        return BadOptions(str(error))
+    except RankError as error:
+        # The error's own text has advice about ranks that the user never sees.
+        return Result(False, f"rank {error.rank}: {_described(error.__cause__)}" if error.__cause__ else str(error))
+    except Exception as error:
+        return Result(False, _described(error))
+
+
+def _described(error: BaseException) -> str:
+    text = str(error) if isinstance(error, NbddpError | AssertionError) else f"{type(error).__name__}: {error}"
+    # A worker's error quotes a whole traceback, whose frames are indented.
+    return "\n".join(line for line in text.splitlines() if not line.startswith("  ")) if "Traceback" in text else text
+
+
+def _send(message: Message) -> None:
+    print(encode(message), flush=True)
+
+
+def _nvidia_driver() -> tuple[str, str]:
+    """The driver's version, or else nvidia-smi's error. Neither on a machine without NVIDIA GPUs."""
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    except OSError:
+        return "", ""
+    line = (done.stdout + done.stderr).strip().partition("\n")[0]
+    if line == "No devices were found":
+        return "", ""
+    return ("", line or f"exit code {done.returncode}") if done.returncode else (line, "")
+
+
+def _installed_version() -> str:
+    try:
+        return importlib.metadata.version("nbddp")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
