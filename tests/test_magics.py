@@ -13,7 +13,7 @@ def test_loading_is_silent_and_unloading_undoes_everything(new_kernel):
     before = notebook.value(names)
     result = notebook.run("%load_ext nbddp")
     assert (result.stdout, result.stderr, result.displays) == ("", "", [])
-    slow = {"torch", "numpy", "ipywidgets", "nbddp._group.driver", "nbddp._wire.nodes"}
+    slow = {"torch", "numpy", "ipywidgets", "nbddp._group.driver", "nbddp._wire.nodes", "nbddp._check"}
     assert notebook.value(f"{slow} & __import__('sys').modules.keys()") == set()
     notebook.run("%%ddp -n 1\npass")
     assert notebook.value(names) == before
@@ -97,6 +97,9 @@ def test_push_and_pull(notebook):
         ("%ddp pull", "required"),
         ("%ddp pull a --all --rank 1", "not allowed with"),
         ("%ddp pull a", "No ranks are running"),
+        ("%ddp check -n 0", "from 1 to 256"),
+        ("%ddp check --devices gpu", "`cpu` or GPU numbers"),
+        ("%ddp check --hosts a", "unrecognized arguments: --hosts"),
     ],
 )
 def test_a_wrong_option_gets_one_line(notebook, cell, words):
@@ -109,7 +112,8 @@ def test_the_help_names_every_option(notebook):
 
     options = ("-n N", "-i a,b", "-o a,b", "--ranks", "--timeout", "--output", "--devices", "--backend")
     assert all(option in help_for("%%ddp") for option in options)
-    assert all(f"%ddp {word}" in help_for("%ddp") for word in ("start", "status", "push", "pull", "restart", "stop"))
+    commands = ("start", "status", "push", "pull", "restart", "stop", "check")
+    assert all(f"%ddp {word}" in help_for("%ddp") for word in commands)
 
 
 def test_terminal_ipython_gets_text(tmp_path):

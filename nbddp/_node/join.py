@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import os
 import queue
@@ -22,11 +21,8 @@ _HEAD_START_SECONDS = 0.5
 _LONGEST_TICKET = 2**16
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m nbddp", description="Join the ranks of a notebook.")
-    parser.add_argument("command", choices=["join"])
-    parser.add_argument("ticket", help="the file that `%%ddp start --nnodes` names, or - for standard input")
-    source = parser.parse_args().ticket
+def main(source: str) -> None:
+    """`source` is the ticket's file, or - for standard input."""
     if sys.platform == "win32":
         sys.exit("nbddp: A node must run Linux or macOS. On Windows, join from WSL.")
     # With -m, Python looks first in the working folder, where a user's `random.py` would break torchrun.

@@ -115,6 +115,8 @@ class DdpMagics(Magics):
             Replace the ranks with new ones. Their variables are lost.
         %ddp stop
             End the ranks. Their variables are lost.
+        %ddp check [-n N] [--devices 0,1|cpu] [--backend nccl|gloo]
+            Test this machine on ranks of its own, and name the fix for each failure.
 
         See %%ddp? for running a cell.
         """
@@ -130,6 +132,10 @@ class DdpMagics(Magics):
                 print(status.table(self._group.session) if self._group else "No ranks are running.")
             elif command == "doctor":
                 view.factory().diagnosis()
+            elif command == "check":
+                from .._check.supervisor import check
+
+                check(given.nprocs, given.devices, given.backend, in_notebook=True)
             elif command == "push":
                 values = _kernel_values(given.names)
                 self._existing().push(values)

@@ -14,7 +14,7 @@ from .._group.machines import HOST, parse_hosts, parse_launcher, parse_listen
 from .._group.placement import Placement, parse_devices
 from .._group.transcript import MODES
 
-COMMANDS = ("start", "status", "push", "pull", "doctor", "restart", "stop")
+COMMANDS = ("start", "status", "push", "pull", "doctor", "restart", "stop", "check")
 START_OPTIONS = ("nprocs", "devices", "backend", "hosts", "launcher", "nnodes", "listen")
 _LAUNCHER = re.compile(r"""--launcher(?:=|\s+)(?:'[^']*'|"[^"]*"|\\.|\S)+""")
 
@@ -32,10 +32,14 @@ class _Parser(argparse.ArgumentParser):
         except ValueError as error:
             self.error(str(error).lower())
 
-    def with_start_options(self) -> _Parser:
+    def with_local_options(self) -> _Parser:
         self.add_argument("-n", dest="nprocs", type=int, metavar="N")
         self.add_argument("--devices")
         self.add_argument("--backend", choices=("nccl", "gloo"))
+        return self
+
+    def with_start_options(self) -> _Parser:
+        self.with_local_options()
         self.add_argument("--hosts")
         self.add_argument("--launcher")
         self.add_argument("--nnodes", type=int, metavar="M")
@@ -75,6 +79,8 @@ def parse_line(line: str) -> tuple[str, argparse.Namespace]:
     parser = _Parser(f"%ddp {command}")
     if command in ("start", "restart"):
         parser.with_start_options()
+    if command == "check":
+        parser.with_local_options()
     if command in ("push", "pull"):
         parser.add_argument("names", nargs="+")
     if command == "pull":
