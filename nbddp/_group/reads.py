@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType
 
-from .._ship import code
+from .._ship import code, notebook
 from .._ship.pickler import FIXED_GPU
 
 # Magics whose argument is Python code.
@@ -266,8 +266,8 @@ def plain_python(cell: str) -> str:
     try:
         from IPython.core.inputtransformer2 import TransformerManager
 
-        return str(TransformerManager().transform_cell(cell))
-    except (ImportError, SyntaxError):
+        return str(notebook.mended(TransformerManager()).transform_cell(cell))
+    except Exception:  # The ranks will report a bad cell, or an IPython that does not work.
         return cell
 
 

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import io
 import json
 import sys
+import tokenize
 from collections.abc import Callable, Coroutine
 from types import CodeType, ModuleType
 from typing import Any
 
-from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from .._ship import sources
+from .._ship import notebook, sources
 from .._wire.messages import Clear, Display, Execute, Output
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -63,6 +64,7 @@ class RankShell(InteractiveShell):
     on_statement: Callable[[CodeType], None]
     after_command: Callable[[], None]
     _error: BaseException | None = None
+    _loop: asyncio.AbstractEventLoop | None = None
 
     @classmethod
     def create(cls, main: ModuleType) -> RankShell:
@@ -77,14 +79,15 @@ class RankShell(InteractiveShell):
             compiler_class=_Compiler,
             automagic=False,
         )
-        shell.loop_runner = _run_to_end
+        shell.loop_runner = shell._run_to_end
+        notebook.mended(shell.input_transformer_manager)
         shell.builtin_trap.__enter__()
         return shell
 
     def execute(self, job: Execute) -> None:
         """Run a cell, and raise what it raised."""
         self.compile.source = job.source  # type: ignore[attr-defined]
-        quiet = not job.show_result or self.displayhook.semicolon_at_end_of_expression(job.code)
+        quiet = not job.show_result or _ends_with_semicolon(job.code)
         self.ast_node_interactivity = "none" if quiet else "last_expr"
         self._error = None
         try:
@@ -103,7 +106,8 @@ class RankShell(InteractiveShell):
     async def run_code(self, code_obj: CodeType, result: Any = None, *, async_: bool = False) -> bool:
         try:
             self.on_statement(code_obj)
-            outcome = eval(code_obj, self.user_global_ns, self.user_ns)
+            # IPython 7 names each statement "<cell line: 3>", which tracebacks and bars would take for a function.
+            outcome = eval(code_obj.replace(co_name="<module>"), self.user_global_ns, self.user_ns)
             if async_:
                 await outcome
         except BaseException as error:
@@ -133,17 +137,26 @@ class RankShell(InteractiveShell):
     def ask_exit(self) -> None:
         raise SystemExit(0)
 
+    def _run_to_end(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        if self._loop is None or self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
+        task = self._loop.create_task(coroutine)
+        try:
+            return self._loop.run_until_complete(task)
+        finally:
+            # An interrupted cell would otherwise go on during the next one that awaits.
+            if task.cancel():
+                with contextlib.suppress(asyncio.CancelledError):
+                    self._loop.run_until_complete(task)
 
-def _run_to_end(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    loop = get_asyncio_loop()
-    task = loop.create_task(coroutine)
+
+def _ends_with_semicolon(code: str) -> bool:
     try:
-        return loop.run_until_complete(task)
-    finally:
-        # An interrupted cell would otherwise go on during the next one that awaits.
-        if task.cancel():
-            with contextlib.suppress(asyncio.CancelledError):
-                loop.run_until_complete(task)
+        tokens = tokenize.generate_tokens(io.StringIO(code).readline)
+        return [each.string for each in tokens if each.type != tokenize.COMMENT and each.string.strip()][-1:] == [";"]
+    except (SyntaxError, tokenize.TokenError):
+        # A shell command need not be made of Python's tokens. A real syntax error is for the compiler to report.
+        return code.rstrip().endswith(";")
 
 
 def _plain(value: Any) -> Any:

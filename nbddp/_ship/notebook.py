@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+import tokenize
+from types import SimpleNamespace
 from typing import Any
 
 MISSING: Any = object()
@@ -57,6 +59,19 @@ def shell() -> Any:
     """This process's IPython shell, or None. Never imports IPython."""
     ipython = sys.modules.get("IPython")
     return ipython.get_ipython() if hasattr(ipython, "get_ipython") and ipython else None
+
+
+def mended(manager: Any) -> Any:
+    """This TransformerManager of IPython's, which now knows `files = !ls` whatever the version of Python."""
+    stock: Any = next(each for each in manager.token_transformers if each.__name__ == "SystemAssign")
+
+    # An IPython that is older than Python 3.12 expects `!` to be an error token, and it has since become an operator.
+    def find(lines: list[list[tokenize.TokenInfo]]) -> Any:
+        error = tokenize.ERRORTOKEN
+        return stock.find([[t._replace(type=error) if t.string == "!" else t for t in line] for line in lines])
+
+    manager.token_transformers.append(SimpleNamespace(find=find))
+    return manager
 
 
 def _hidden() -> dict[str, Any]:
