@@ -9,7 +9,7 @@ import traceback
 import psutil
 import pytest
 import torch
-from harness import eventually, run_python
+from harness import ROOT, eventually, run_python
 
 import nbddp
 
@@ -173,3 +173,28 @@ def test_groups_work_where_ipython_and_ipywidgets_do_not_import(tmp_path):
             print(group.pull("x", None), group.run(lambda: x + nbddp.rank()))
     """
     assert run_python(tmp_path, code) == "[30, 30] [30, 31]\n"
+
+
+PLAIN_RANKS = """
+    import os, sys
+    os.dup2(1, 2)
+    import nbddp
+    with nbddp.Group(2) as group:
+        group.execute("x = 100 % 7")
+        group.execute("x += nbddp.rank()")
+        print(group.pull("x", None))
+"""
+
+
+@pytest.mark.parametrize("error", ["ModuleNotFoundError", "AttributeError"])
+def test_an_ipython_that_ranks_cannot_use_is_said_once(tmp_path, error):
+    (tmp_path / "IPython.py").write_text(f"raise {error}('a part is missing')")
+    said, values = run_python(tmp_path, PLAIN_RANKS).splitlines()
+    assert said.startswith(f"nbddp: The ranks cannot use IPython ({error}: a part is missing)")
+    assert values == "[2, 3]"
+
+
+def test_ranks_do_without_an_absent_ipython_in_silence(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['IPython'] = None")
+    code = f"{PLAIN_RANKS}        print(group.run(lambda: sys.modules['IPython']))"
+    assert run_python(tmp_path, code, env={"PYTHONPATH": f"{tmp_path}:{ROOT}"}) == "[2, 3]\n[None, None]\n"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import functools
-import importlib
+import importlib.util
 import multiprocessing
 import os
 import pickle
@@ -23,7 +23,7 @@ from .._host import scratch
 from .._ship import stock, usermodules
 from .._wire.channel import dial
 from .._wire.messages import Birth, Hello
-from . import output, process_groups
+from . import failures, output, process_groups
 from .server import Server
 
 # The last is what sockets encode host names with.
@@ -56,7 +56,10 @@ def run(birth: Birth) -> None:
     scratch.adopt(birth.scratch)
     _configure_multiprocessing(birth)
     _limit_threads()
-    shell = _notebook()
+    shell, complaint = _notebook()
+    # One rank speaks for its machine, where all have the same IPython.
+    if complaint and os.environ["LOCAL_RANK"] == "0":
+        print(complaint, file=sys.stderr)
     stock.enable()
 
     channel = dial(birth.address, birth.key)
@@ -66,17 +69,23 @@ def run(birth: Birth) -> None:
 
 
 @functools.cache
-def _notebook() -> Any:
-    """Make an empty `__main__`, and return an IPython shell on it if IPython is installed."""
+def _notebook() -> tuple[Any, str | None]:
+    """Make an empty `__main__` and, if IPython is installed, a shell on it. Returns the shell, or what to tell."""
     # The old module must live on: its code is what is running.
     sys.modules["_nbddp_start"] = sys.modules["__main__"]
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     sys.argv[:] = [""]
+    if importlib.util.find_spec("IPython") is None:
+        return None, None
     try:
         from .shell import RankShell
-    except ImportError:
-        return None
-    return RankShell.create(main)
+
+        return RankShell.create(main), None
+    except Exception as error:
+        return None, (
+            f"nbddp: The ranks cannot use IPython ({failures.headline(error)}), so they run plain Python, "
+            "without magics, `!`, `await` or rich output. Install IPython 7.34 or later, and restart the kernel."
+        )
 
 
 @functools.cache
