@@ -53,7 +53,7 @@ def with_labels(traceback: str) -> str:
 
 def is_users(filename: str) -> bool:
     """Whether code in this file is a cell's or one of the user's own modules'."""
-    return filename in _known or usermodules.is_own_file(filename)
+    return filename in _known or filename.startswith("<ipython-input-") or usermodules.is_own_file(filename)
 
 
 def line_in_words(filename: str, number: int) -> str:
@@ -75,8 +75,19 @@ def _find(filename: str) -> Source | None:
     if filename in _known:
         return _known[filename]
     entry: tuple[object, ...] = linecache.cache.get(filename, ())
-    if len(entry) < 4 or entry[1] is not None:
+    # What has no file has no modification time, except that IPython 7 gives its cells one and lists them.
+    if len(entry) < 4 or (entry[1] is not None and filename not in getattr(linecache, "_ipython_cache", ())):
         return None
+    lines = tuple(linecache.getlines(filename))
+    return Source(filename, _cell_label(filename, lines) or filename, lines)
+
+
+def _cell_label(filename: str, lines: tuple[str, ...]) -> str | None:
     shell = notebook.shell()
-    words = shell.compile.format_code_name(filename) if shell else None
-    return Source(filename, " ".join(words) if words else filename, tuple(linecache.getlines(filename)))
+    if shell is None:
+        return None
+    if hasattr(shell.compile, "format_code_name"):
+        return " ".join(shell.compile.format_code_name(filename) or ())
+    # IPython 7 does not note which cell has which file name, but its history has the same text.
+    text, history = "".join(lines).rstrip("\n"), shell.history_manager.input_hist_parsed
+    return next((f"Cell In[{n}]" for n in range(len(history) - 1, 0, -1) if history[n] == text), None)

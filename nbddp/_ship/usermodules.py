@@ -73,7 +73,7 @@ def is_own_file(path: str) -> bool:
 
 
 def reloads(names: list[str]) -> Reloads | None:
-    return Reloads(tuple(names), "IPython.extensions.autoreload" in sys.modules) if names else None
+    return Reloads(tuple(names), _autoreload_magics() is not None) if names else None
 
 
 def imported_files() -> dict[str, tuple[str, int | None]]:
@@ -87,9 +87,7 @@ def reload(request: Reloads) -> None:
         if name not in sys.modules:
             continue
         if request.upgrade:
-            from IPython.extensions.autoreload import superreload
-
-            superreload(sys.modules[name], importlib.reload, _old_objects)
+            _superreload()(sys.modules[name], importlib.reload, _old_objects)
         else:
             importlib.reload(sys.modules[name])
 
@@ -125,6 +123,8 @@ def _is_own(name: str, module: object) -> bool:
 @functools.cache
 def _installed() -> tuple[str, ...]:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    # An environment can borrow another's packages, through a .pth file or PYTHONPATH.
+    folders += [folder for folder in sys.path if os.path.basename(folder) in ("site-packages", "dist-packages")]
     return tuple(os.path.join(folder, "") for folder in (*folders, str(Path(__file__).parents[1])))
 
 
@@ -145,7 +145,23 @@ def _code_in(module: ModuleType) -> list[object]:
     return [value.__code__ for value in values if type(value) is FunctionType]
 
 
-def _autoreloader() -> Any:
+def _superreload() -> Any:
+    # IPython 7 takes `reload` from `imp`, which Python 3.12 dropped. Whoever has %autoreload there has a stand-in
+    # for it in the kernel, and perhaps only there.
+    imp = sys.modules.setdefault("imp", importlib)
+    try:
+        from IPython.extensions.autoreload import superreload
+    finally:
+        if imp is importlib:
+            del sys.modules["imp"]
+    return superreload
+
+
+def _autoreload_magics() -> Any:
     shell = notebook.shell()
-    reloader = getattr(shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None) if shell else None
+    return shell.magics_manager.registry.get("AutoreloadMagics") if shell else None
+
+
+def _autoreloader() -> Any:
+    reloader = getattr(_autoreload_magics(), "_reloader", None)
     return reloader if getattr(reloader, "enabled", False) else None
