@@ -68,7 +68,8 @@ def test_spawned_ranks_train_survive_faults_and_end(new_kernel, tmp_path, monkey
     assert one == other
 
     ranks = [psutil.Process(pid) for pid in notebook.by_rank("os.getpid()")]
-    listening = [each for rank in ranks for each in rank.net_connections() if each.status == psutil.CONN_LISTEN]
+    connections = getattr(psutil.Process, "net_connections", None) or psutil.Process.connections  # Before psutil 6.
+    listening = [each for rank in ranks for each in connections(rank) if each.status == psutil.CONN_LISTEN]
     assert {each.laddr.ip for each in listening} == {channel.LOOPBACK}
     notebook.run("%ddp stop")
     assert eventually(lambda: not any(rank.is_running() for rank in ranks))

@@ -19,8 +19,9 @@ def test_a_rank_has_torchruns_environment_and_a_ready_group(notebook):
 
 
 def test_torchs_own_time_limits_are_lifted(notebook):
-    days = "[g._get_backend(torch.device('cpu')).options._timeout.days for g in (dist.group.WORLD, dist.new_group())]"
-    notebook.run("import torch.distributed as dist")
+    days = "[g._get_backend(torch.device('cpu')).options._timeout.days for g in groups]"
+    # In a cell of its own, since some builds of gloo announce every connection.
+    notebook.run("%%ddp\nimport torch.distributed as dist\ngroups = dist.group.WORLD, dist.new_group()")
     assert notebook.by_rank(days) == [[3650, 3650]] * 2
 
 
@@ -90,7 +91,10 @@ def test_ranks_follow_a_module_beside_the_notebook(new_kernel, tmp_path, how):
         (tmp_path / f"{name}.py").write_text(f"class Tool:\n    def word(self):\n        return {word!r}\n")
 
     write("tools", "old"), write("only_ranks", "old")
-    notebook.run("%load_ext nbddp" + "\n%load_ext autoreload\n%autoreload 2" * (how == "autoreload"))
+    notebook.run("%load_ext nbddp")
+    if how == "autoreload":
+        # What Colab's users do, since IPython 7's extension imports a module that Python 3.12 dropped.
+        notebook.run("import importlib, sys\nsys.modules['imp'] = importlib\n%load_ext autoreload\n%autoreload 2")
     notebook.run("import importlib, tools\nfrom tools import Tool")
     notebook.run("%%ddp -n 2\nimport only_ranks\ntool = Tool()\ntools;")
     write("tools", "newer"), write("only_ranks", "newer")

@@ -66,8 +66,8 @@ def test_a_rank_does_not_trust_a_listener_that_echoes_its_proof():
 
 def test_a_group_listens_on_loopback_only_and_outlives_stray_connections():
     with nbddp.Group(2) as group, contextlib.ExitStack() as stack:
-        processes = [psutil.Process(), *map(psutil.Process, group.pids)]
-        ports = [c.laddr for process in processes for c in process.net_connections() if c.status == "LISTEN"]
+        pids = {psutil.Process().pid, *group.pids}
+        ports = [c.laddr for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN"]
         assert ports and {address.ip for address in ports} == {LOOPBACK}
         for address in ports:
             stack.enter_context(socket.create_connection(address))

@@ -204,10 +204,10 @@ def test_a_torchrun_script_needs_no_ipython_and_no_common_seed(tmp_path):
             for epoch in range(2):
                 counts = sum(nbddp.reduce(batch.bincount(minlength=21)) for batch in loader)
                 assert counts.tolist() == [1] * 21
-            sys.stdout.write(f"{len(loader)}\\n")
+            sys.stdout.write(f"\\nbatches {len(loader)}")
             dist.barrier()  # Or torch 2.6 can deadlock on the GIL, with a thread that still frees a tensor.
             dist.destroy_process_group()
     """
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--no-python"]
-    assert run_python(tmp_path, script, prefix=torchrun, env={"GLOO_SOCKET_IFNAME": "lo"}) == "3\n3\n"
+    assert run_python(tmp_path, script, prefix=torchrun, env={"GLOO_SOCKET_IFNAME": "lo"}).endswith("\nbatches 3" * 2)

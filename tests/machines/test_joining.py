@@ -147,7 +147,8 @@ def ssh(tmp_path, monkeypatch, no_process_left_behind):
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     with subprocess.Popen([SSHD, "-D", "-E", tmp_path / "log", "-f", tmp_path / "sshd_config"]) as server:
         try:
-            assert eventually(lambda: psutil.Process(server.pid).net_connections()), (tmp_path / "log").read_text()
+            listens = eventually(lambda: any(each.pid == server.pid for each in psutil.net_connections()))
+            assert listens, (tmp_path / "log").read_text()
             yield
         finally:
             server.terminate()

@@ -1,6 +1,7 @@
 """The dashboard as a user has it: in real JupyterLab, in Chromium."""
 
 import re
+from importlib.metadata import version
 
 import nbformat
 import pytest
@@ -16,6 +17,7 @@ for index, _ in enumerate(nbddp.progress(loader, "<img src=x> $x^2$")):
 """
 
 
+@pytest.mark.skipif(version("ipywidgets").startswith("7."), reason="JupyterLab 4 shows no widget of ipywidgets 7")
 @pytest.mark.timeout(400)
 def test_bars_advance_the_stop_button_works_and_the_summary_is_saved(tmp_path):
     cells = [nbformat.v4.new_code_cell(source) for source in ("%load_ext nbddp", LOOP)]
