@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 PARALLEL ?= -n 3 --dist loadfile
 # pip would compile on one core. Some packages hold files that are not meant to compile.
 COMPILE := -c 'import compileall, sysconfig; compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2, workers=0)'
+PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test lab lint notebooks bench versions
+.PHONY: demo test lab lint notebooks bench versions colab
 
 demo: $(VENV)/.demo
 	$(BIN)/python notebooks/run.py notebooks/01_quickstart.ipynb
@@ -41,14 +42,17 @@ $(VENV)/.demo $(VENV)/.lab $(VENV)/.test: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -W ignore $(COMPILE)
 	touch $@
 
-# The tests at both ends of the supported versions, in environments from conda-forge. `mamba` and `conda` work too.
+# The tests on the oldest versions, Colab's and the newest, in environments from conda-forge. `mamba` and `conda` work too.
 CONDA ?= micromamba
 ENVS ?= .versions
-VERSIONS ?= oldest newest
+VERSIONS ?= oldest colab newest
 # The notebooks are left out: their stored outputs are those of one version.
 TESTS ?= tests
 oldest.conda := python=3.10 pytorch-cpu=2.6 torchvision
 oldest.pip := 'ipython==8.12.*' 'ipykernel==6.*'
+# torch is one release behind Colab's.
+colab.conda := python=3.13 pytorch-cpu=2.10 torchvision
+colab.pip := ipython==7.34.0 ipywidgets==7.7.1 ipykernel==6.17.1 traitlets==5.7.1 psutil==5.9.5
 newest.conda := python=3.14
 
 versions: $(VERSIONS:%=$(ENVS)/%/.test)
@@ -64,4 +68,26 @@ $(ENVS)/%/.test: pyproject.toml
 	    --override-channels --channel conda-forge $($*.conda) pip
 	$(@D)/bin/python -m pip install --quiet --no-compile --editable '.[test]' $($*.pip)
 	$(@D)/bin/python -W ignore $(COMPILE)
+	touch $@
+
+# A few of the tests on Colab's pins, in an environment that borrows all else from .venv, torch above all.
+SMOKE := $(ENVS)/colab-smoke
+SMOKE_TESTS ?= tests/test_colab.py \
+    tests/test_ranks.py::test_figures_displays_and_the_last_expression_show_inline \
+    tests/test_ranks.py::test_magics_shell_commands_and_await \
+    'tests/test_ranks.py::test_ranks_follow_a_module_beside_the_notebook[autoreload]' \
+    tests/test_faults.py::test_an_interrupt_keeps_the_state_and_pulls_the_outputs \
+    'tests/test_faults.py::test_a_deadlock_ends_the_cell_and_says_where_each_rank_is[new group]' \
+    tests/watch/test_dashboard.py::test_a_widget_moves_while_the_cell_runs_and_a_static_copy_stays
+
+colab: $(SMOKE)/.pins
+	$(SMOKE)/bin/python -m compileall -q nbddp
+	$(SMOKE)/bin/python -m pytest $(SMOKE_TESTS)
+
+# The last four are what the pins import and .venv lacks. Their other dependencies would bring a second Jupyter.
+$(SMOKE)/.pins: Makefile $(VENV)/.test
+	$(BIN)/python -m venv --clear --without-pip $(SMOKE)
+	$(BIN)/python -c '$(PACKAGES)' > "$$($(SMOKE)/bin/python -c '$(PACKAGES)')/borrowed.pth"
+	$(SMOKE)/bin/python -m pip install --quiet --ignore-installed --no-deps $(colab.pip) \
+	    backcall ipython-genutils nest-asyncio pickleshare
 	touch $@

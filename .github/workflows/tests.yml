@@ -24,6 +24,10 @@ jobs:
           - { python: "3.11", tests: tests notebooks }
           - { python: "3.14", tests: tests }
           - { python: "3.10", tests: tests, pins: "torch==2.6.* ipython==8.12.* ipykernel==6.*" }
+          # Colab's.
+          - python: "3.13"
+            tests: tests
+            pins: torch==2.11.* ipython==7.34.0 ipywidgets==7.7.1 ipykernel==6.17.1 traitlets==5.7.1 psutil==5.9.5
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
