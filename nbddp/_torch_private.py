@@ -127,7 +127,7 @@ def local_part(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor) if type(tensor).__name__ == "DTensor" else tensor
 
 
-def reduce_sharded(obj: Any) -> tuple[Any, ...] | None:
+def reduce_sharded(obj: Any, with_data: bool = True) -> tuple[Any, ...] | None:
     """Reduce a sharded tensor or module to a whole, ordinary one. Every rank must, in the same order."""
     import torch
 
@@ -141,7 +141,7 @@ def reduce_sharded(obj: Any) -> tuple[Any, ...] | None:
         return None
     if isinstance(obj, fsdp.FullyShardedDataParallel):
         with fsdp.FullyShardedDataParallel.summon_full_params(obj, writeback=False):
-            return copy.copy, (_unflattened(obj, fsdp.FullyShardedDataParallel, {}),)
+            return copy.copy, (_unflattened(obj, fsdp.FullyShardedDataParallel, {}, with_data),)
     if "_is_fsdp_managed_module" not in vars(obj):
         return None
     kind = type(obj).__bases__[1] if isinstance(obj, fsdp.FSDPModule) else type(obj)
@@ -170,19 +170,20 @@ def _without_fsdp(attributes: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _unflattened(module: Any, wrapper: type, copies: dict[int, Any]) -> Any:
+def _unflattened(module: Any, wrapper: type, copies: dict[int, Any], with_data: bool) -> Any:
     import torch
 
     if isinstance(module, wrapper):
-        return _unflattened(module.module, wrapper, copies)  # type: ignore[attr-defined]
+        return _unflattened(module.module, wrapper, copies, with_data)  # type: ignore[attr-defined]
     plain: Any = object.__new__(type(module))
     vars(plain).update(_without_fsdp(vars(module)), _parameters={}, _modules={})
     for name, weight in module._parameters.items():
         if weight is not None and id(weight) not in copies:
-            copies[id(weight)] = torch.nn.Parameter(weight.detach().to("cpu", copy=True), weight.requires_grad)
+            data = weight.detach().to("cpu", copy=True) if with_data else torch.empty(0, dtype=weight.dtype)
+            copies[id(weight)] = torch.nn.Parameter(data, weight.requires_grad)
         plain._parameters[name] = copies.get(id(weight))
     for name, child in module._modules.items():
-        plain._modules[name] = None if child is None else _unflattened(child, wrapper, copies)
+        plain._modules[name] = None if child is None else _unflattened(child, wrapper, copies, with_data)
     return plain
 
 

@@ -1,4 +1,4 @@
-"""Every kind of fault, at every stage of a cell, on 2 and 3 ranks. The last rank is the one that it hits."""
+"""Every kind of fault, at every stage of a cell, on 2 and 3 ranks, on the CPU and on GPUs. It hits the last rank."""
 
 import pytest
 from harness import eventually
@@ -48,13 +48,15 @@ class HalfWay(torch.optim.Adam):
             strike("optimizer")
         super().step()
 
-def train(workers=0):
+def train(workers=0, slowness=30_000_000):
     # Only a fork is there before a timeout's half second is over.
     context = "fork" if workers and os.environ["FAULT"] == "timeout" else None
     loader = torch.utils.data.DataLoader(Data(), num_workers=workers, multiprocessing_context=context)
     for index, x in enumerate(loader):
         armed = index == 1
         if armed: strike("forward")
+        x = x.to(nbddp.device(), non_blocking=True)
+        if x.is_cuda: torch.cuda._sleep(slowness)
         loss = model(x, armed).square().sum()
         if armed: strike("loss")
         optimizer.zero_grad(); loss.backward(); optimizer.step(armed); scheduler.step()
@@ -69,7 +71,8 @@ SET_UP = """
 model = nbddp.wrap(Net(), bucket_cap_mb=1e-5)
 optimizer = HalfWay(model.parameters(), 0.01)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
-train()
+# For its first ten steps DistributedDataParallel keeps the host from running ahead of a GPU.
+for _ in range(4): train(slowness=0)
 """
 STAGES = ("receiving", "forward", "loss", "backward", "optimizer", "worker", "returning")
 FAULTS = ("raise", "exit", "kill", "segfault", "interrupt", "timeout")
@@ -82,7 +85,7 @@ def armed(notebook):
     notebook.run("for name in ('STAGE', 'FAULT'): __import__('os').environ.pop(name, None)")
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, 3, *(pytest.param(n, marks=pytest.mark.gpu(n), id=f"{n} GPUs") for n in (2, 3))])
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_cell_ends_and_the_model_survives(armed, fault, stage, size):
@@ -119,10 +122,8 @@ def test_the_cell_ends_and_the_model_survives(armed, fault, stage, size):
     if dies:
         assert "%ddp pull NAME --rank 0" in result.traceback
         notebook.run("%ddp pull model optimizer")
-        assert notebook.value("(type(model) is Net, min(s['step'] for s in optimizer.state.values()).item() >= 3)") == (
-            True,
-            True,
-        )
+        assert notebook.value("type(model) is Net and all(weight.isfinite().all() for weight in model.parameters())")
+        assert notebook.value("{int(each['step']) for each in optimizer.state.values()}") in ({12}, {13}, {14}, {15})
         return
 
     before, *others = notebook.by_rank("state()")

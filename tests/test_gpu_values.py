@@ -186,9 +186,11 @@ def test_only_the_rank_that_is_pulled_from_copies_to_the_host(notebook):
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
         model = nbddp.wrap(torch.nn.Linear(32, 32, bias=False))
         scripted = torch.jit.script(torch.nn.Linear(32, 32, bias=False).cuda())
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        flat = FullyShardedDataParallel(torch.nn.Linear(32, 32, bias=False).cuda())
         sharded = distribute_tensor(torch.ones(32, 32), init_device_mesh("cuda", (2,)), [Shard(0)])
     """)
-    for name in ("model", "scripted", "sharded"):
+    for name in ("model", "scripted", "sharded", "flat"):
         assert copied_by_ranks(notebook, f"%ddp pull {name}") == [4096, 0], name
     assert notebook.value("sharded.sum().item()") == 1024
     notebook.run("optimizer = torch.optim.SGD(model.parameters())")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+import traceback
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -155,7 +157,11 @@ class DdpMagics(Magics):
     def _expanded(self, line: str) -> str:
         """As IPython would expand variables in a magic's line, with the locals of the magic's caller."""
         assert self.shell
-        return options.expand_around_placeholder(line, functools.partial(self.shell.var_expand, depth=4))
+        # IPython 7 and Colab's shell each put more frames between a magic and its caller.
+        between = ("nbddp", "IPython", "decorator", "google")
+        packages = (f.f_globals.get("__name__", "").partition(".")[0] for f, _ in traceback.walk_stack(sys._getframe()))
+        depth = next((n for n, package in enumerate(packages, 1) if package not in between), 0)
+        return options.expand_around_placeholder(line, functools.partial(self.shell.var_expand, depth=depth))
 
     def _running(self, given: Namespace) -> Driver:
         if self._group is None:

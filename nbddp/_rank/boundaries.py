@@ -56,7 +56,7 @@ class Boundaries:
         self._steps_for_batch = _MOST_STEPS_FOR_A_BATCH + 1
         self._has_gradients = False
         self._advanced_at = -_ADVANCING_SECONDS
-        # Where an interrupt ended a hold, unless the loop has gone on since.
+        # Where an interrupt ended a hold, unless training has gone on since.
         self.stopped_at: Boundary | None = None
         self._serial = serial
         self._remove_forward_hook()
@@ -85,8 +85,7 @@ class Boundaries:
             return
         self.requests += 1
         self._since_step += 1
-        self._steps_for_batch = 0
-        self._advance()
+        self._steps_for_batch, self._advanced_at = 0, time.monotonic()
         if self._is_pausing and (self._since_step == 1 or not self._has_gradients):
             self._hold(Boundary(self._steps, self._since_step))
 

@@ -101,7 +101,8 @@ class QueuedSteps:
         for optimizer, steps in self._optimizers_after(preserved.reached).items():
             _rewind(optimizer, steps[0], len(steps))
             # An optimizer that replaces its tensors at each step has let go of the ones that were sound.
-            is_in_place = _addresses(optimizer)[: len(steps[0].addresses)] == steps[0].addresses
+            now = _addresses(optimizer)
+            is_in_place = all(step.addresses == now[: len(step.addresses)] for step in steps)
             if is_in_place and preserved.snapshot.has(_tensors_of(optimizer)):
                 undone[id(optimizer)] = sum(step.finished is not None for step in steps)
             else:

@@ -150,6 +150,9 @@ def _is_content(cls: type, name: str, value: object) -> bool:
         return value.__objclass__ is not cls
     if type(value).__name__ == "CField":  # ctypes makes these from `_fields_`.
         return False
+    # pydantic keeps the locals around a model. Under IPython 7 it takes the whole notebook for such locals.
+    if name == "__pydantic_parent_namespace__" and isinstance(value, dict) and "get_ipython" in value:
+        return False
     # Reading the annotations of a class that has none stores an empty dict.
     return name not in _LEFT_OUT and name not in _FROM_BIRTH and not (name == "__annotations__" and not value)
 

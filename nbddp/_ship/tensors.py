@@ -49,7 +49,7 @@ def reduce_torch(obj: object, returning: bool, to_host: copies.ToHost | None = c
         return _reduce_optimizer(obj)
     if returning and (inner := unwrapped(obj)) is not obj:
         return _same, (inner,)
-    if returning and (whole := _torch_private.reduce_sharded(obj)):
+    if returning and (whole := _torch_private.reduce_sharded(obj, with_data=to_host is not None)):
         return whole
     if isinstance(obj, torch.Tensor):
         return _reduce_tensor(obj, returning)

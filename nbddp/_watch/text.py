@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,8 @@ def short(words: str) -> str:
 
 def title(section: Section) -> str:
     first = section.loops[min(section.loops)]
-    return short(first.caption or section.title.removeprefix("<module>, "))
+    # The top level of a cell, as Python and IPython 7 name it.
+    return short(first.caption or re.sub(r"^<(module|cell line: \w+)>, ", "", section.title))
 
 
 def counts(loop: LoopSnapshot) -> str:
