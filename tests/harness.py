@@ -26,7 +26,9 @@ SHARED_KERNELS = {}
 _HELPERS = ("nbddp._host.janitor", "nbddp._rank.template", "resource_tracker", "multiprocessing.forkserver")
 
 os.environ[MARK] = uuid.uuid4().hex
-os.environ["PYTHONPATH"] = str(ROOT)
+# Under `python -m tests.simulated_gpu`, torch finds its backend beside the preloaded library.
+_SIMULATION = [Path(os.environ["LD_PRELOAD"]).parent] if "SIMULATED_GPU_MAIL" in os.environ else []
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, *_SIMULATION]))
 # pytest-xdist's workers inherit the environment of a process that has already hidden the GPUs.
 VISIBLE_GPUS = os.environ.setdefault("NBDDP_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 

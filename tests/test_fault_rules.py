@@ -1,13 +1,15 @@
-"""The pure decisions behind recovery: is it a deadlock, and which replica is the source."""
+"""The pure decisions behind recovery: is it a deadlock, is an abort needed, and which replica is the source."""
 
 import signal
+from dataclasses import replace
 
 import pytest
 
 from nbddp._group.deadlock import is_deadlock
+from nbddp._group.release import Verdict, judge
 from nbddp._host import deaths
 from nbddp._rank.levelling import Replica, choose_source
-from nbddp._wire.messages import Position, Traffic
+from nbddp._wire.messages import Phase, Position, Traffic
 
 ALL = (0, 1, 2)
 
@@ -68,6 +70,36 @@ def test_without_a_record_a_lead_in_the_counts_stands_for_a_pending_collective(p
     assert is_deadlock(dict(enumerate(positions)), finished) is verdict
 
 
+def on_gpu(issued, pending=0, queued=0, phase=Phase.HELD, size="", shielded=False):
+    traffic = {"0": Traffic((0, 1), issued, ("all_reduce",) * pending, queued=queued, size=size)}
+    return Position(0, traffic=traffic, waiting=pending > queued, phase=phase, busy=bool(pending), shielded=shielded)
+
+
+HANDLING = Phase.INTERRUPTED
+
+
+@pytest.mark.parametrize(
+    ("positions", "finished", "verdict"),
+    [
+        ([on_gpu(5), on_gpu(5)], set(), Verdict.PROCEED),
+        ([on_gpu(5), on_gpu(5, phase=Phase.RUNNING)], set(), Verdict.AWAIT_RANK),
+        ([on_gpu(5, 1), on_gpu(5, 1)], set(), Verdict.AWAIT_COLLECTIVE),
+        # Rank 0's second can never finish, but its first will once rank 1's GPU has come to it.
+        ([on_gpu(6, 2, 1), on_gpu(5, 1, 1)], set(), Verdict.AWAIT_GPU),
+        ([on_gpu(6, 1, 1), on_gpu(5)], set(), Verdict.AWAIT_GPU),
+        ([on_gpu(6, 1), on_gpu(5)], set(), Verdict.ABORT),
+        ([on_gpu(6, 1), on_gpu(5, phase=HANDLING)], set(), Verdict.ABORT),
+        ([on_gpu(5, 1, size="1 Float"), on_gpu(5, 1, size="2 Float")], set(), Verdict.ABORT),
+        # A handler's collective is left to wait for the other handler.
+        ([on_gpu(6, 1, phase=HANDLING), on_gpu(5, phase=HANDLING)], set(), Verdict.AWAIT_COLLECTIVE),
+        ([on_gpu(6, 1, phase=HANDLING), on_gpu(5, phase=HANDLING, shielded=True)], set(), Verdict.AWAIT_RANK),
+        ([on_gpu(6, 1, phase=HANDLING), on_gpu(5)], {1}, Verdict.ABORT),
+    ],
+)
+def test_only_collectives_that_can_never_finish_are_aborted(positions, finished, verdict):
+    assert judge(dict(enumerate(positions)), finished) is verdict
+
+
 def replica(rank, steps, sound=None, mid_step=False, followers=0, differs=False):
     samples = {step: f"{step}{rank if differs else ''}" for step in range(steps + 1)}
     return Replica(rank, steps, steps if sound is None else sound, mid_step, samples, followers, str(followers))
@@ -80,9 +112,11 @@ def replica(rank, steps, sound=None, mid_step=False, followers=0, differs=False)
         ([replica(0, 3), replica(1, 4)], 1),
         ([replica(0, 3, mid_step=True), replica(1, 3)], 1),
         ([replica(0, 4, followers=3), replica(1, 4, followers=4)], 1),
-        # On a GPU, rank 0's last steps were released by the abort, onto unreduced gradients.
+        # On a GPU, rank 0's last steps were released by the abort, and undone.
         ([replica(0, 6, sound=3), replica(1, 3)], 1),
         ([replica(0, 4, sound=3), replica(1, 4, sound=3)], 0),
+        ([replace(replica(0, 6), spoiled=True), replica(1, 3, mid_step=True)], 1),
+        ([replace(replica(rank, 6), spoiled=True) for rank in (0, 1)], None),
         ([replica(0, 0), replica(1, 9)], None),
         ([replica(0, 3, differs=True), replica(1, 4, differs=True)], None),
     ],

@@ -14,11 +14,12 @@ import os, sys
 from torch.distributed import destroy_process_group, init_process_group
 def main():
     global model, start
-    init_process_group("gloo", rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    init_process_group(backend, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
+    device = int(os.environ["LOCAL_RANK"]) if backend == "nccl" else "cpu"
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).to(device))
     start, optimizer = weights(model), torch.optim.SGD(model.parameters(), 0.1)
     for x, y in torch.utils.data.DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data)):
-        optimizer.zero_grad(); (model(x) - y).square().mean().backward(); optimizer.step()
+        optimizer.zero_grad(); (model(x.to(device)) - y.to(device)).square().mean().backward(); optimizer.step()
         steps.append(x.sum().item())
     destroy_process_group()
 if __name__ == "__main__":
@@ -60,7 +61,8 @@ model.transformer.wte.register_forward_pre_hook(lambda _, inputs: steps.append(i
 start = weights(model)
 rows = [{"input_ids": [n] * 4, "labels": [n] * 4} for n in range(32)]
 arguments = transformers.TrainingArguments(
-    "out", per_device_train_batch_size=4, num_train_epochs=1, learning_rate=0.1, report_to=[], use_cpu=True
+    "out", per_device_train_batch_size=4, num_train_epochs=1, learning_rate=0.1, report_to=[],
+    use_cpu=backend == "gloo",
 )
 transformers.Trainer(model, arguments, train_dataset=rows).train()
 """,
@@ -69,13 +71,15 @@ transformers.Trainer(model, arguments, train_dataset=rows).train()
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_script_runs_twice_with_its_replicas_in_step(notebook, name):
-    notebook.run(DATA)
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu(2))])
+def test_a_script_runs_twice_with_its_replicas_in_step(notebook, name, backend):
+    notebook.run(f"{DATA}backend = {backend!r}")
     for _ in range(2):
         notebook.run(f"%%ddp -n 2\nsteps = []{SCRIPTS[name]}")
         (one, start, seen), (other, _, also_seen) = notebook.by_rank("(weights(model), start, steps)")
         assert one == other != start
         assert len(seen) == len(also_seen) == 4 and not any(step in seen for step in also_seen)
+    assert notebook.by_rank("torch.distributed.get_backend() == backend") == [True, True]
     notebook.run("%ddp pull model")
     assert notebook.value("weights(model)") == one
 

@@ -175,9 +175,9 @@ def test_subgroups_come_back_with_their_names_and_options(notebook):
         options._timeout = timedelta(seconds=77)
         mine = dist.new_group(timeout=options._timeout, pg_options=options, group_desc="mine")
         def look(group):
-            options, total = group._get_backend(nbddp.device()).options, torch.tensor(nbddp.rank(), device="cuda")
+            own, total = group._get_backend(nbddp.device()).options, torch.tensor(nbddp.rank(), device="cuda")
             dist.all_reduce(total, group=group)
-            return group.group_name, group.group_desc, options._timeout.seconds, options.is_high_priority_stream, int(total)
+            return group.group_name, group.group_desc, own._timeout.seconds, own.is_high_priority_stream, int(total)
     """)
     everything = "[look(group) for group in (mesh.get_group('tp'), mesh['dp'].get_group(), mine)]"
     before = notebook.by_rank(everything)

@@ -66,6 +66,40 @@ def test_fashion_mnist_trains_on_two_ranks_with_spawned_workers(notebook):
     assert notebook.value("accuracy(model)") >= 0.82
 
 
+ON_GPUS = """
+def train(loader, scaler):
+    for x, y in loader:
+        assert x.is_pinned()
+        x, y = x.to("cuda", non_blocking=True), y.to("cuda", non_blocking=True)
+        with torch.autocast("cuda"):
+            logits = model(x)
+            loss = torch.nn.functional.cross_entropy(logits, y)
+        assert logits.dtype == torch.float16
+        optimizer.zero_grad(); scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()
+        nbddp.log(loss=loss)
+"""
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.timeout(400)
+def test_fashion_mnist_trains_on_two_gpus_in_mixed_precision(notebook):
+    need(fashion.FOLDER.exists(), "Debian's dataset-fashion-mnist")
+    notebook.run(fashion.DATASET + MODEL + ON_GPUS)
+    result = notebook.run("""
+        %%ddp -o model
+        model = nbddp.wrap(model)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+        part = torch.utils.data.Subset(data, range(6400))
+        train(nbddp.DataLoader(part, 32, shuffle=True, num_workers=2, pin_memory=True), torch.amp.GradScaler())
+        print(torch.distributed.get_backend(), next(model.parameters()).device)
+    """)
+    assert result.lines == ["nccl cuda:0", "[rank 1] nccl cuda:1"]
+    assert result.widget_values[-1].count('class="nbddp-worker"') == 4 and "GPU " in result.widget_values[-1]
+    assert notebook.value("(len(nbddp.history()), type(model) is Net)") == (200, True)
+    assert set(notebook.value("[each.code for each in nbddp.findings()]")) <= {"data-bound", "slow-worker-start"}
+    assert notebook.value("accuracy(model)") >= 0.7
+
+
 def test_two_ranks_give_the_weights_of_one_process_with_the_doubled_batch(notebook):
     notebook.run("""
         import copy

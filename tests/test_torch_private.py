@@ -63,6 +63,7 @@ def test_scalers():
     private.reset_scaler(scaler)
     scaler.unscale_(optimizer), scaler.step(optimizer), scaler.update()
     assert private.scaler_streak(scaler.state_dict()) == 1
+    assert [each.item() for each in private.scaler_tensors(scaler)] == [scaler.get_scale(), 1]
 
 
 def test_loaders():
@@ -130,6 +131,29 @@ def in_two_ranks():
 
 def test_process_groups_and_reducers():
     assert nbddp.launch(in_two_ranks) == ["done"] * 2
+
+
+@pytest.mark.gpu(2)
+def test_nccls_flight_record_and_backends(notebook):
+    notebook.run("""
+        %%ddp
+        import time, torch.distributed as dist
+        from nbddp import _torch_private as private
+        from torch.distributed.tensor import Shard, distribute_tensor
+        t, side = torch.ones(3, device="cuda"), dist.new_group(backend="gloo", group_desc="side")
+        def look(): return [(op.name, op.started, op.size, op.transfers) for op in private.unfinished_operations()]
+        if nbddp.rank(): dist.barrier(side)
+        dist.all_reduce(t); dist.broadcast(t, 0)
+        if nbddp.rank() == 0:
+            while not private.is_in_nccl_collective(): time.sleep(0.01)
+            seen = look()
+            dist.barrier(side)
+        sharded = distribute_tensor(torch.ones(4), dist.init_device_mesh("cuda", (2,)), [Shard(0)])
+    """)
+    notebook.run("%ddp pull seen")
+    assert notebook.value("seen") == [("all_reduce", True, "3 Float", ()), ("broadcast", False, "3 Float", ())]
+    facts = "look(), sorted(private.backends(dist.group.WORLD)), private.group_options(side)['group_desc']"
+    assert notebook.by_rank(f"({facts}, len(private.local_part(sharded)))") == [([], ["gloo", "nccl"], "side", 2)] * 2
 
 
 def test_the_template_imports_all_that_a_first_step_does():

@@ -125,6 +125,9 @@ def _claim_device() -> str | None:
     except (RuntimeError, AssertionError) as error:
         return str(error)
 
+    # Otherwise a backward pass runs in a thread of autograd's, which no interrupt reaches. One GPU needs only one.
+    torch.autograd.set_multithreading_enabled(False)
+
     def on_first_call(*_: object) -> None:
         sys.setprofile(None)
         with contextlib.suppress(RuntimeError):  # In a forked worker.

@@ -99,10 +99,10 @@ class QueuedSteps:
         preserved.snapshot.restore()
         undone = {}
         for optimizer, steps in self._optimizers_after(preserved.reached).items():
-            _rewind(optimizer, steps[0], len(steps))
             # An optimizer that replaces its tensors at each step has let go of the ones that were sound.
             now = _addresses(optimizer)
             is_in_place = all(step.addresses == now[: len(step.addresses)] for step in steps)
+            _rewind(optimizer, steps[0], len(steps))
             if is_in_place and preserved.snapshot.has(_tensors_of(optimizer)):
                 undone[id(optimizer)] = sum(step.finished is not None for step in steps)
             else:

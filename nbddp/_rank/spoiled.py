@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import weakref
 from collections.abc import Iterable
+from types import FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
 import torch
 
 from .. import _torch_private
@@ -57,17 +58,19 @@ def names() -> tuple[str, ...]:
     return tuple(found) or ("the weights that were being trained",)
 
 
-class _Finder(cloudpickle.Pickler):  # type: ignore[misc]
+class _Finder(pickle.Pickler):
+    """Goes where a copy would, and notes the tensors."""
+
     def __init__(self, file: Any) -> None:
         super().__init__(file)
         self.addresses: set[int] = set()
 
     def persistent_id(self, obj: Any) -> int | None:
-        if isinstance(obj, torch.nn.parallel.DistributedDataParallel):  # It may refuse to be pickled.
+        if isinstance(obj, torch.nn.Module):
             self.addresses.update(map(_address, obj.parameters()))
         elif isinstance(obj, torch.Tensor):
             self.addresses.add(_address(obj))
-        else:
+        elif not isinstance(obj, type | FunctionType | ModuleType):
             return None
         return 0
 

@@ -74,7 +74,9 @@ def _build(folder):
     link("libcuda.so.1", "-O2", _HERE / "runtime.cpp", _HERE / "nccl.cpp", "unsupported.cpp")
     (folder / "libnvidia-ml.so.1").unlink(missing_ok=True)
     (folder / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
-    link("kernels.so", "-O1", _HERE / "kernels.cpp", f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10_cuda", "-lc10")
+    link(
+        "libaten_kernels.so", "-O1", _HERE / "kernels.cpp", f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10_cuda", "-lc10"
+    )
     shutil.copy(_HERE / "simulated_gpu_backend.py", folder)
     (metadata := folder / "simulated_gpu_backend-0.dist-info").mkdir(exist_ok=True)
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: simulated_gpu_backend\nVersion: 0\n")

@@ -8,7 +8,7 @@ _COUNTERS = ("waits", "bytes_to_host", "contexts", "aborts", "cut_collectives", 
 
 
 def load():
-    ctypes.PyDLL(Path(__file__).with_name("kernels.so")).simulated_replace_kernels()
+    ctypes.PyDLL(Path(__file__).with_name("libaten_kernels.so")).simulated_replace_kernels()
 
 
 def count(name):
