@@ -33,7 +33,7 @@ STEPPING_FRAMES = {
     ("torch.amp.grad_scaler", "update"),
 }
 RECEIVING_BATCH_FRAMES = {("torch.multiprocessing.reductions", "rebuild_storage_fd")}
-NEW_GROUP_FRAMES = {("torch.distributed.distributed_c10d", name) for name in ("_new_group_with_tag", "split_group")}
+NEW_GROUP_FRAMES = {("torch.distributed.distributed_c10d", "_new_group_with_tag")}
 WAITING_MODULES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd")
 # What DistributedDataParallel and the optimizers import at their first use, which takes seconds.
 SLOW_IMPORTS = ("torch._dynamo", "torch.profiler._cupti_monitor")

@@ -86,6 +86,7 @@ DEADLOCKS = {
         "all_reduce for rank 0",
     ),
     "two backends": ("dist.all_reduce(t if nbddp.rank() else torch.ones(1))", "for rank 1", "for rank 0"),
+    "mesh": ("if nbddp.rank() == 0: dist.init_device_mesh('cuda', (2, 1))", "in new_group for rank 1", "finished"),
     "new group": ("if nbddp.rank() == 0: dist.new_group()", "waiting in new_group for rank 1", "finished"),
 }
 
@@ -130,6 +131,14 @@ def test_the_display_says_who_waits_for_whom_and_who_straggles(notebook):
     assert "waits for ranks" in rows[0] and "straggler" in rows[1]
     (notebook.folder / "go").touch()
     assert cell.finish().error is None
+
+
+def test_a_wait_for_the_gpu_that_holds_the_gil_is_named_and_costs_no_replica(notebook):
+    notebook.run(f"%%ddp{SET_UP}t = torch.zeros(1, dtype=torch.long, device='cuda')")
+    result = notebook.fail("%%ddp\n1 / nbddp.rank()\ndist.all_reduce(t)\nt[t[0]]")
+    assert "rank 1: busy in code that does not let Python run" in result.traceback and "--rank 0" in result.traceback
+    notebook.run("%ddp pull model")
+    assert notebook.value("all(weight.isfinite().all() for weight in model.parameters())")
 
 
 def test_the_groups_take_tensors_on_the_cpu_and_are_still_called_nccl(notebook):

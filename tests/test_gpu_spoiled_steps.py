@@ -110,8 +110,11 @@ def test_collectives_that_all_ranks_have_issued_finish_first(notebook):
 
 
 def test_the_rank_that_raises_may_itself_be_ahead(notebook):
-    result = notebook.fail(f"%%ddp{AHEAD}    time.sleep(600)\nraise ValueError('ahead')")
-    assert "rank 0 raised ValueError: ahead" in result.traceback and "keep their variables" in result.traceback
+    result = notebook.fail(f"%%ddp{AHEAD}    time.sleep(600)\nraise ValueError('ahead', model.module[2].bias)")
+    assert (
+        "rank 0 raised ValueError: ('ahead', Parameter" in result.traceback
+        and "keep their variables" in result.traceback
+    )
     assert agreed(notebook) == notebook.by_rank("sound[:2]")[0]
 
 

@@ -57,7 +57,8 @@ LOOPS = {
     "tqdm on one rank": (f"fit(lambda: (iter if nbddp.rank() else tqdm)({LOADER}))", 1, 3),
     "accumulation": ("fit(lambda: torch.utils.data.DataLoader(data, 2), 3)", 3, 2),
     "no loader": ("fit(lambda: data.split(4))", 1, 3),
-    "compiled": ("model = torch.compile(model, backend='eager')\nfit(lambda: data.split(4))", 1, 3),
+    "compiled step": (f"optimizer.step = torch.compile(optimizer.step, backend='eager')\nfit(lambda: {LOADER})", 1, 3),
+    "compiled model": ("model = torch.compile(model, backend='eager')\nfit(lambda: data.split(4))", 1, 3),
 }
 
 

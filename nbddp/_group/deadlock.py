@@ -70,7 +70,7 @@ def stuck_ranks(positions: Mapping[int, Position], finished: Set[int], halted: S
     return stuck
 
 
-def describe(positions: Mapping[int, Position], finished: Mapping[int, str]) -> list[str]:
+def describe(positions: Mapping[int, Position], finished: Mapping[int, str], unanswering: Set[int]) -> list[str]:
     """A line for each set of ranks that are in the same place. `finished` says how each of those ended."""
     waiting = waits(positions)
     has_sizes = len({waiting[rank].size for rank in _mismatched(positions, waiting)} - {""}) > 1
@@ -87,6 +87,8 @@ def describe(positions: Mapping[int, Position], finished: Mapping[int, str]) -> 
             words += [f"while handling {position.handling},"] if position.handling else []
             words += [f"at {position.line}"] if position.line else []
         places.setdefault(" ".join(words), []).append(rank)
+    if unanswering:
+        places["busy in code that does not let Python run"] = sorted(unanswering)
     return [f"{name_ranks(ranks)}: {place}" for place, ranks in places.items()]
 
 

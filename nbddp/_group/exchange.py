@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 
 from .._watch.run import Run
 from .._wire import messages as m
-from .._words import name_ranks
 from . import deadlock, meeting, node
 from .crew import Crew, Death
 from .interrupts import Interrupts
@@ -110,7 +109,9 @@ class Exchange:
         self._give_up_at = float("inf")
         self._poll = 0
         self._positions: dict[int, m.Position] = {}
+        # Those that have yet to answer this poll, and those that did not answer the one before.
         self._asked: set[int] = set()
+        self._unanswering: set[int] = set()
         self._finished_at_poll: set[int] = set()
         self._last_state: object = None
         self._sightings = 0
@@ -218,7 +219,8 @@ class Exchange:
                 self._view.status(status)
         if now > self._give_up_at:
             stuck = {rank: position for rank, position in self._positions.items() if rank in self._awaited}
-            self._outcome.stuck_places, self._awaited = deadlock.describe(stuck, {}), set()
+            self._outcome.stuck_places = deadlock.describe(stuck, {}, self._unanswering & self._awaited)
+            self._awaited = set()
         elif self._is_overdue(now) and not self._outcome.stopped:
             # One more poll, so that the error can say where the ranks were.
             if not self._is_overdue(self._polled):
@@ -306,9 +308,7 @@ class Exchange:
             self._post(rank, m.Abort(self._serial, delay))
 
     def _stop_at_positions(self, reason: str) -> None:
-        silent = sorted(self._asked & self._awaited)
-        self._outcome.places = deadlock.describe(self._positions, self._endings())
-        self._outcome.places += [f"{name_ranks(silent)}: busy in code that does not let Python run"] if silent else []
+        self._outcome.places = deadlock.describe(self._positions, self._endings(), self._asked & self._awaited)
         waited_for = [rank for wait in deadlock.waits(self._positions).values() for rank in wait.ranks]
         self._outcome.culprit = min(waited_for or self._awaited or self._jobs)
         self._stop(reason, 0)
@@ -335,8 +335,13 @@ class Exchange:
         return waited > (_RARE_POLL_SECONDS if advancing else _POLL_SECONDS)
 
     def _start_poll(self, now: float) -> None:
+        self._unanswering = self._asked - self._quiet
         if self._asked and self._release and self._polled > self._stopped_at:
-            self._mind_release()  # Without those that do not answer.
+            self._mind_release()
+        elif (
+            self._unanswering and not self._outcome.stopped and (self._outcome.done or deadlock.waits(self._positions))
+        ):
+            self._mind_stall(now, self._unanswering)
         self._poll += 1
         self._polled = now
         self._positions = {}
@@ -369,12 +374,16 @@ class Exchange:
             self._stop_at_positions("exceeded")
             return
         self._sightings = self._sightings + 1 if deadlock.is_deadlock(self._positions, self._finished_at_poll) else 0
-        self._is_stalled = now - self._moved > _STALL_SECONDS and bool(deadlock.waits(self._positions))
-        self._is_stalled &= not self._advice
         if self._sightings >= _SIGHTINGS:
             self._stop_at_positions("deadlock")
-        elif self._is_stalled:
-            places = deadlock.describe(self._positions, self._endings())
+        else:
+            self._mind_stall(now, set())
+
+    def _mind_stall(self, now: float, unanswering: set[int]) -> None:
+        is_waiting = bool(unanswering or deadlock.waits(self._positions))
+        self._is_stalled = is_waiting and now - self._moved > _STALL_SECONDS and not self._advice
+        if self._is_stalled:
+            places = deadlock.describe(self._positions, self._endings(), unanswering)
             self._view.status("\n".join([f"Some ranks wait for others: {now - self._moved:.0f} s so far.", *places]))
         elif not self._doing and not self._quiet:
             self._view.status("")

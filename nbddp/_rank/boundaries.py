@@ -30,8 +30,10 @@ _ANY = Boundary(0, 0)
 
 
 class Boundaries:
-    def __init__(self, send: Callable[[object], None]) -> None:
-        self._send = send
+    """`catch_up` tells of the steps that compiled code has taken."""
+
+    def __init__(self, catch_up: Callable[[], None], send: Callable[[object], None]) -> None:
+        self._catch_up, self._send = catch_up, send
         self._main = threading.main_thread().ident
         self._forward_hook: Any = None
         # The last request that the kernel has sent a Pause for, and the last that it has aborted.
@@ -45,6 +47,7 @@ class Boundaries:
 
         @functools.wraps(stock)
         def backward(*args: Any, **kwargs: Any) -> None:
+            catch_up()
             self._has_gradients = True
             self._advance()
             stock(*args, **kwargs)
@@ -83,6 +86,7 @@ class Boundaries:
         """A loop asks for a batch, and there is one."""
         if threading.get_ident() != self._main:
             return
+        self._catch_up()
         self.requests += 1
         self._since_step += 1
         self._steps_for_batch, self._advanced_at = 0, time.monotonic()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import linecache
 import os
@@ -29,15 +30,15 @@ _MOST_FRAMES = 24
 _MOST_CHARACTERS = 20_000
 
 
-def describe(error: BaseException) -> Failure:
-    when = time.time()
+def outline(error: BaseException) -> Failure:
+    """What can be said without a look at the error's values, which could wait for the GPU."""
+    text = headline(error)
+    return Failure(text, _stack(error), time.time(), _kind(error, text), None, None)
+
+
+def describe(error: BaseException, when: float) -> Failure:
     text = _message(error)
-    if _comes_from_abort(error):
-        kind = "aborted"
-    elif isinstance(error, RuntimeError) and _BROKEN_CONNECTION.search(text):
-        kind = "peer"
-    else:
-        kind = "send" if isinstance(error, SendError) else "own"
+    kind = _kind(error, text)
     exception = frames = None
     if kind in ("own", "peer"):
         with contextlib.suppress(Exception):
@@ -52,7 +53,17 @@ def describe(error: BaseException) -> Failure:
 
 
 def headline(error: BaseException) -> str:
-    return _message(error).partition("\n")[0]
+    """From any thread. Turning a tensor into text waits for its GPU, so other than plain arguments are left out."""
+    is_plain = all(type(each) in (str, int) for each in error.args) and not inspect.isfunction(error.__class__.__str__)
+    return _message(error).partition("\n")[0] if is_plain else type(error).__name__
+
+
+def _kind(error: BaseException, text: str) -> str:
+    if _comes_from_abort(error):
+        return "aborted"
+    if isinstance(error, RuntimeError) and _BROKEN_CONNECTION.search(text):
+        return "peer"
+    return "send" if isinstance(error, SendError) else "own"
 
 
 def _comes_from_abort(error: BaseException | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import gc
@@ -90,12 +91,21 @@ class ProcessGroups:
         self._aborts: list[threading.Thread] = []
         # While a group is made again, the name that it had.
         self._old_name: str | None = None
+        # The group that the main thread is splitting, and how often each has been split.
+        self._splitting: Any = None
+        self._splits: collections.Counter[tuple[int, str]] = collections.Counter()
         self.formed_at = 0
         self.are_released = False
 
     @property
     def uses_nccl(self) -> bool:
         return self._backend == "nccl"
+
+    @property
+    def is_making_group(self) -> bool:
+        """Whether the main thread is in a call that all ranks must make."""
+        in_new_group = not _torch_private.NEW_GROUP_FRAMES.isdisjoint(frames.places(frames.main_frame()))
+        return in_new_group or (self._splitting is not None and self._splitting is dist.group.WORLD)
 
     def join(self, port: int, backend: str) -> None:
         self._port, self._backend = port, backend
@@ -106,6 +116,8 @@ class ProcessGroups:
         if self.uses_nccl:
             for name, value in nccl_defaults(torch.cuda.nccl.version()).items():
                 os.environ.setdefault(name, value)
+            if stock := getattr(dist.ProcessGroup, "split_group", None):
+                dist.ProcessGroup.split_group = self._splitter(stock)  # type: ignore[method-assign]
         self._form(0)
         for name, ours in (("init_process_group", self._init), ("destroy_process_group", self._destroy)):
             replacement = functools.wraps(getattr(dist, name))(lambda *a, _ours=ours, **k: _ours(*a, **k))
@@ -119,18 +131,13 @@ class ProcessGroups:
 
     def unfinished(self) -> list[_torch_private.Operation]:
         """What these groups have under way, oldest first."""
-        if self.are_released:
-            return []
-        found = [each for each in _torch_private.unfinished_operations() if each.created >= self.formed_at]
+        found = self._on_record()
         is_idle = any(each.abandoned for each in found) and not gpu.is_busy()
         return [each for each in found if not (each.abandoned and is_idle)]
 
     def timed_out(self) -> list[_torch_private.Operation] | None:
         """NCCL's operations that outlasted their group's timeout, whether or not they have ended since."""
-        if not self.uses_nccl or self.are_released:
-            return None
-        found = _torch_private.unfinished_operations()
-        return [each for each in found if each.exceeded and each.created >= self.formed_at] or None
+        return [each for each in self._on_record() if each.exceeded] or None if self.uses_nccl else None
 
     def in_flight(self) -> bool:
         """Whether NCCL has work on the GPU, or queued for it."""
@@ -147,7 +154,7 @@ class ProcessGroups:
                     self._aborts.append(threading.Thread(target=abort, name="nbddp-nccl-abort", daemon=True))
                     self._aborts[-1].start()
             self.are_released = True
-            if not _torch_private.NEW_GROUP_FRAMES.isdisjoint(frames.places(frames.main_frame())):
+            if self.is_making_group and (__name__, _await_ranks.__name__) not in frames.places(frames.main_frame()):
                 self._close_store_connections()
 
     def rebuild(self, generation: int) -> dict[int, Any]:
@@ -203,6 +210,12 @@ class ProcessGroups:
         thread.start()
         thread.join(1)
 
+    def _on_record(self) -> list[_torch_private.Operation]:
+        with contextlib.suppress(RuntimeError):  # After a fatal CUDA error, when nothing is under way any more.
+            if not self.are_released:
+                return [each for each in _torch_private.unfinished_operations() if each.created >= self.formed_at]
+        return []
+
     def _form(self, generation: int) -> None:
         store = _store.connect(self._master, self._port)
         # With the device given, NCCL connects now. Connecting at a first collective could not be aborted.
@@ -234,7 +247,7 @@ class ProcessGroups:
                 # torch would split NCCL's communicator here, which the members do not join.
                 return dist.GroupMember.NON_GROUP_MEMBER, None
             if backend != "gloo" and name.isdigit():  # The others are made by their members alone.
-                self._await_all_ranks(store, name)
+                _await_ranks(store, name, self._size)
         both = backend == "nccl" and dist.is_gloo_available()
         group, store = create(
             size, rank, ranks, _BOTH_BACKENDS if both else backend, store, self._old_name or name, **options
@@ -244,11 +257,19 @@ class ProcessGroups:
             _torch_private.rename_backend(group, backend)
         return group, store
 
-    def _await_all_ranks(self, store: Any, name: str) -> None:
-        """A rank that waited for the others inside NCCL's set-up could not be released."""
-        if store.add(f"arrived/{name}", 1) == self._size:
-            store.set(f"complete/{name}", "")
-        store.wait([f"complete/{name}"])
+    def _splitter(self, stock: Any) -> Any:
+        """Device meshes make their groups in this way."""
+
+        def split_group(parent: Any, *args: Any, **kwargs: Any) -> Any:
+            self._splits[key := (self.formed_at, parent.group_name)] += 1
+            self._splitting = parent
+            try:
+                _await_ranks(parent.get_group_store(), f"split {self._splits[key]}", parent.size())
+                return stock(parent, *args, **kwargs)
+            finally:
+                self._splitting = None
+
+        return split_group
 
     def _init(self, *args: Any, **kwargs: Any) -> None:
         """Stands in for init_process_group: the group is there already."""
@@ -292,6 +313,14 @@ class ProcessGroups:
             if connection.raddr and connection.raddr.port == self._port:
                 with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as sock:
                     sock.shutdown(socket.SHUT_RDWR)
+
+
+def _await_ranks(store: Any, name: str, count: int) -> None:
+    """Before a new communicator. A rank that waited for the others inside NCCL's set-up could not be released."""
+    arrived = store.add(f"arrived/{name}", 1)
+    while arrived < count:
+        time.sleep(0.005)
+        arrived = store.add(f"arrived/{name}", 0)
 
 
 def _backend_of(group: Any) -> str:

@@ -12,6 +12,7 @@ import os
 import queue
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -24,7 +25,7 @@ from .._ship import ambient, assignments, classes, notebook, reach, returning, s
 from .._watch import current
 from .._wire import messages as m
 from .._wire.channel import Channel
-from . import failures, gpu, spoiled, steps
+from . import failures, gpu, spoiled
 from .boundaries import Boundaries
 from .output import Capture, hushed
 from .process_groups import ProcessGroups
@@ -32,6 +33,7 @@ from .queued_steps import QueuedSteps
 from .release import Releaser
 from .replicas import Replicas
 from .reporting import Reporter
+from .steps import StepHooks
 from .variables import Variables
 from .whereabouts import Whereabouts
 
@@ -48,11 +50,12 @@ class Server:
         self._whereabouts = Whereabouts(self._groups)
         self._replicas = Replicas()
         self._steps = QueuedSteps()
-        self._boundaries = current.boundaries = Boundaries(self._send)
+        self._hooks = StepHooks()
+        self._boundaries = current.boundaries = Boundaries(self._hooks.catch_up, self._send)
         self._releaser = Releaser(self._groups, self._steps, self._replicas, self._send)
         self._interrupter = self._releaser.interrupter
         self._reporter = Reporter(birth, self._capture, self._groups, self._replicas, self._send)
-        steps.on_each_step(self._steps.on_step, self._replicas.on_step, self._boundaries.on_step)
+        self._hooks.listeners += [self._steps.on_step, self._replicas.on_step, self._boundaries.on_step]
         if _training.device().type == "cuda":
             gpu.wait_before_saving(spoiled.refuse)
         self._raised_in = 0
@@ -95,13 +98,16 @@ class Server:
             self._replicas.begin(request.serial)
         self._reporter.begin(runs_code)
         with self._variables.noting_assignments(assigned) if runs_code else contextlib.nullcontext():
-            value, failure, exited = _attempt(lambda: self._interrupter.run(request.serial, lambda: self._do(job)))
+            value, failure, exited = _attempt(
+                lambda: self._interrupter.run(request.serial, lambda: self._do(job)),
+                lambda error: self._settle(request.serial, error),
+            )
         if os.getpid() != self._pid:
             os._exit(bool(failure))  # The user's own os.fork() ran off the end of the cell.
         if failure and failure.kind == "own":
             self._raised_in = request.serial
-        if failure or exited:
-            self._settle(request.serial, failure)
+        with contextlib.suppress(RuntimeError):  # After a fatal CUDA error.
+            self._hooks.catch_up()
         self._reporter.pause()
         self._interrupter.finish(request.serial)
         self._capture.finish()
@@ -117,11 +123,11 @@ class Server:
         epochs, boundary = cells.take_reports(), self._boundaries.stopped_at
         self._send(m.Done(request.serial, value, failure, assigned, traffic, modules, exited, epochs, boundary, damage))
 
-    def _settle(self, serial: int, failure: m.Failure | None) -> None:
+    def _settle(self, serial: int, error: BaseException | None) -> None:
         """The GPU may be far behind, and in a collective that only the kernel can tell to be stuck."""
-        if not self._releaser.is_settled():
-            if failure:
-                self._send(m.Failed(serial, failure))
+        if not self._releaser.is_settled() and os.getpid() == self._pid:
+            if error:
+                self._send(m.Failed(serial, failures.outline(error)))
             self._interrupter.hold(self._releaser.is_settled)
         self._steps.drop_partial_state()
 
@@ -223,7 +229,7 @@ class Server:
             return m.Position(poll)
 
     def _handle_aside(self, request: m.Request) -> None:
-        value, failure, _ = _attempt(lambda: self._do(request.job))
+        value, failure, _ = _attempt(lambda: self._do(request.job), lambda error: None)
         self._send(m.Done(request.serial, value, failure))
 
     def _send(self, message: object) -> None:
@@ -231,15 +237,18 @@ class Server:
             self._channel.send(message)
 
 
-def _attempt(job: Callable[[], object]) -> tuple[object, m.Failure | None, bool]:
-    """The job's value or its failure, and whether it ended with a successful `sys.exit`."""
+def _attempt(
+    job: Callable[[], object], on_raise: Callable[[BaseException | None], None]
+) -> tuple[object, m.Failure | None, bool]:
+    """The job's value or its failure, and whether it ended with a successful `sys.exit`, which is no error."""
     try:
         return job(), None, False
     except BaseException as error:
+        when = time.time()
         # Scripts end with sys.exit(main()). If others still need this rank, that shows as a deadlock.
-        if isinstance(error, SystemExit) and not error.code and error.__context__ is None:
-            return None, None, True
-        return None, failures.describe(error), False
+        exited = isinstance(error, SystemExit) and not error.code and error.__context__ is None
+        on_raise(None if exited else error)
+        return None, None if exited else failures.describe(error, when), exited
 
 
 def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:

@@ -10,13 +10,26 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 
-def on_each_step(*listeners: Callable[[Any, bool], None]) -> None:
-    """Each is called with the optimizer before and after a step, and told whether that has finished."""
+class StepHooks:
+    """Each of `listeners` is called with the optimizer before and after a step, and told whether that has finished."""
 
-    def hook(finished: bool, optimizer: Any, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            for listener in listeners:
-                listener(optimizer, finished)
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[Any, bool], None]] = []
+        self._compiled: Any = None
+        register_optimizer_step_pre_hook(functools.partial(self._hook, False))
+        register_optimizer_step_post_hook(functools.partial(self._hook, True))
 
-    register_optimizer_step_pre_hook(functools.partial(hook, False))
-    register_optimizer_step_post_hook(functools.partial(hook, True))
+    def catch_up(self) -> None:
+        """Tell of a step that compiled code has taken since the last call."""
+        if (optimizer := self._compiled) is not None:
+            self._compiled = None
+            for finished in (False, True):
+                self._hook(finished, optimizer)
+
+    def _hook(self, finished: bool, optimizer: Any, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            # The compiler repeats an assignment at each call, without breaking the graph or compiling it again.
+            self._compiled = optimizer
+            return
+        for listener in self.listeners:
+            listener(optimizer, finished)

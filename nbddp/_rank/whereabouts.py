@@ -69,7 +69,7 @@ class Whereabouts:
                     )
             # Every rank must make every group, which makes that a collective of sorts.
             everyone = tuple(range(dist.get_world_size()))
-            making = not _torch_private.NEW_GROUP_FRAMES.isdisjoint(frames.places(frames.main_frame()))
+            making = self._groups.is_making_group
             found[_NEW_GROUP] = Traffic(everyone, _torch_private.groups_created(), (_NEW_GROUP,) * making)
         return found
 
@@ -83,7 +83,9 @@ class Whereabouts:
             shielded=shielded,
             phase=phase,
         )
-        if gpu.is_lost():
+        # A call to CUDA from this thread would break the capture of a graph, so an ordinary poll makes none.
+        is_stopping = phase is not Phase.RUNNING
+        if is_stopping and gpu.is_lost():
             # What it has issued will never run. Without counts, it is behind in every group.
             return position
         unfinished = self._groups.unfinished()
@@ -95,7 +97,7 @@ class Whereabouts:
             exchange=_as_one(on_gpu) or self._exchange(frame, unfinished),
             offers=self._offers() + on_gpu,
             exchanges=self._exchanges,
-            busy=gpu.is_busy() or any(each.backend == "nccl" for each in unfinished),
+            busy=(is_stopping and gpu.is_busy()) or any(each.backend == "nccl" for each in unfinished),
         )
 
     def _is_waiting(self, unfinished: list[Operation]) -> bool:
@@ -104,7 +106,8 @@ class Whereabouts:
         if any(each.backend == "nccl" and each.started for each in unfinished):
             # Wherever the host is, all that it launches queues up behind a collective that its stream waits for.
             return gpu.is_busy() or function == "synchronize"
-        if module.startswith("torch.distributed.") or self._in_barrier or self._exchange(frame, unfinished):
+        in_call = module.startswith("torch.distributed.") or self._in_barrier or self._groups.is_making_group
+        if in_call or self._exchange(frame, unfinished):
             return True
         may_wait = module.startswith(_torch_private.WAITING_MODULES) or _calls_wait(frame)
         return may_wait and bool(self._pending(unfinished) or not _torch_private.records_gloo())
