@@ -277,7 +277,7 @@ def unfinished_operations() -> list[Operation]:
     """Oldest first. gloo's sends and receives are not among them."""
     entries = _flight_record(only_active=True)
     # The parts of a batch stay "scheduled" for good. Only the entry after them has the state, and it may have ended.
-    if any(_is_nccl(entry) and (entry["is_p2p"] or entry["profiling_name"].endswith("_oop")) for entry in entries):
+    if any(_is_nccl(entry) and entry["state"] == "scheduled" for entry in entries):
         entries = _flight_record(only_active=False)
 
     def launch(entry: dict[str, Any]) -> object:

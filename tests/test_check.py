@@ -71,7 +71,8 @@ def test_a_hang_names_a_fix_that_works_and_the_stop_button_ends_the_check(new_ke
 
 
 def test_small_shared_memory_fails_the_workers_and_no_other_stage(tmp_path):
-    done = command("check", prefix=small_mounts(tmp_path, shm="64m"))
+    # A stock worker's socket is in the temp folder, and its path would be too long in the test's own.
+    done = command("check", prefix=[*small_mounts(tmp_path, shm="64m"), "env", "-u", "TMPDIR"])
     assert (done.returncode, verdicts(done.stdout)) == (1, ALL_OK | {"workers": "FAILED"}), done.stdout
     problem, _, fix = done.stdout.partition("Fix: ")
     assert re.search("shared memory|Bus error", problem) and "--shm-size" in fix

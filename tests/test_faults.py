@@ -305,7 +305,8 @@ def test_a_second_interrupt_ends_only_the_ranks_that_have_not_answered(notebook)
     cell = notebook.start("%%ddp -n 2\nkept = 5\nif nbddp.rank(): stuck(ctypes.PyDLL)\ndist.barrier()")
     assert eventually((notebook.folder / "stuck").exists)
     notebook.interrupt()
-    cell.wait_for_status("Waiting for rank 1 to stop")
+    # Rank 0 still waits in the barrier then.
+    assert "Waiting for rank 1 to stop" in cell.wait_for_status("Waiting for").result.displays[0]["text/plain"]
     notebook.interrupt()
     assert "The second interrupt ended rank 1." in cell.finish().traceback
     notebook.run("%ddp pull kept")

@@ -5,7 +5,7 @@ import re
 import pytest
 from gpu_training import SET_UP, TRAINING, agreed, shown
 
-from nbddp._rank.process_groups import nccl_defaults
+from nbddp._rank.group_creation import nccl_defaults
 
 pytestmark = pytest.mark.gpu(2)
 

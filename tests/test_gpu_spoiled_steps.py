@@ -144,6 +144,7 @@ try:
 finally:
     torch.save(model.state_dict(), "spoiled.pt")""")
     assert "copied from rank 1 to rank 0" in result.traceback and "Spoiled" not in result.traceback
+    assert "On rank 0, not all could be copied" in result.traceback
     assert not (notebook.folder / "spoiled.pt").exists()
     assert agreed(notebook) == notebook.by_rank("sound[:2]")[1]
     notebook.run("%ddp pull model optimizer")

@@ -12,7 +12,6 @@ import contextlib
 import queue
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from .._watch.run import Run
 from .._wire import messages as m
@@ -20,6 +19,8 @@ from . import deadlock, meeting, node
 from .crew import Crew, Death
 from .interrupts import Interrupts
 from .meeting import Meeting
+from .outcome import Outcome
+from .polls import Polls
 from .release import Release, Verdict
 from .transcript import Transcript
 from .view import View
@@ -40,41 +41,6 @@ _GRACE_SECONDS = 0.25
 # A double click on the stop button must not cost the model.
 _KILL_AFTER_SECONDS = 2.0
 GIVE_UP_SECONDS = 10.0
-
-
-@dataclass
-class Outcome:
-    serial: int
-    done: dict[int, m.Done] = field(default_factory=dict)
-    deaths: dict[int, Death] = field(default_factory=dict)
-    # Why the ranks were told to stop: "failure", "silence", "rift", "interrupt", "timeout", "deadlock",
-    # or "exceeded" for a process group's own timeout, which is then `limit`.
-    stopped: str | None = None
-    limit: float = 0
-    # Whether the ranks' loops failed to reach one step boundary in time, and whether collectives were aborted.
-    missed_boundary: bool = False
-    aborted: bool = False
-    # The ranks that wait in gloo on a system where nothing can end that.
-    beyond_release: set[int] = field(default_factory=set)
-    # For a timeout or a deadlock: where the ranks were, and the first that the others waited for.
-    places: list[str] = field(default_factory=list)
-    culprit: int = 0
-    killed: set[int] = field(default_factory=set)
-    # Where the ranks were that had to be given up on.
-    stuck_places: list[str] = field(default_factory=list)
-    # The ranks whose machines stopped answering.
-    silent: set[int] = field(default_factory=set)
-
-    @property
-    def ok(self) -> bool:
-        return not (self.stopped or self.deaths or any(done.failure for done in self.done.values()))
-
-    @property
-    def at_boundary(self) -> bool:
-        """Whether an interrupt ended all ranks' loops at one step boundary, with nothing cut short."""
-        places = {done.boundary for done in self.done.values()}
-        is_quiet = all(not done.failure or done.failure.kind == "aborted" for done in self.done.values())
-        return len(places) == 1 and None not in places and is_quiet and not self.aborted
 
 
 class Exchange:
@@ -105,14 +71,9 @@ class Exchange:
         self._outcome = Outcome(serial)
         self._awaited = set(jobs)
         self._heard = interrupts.count if isinstance(jobs[min(jobs)], m.Recover) else 0
-        self._started = self._polled = self._moved = self._shown = self._stopped_at = time.monotonic()
+        self._started = self._moved = self._shown = self._stopped_at = time.monotonic()
         self._give_up_at = float("inf")
-        self._poll = 0
-        self._positions: dict[int, m.Position] = {}
-        # Those that have yet to answer this poll, and those that did not answer the one before.
-        self._asked: set[int] = set()
-        self._unanswering: set[int] = set()
-        self._finished_at_poll: set[int] = set()
+        self._polls = Polls(serial, self._post)
         self._last_state: object = None
         self._sightings = 0
         self._has_polled_at_end = self._is_stalled = False
@@ -160,13 +121,13 @@ class Exchange:
         elif isinstance(event, m.Progress):
             self._show_progress()
         elif isinstance(event, m.Position):
-            if event.poll == self._serial * 2**32 + self._poll:
-                self._on_position(rank, event)
+            if self._polls.hear(rank, event):
+                self._on_position(event)
         elif isinstance(event, m.Done | m.Failed | m.NextBoundary | m.Paused | m.Preserved):
             if event.serial == self._serial and rank in self._awaited:
                 self._on_answer(rank, event)
         elif isinstance(event, Death):
-            self._asked.discard(rank)
+            self._polls.asked.discard(rank)
             self._run.ended(rank, "dead")
             if rank not in self._outcome.killed and (rank in self._awaited or not self._independent):
                 self._outcome.deaths[rank] = event
@@ -218,14 +179,15 @@ class Exchange:
             if status := self._status(now):
                 self._view.status(status)
         if now > self._give_up_at:
-            stuck = {rank: position for rank, position in self._positions.items() if rank in self._awaited}
-            self._outcome.stuck_places = deadlock.describe(stuck, {}, self._unanswering & self._awaited)
+            self._outcome.stuck_places = deadlock.describe(
+                self._answering(), {}, self._polls.unanswering & self._awaited
+            )
             self._awaited = set()
         elif self._is_overdue(now) and not self._outcome.stopped:
             # One more poll, so that the error can say where the ranks were.
-            if not self._is_overdue(self._polled):
+            if not self._is_overdue(self._polls.started_at):
                 self._start_poll(now)
-            elif not self._asked or now - self._polled > 2 * _GRACE_SECONDS:
+            elif not self._polls.asked or now - self._polls.started_at > 2 * _GRACE_SECONDS:
                 self._stop_at_positions("timeout")
         # A kernel that is behind with the last answers would never catch up if it asked for more.
         elif self._is_poll_due(now) and self._crew.events.qsize() < len(self._crew.members):
@@ -237,11 +199,11 @@ class Exchange:
         if self._meeting:
             return f"Stopping after this step, or in {meeting.SECONDS:g} s at the latest." * (stopping_for > 0.5)
         if self._release and self._awaited and stopping_for > _KILL_AFTER_SECONDS:
-            ranks = self._crew.name(self._awaited)
+            ranks = self._crew.name(self._laggards())
             what = f"Waiting for {ranks} to stop."
             if self._release.is_preserving:
-                what = f"Copying the weights of {ranks} before their collectives are aborted."
-            elif self._release.verdict is Verdict.AWAIT_GPU:
+                return "Copying the weights, before the collectives are aborted."
+            if self._release.verdict is Verdict.AWAIT_GPU:
                 what = f"Waiting for {ranks} to finish the work that is queued on the GPU."
             return f"{what} An interrupt now ends the process, and its variables are lost."
         if not self._doing or self._quiet or self._is_stalled or running_for < 1:
@@ -261,7 +223,7 @@ class Exchange:
             self._outcome.silent |= silent
             # The Release keeps them, since they may come back.
             self._awaited -= silent
-            self._asked -= silent
+            self._polls.asked -= silent
             for rank in silent:
                 self._run.ended(rank, "stopped")
         elif not self._independent and not self._outcome.stopped and (rift := self._crew.rift()):
@@ -286,10 +248,22 @@ class Exchange:
             return
         elif self._meeting:
             self._stop("interrupt", 0)
-        else:
-            self._outcome.killed |= self._awaited
-            for rank in self._awaited:
+        elif self._release and not self._release.is_preserving:
+            self._outcome.killed |= (laggards := self._laggards())
+            self._stopped_at = now
+            for rank in laggards:
                 self._crew.members[rank].kill()
+
+    def _answering(self) -> dict[int, m.Position]:
+        """Where the ranks were last seen that are still in the request and say where they are."""
+        ranks = self._awaited - self._polls.unanswering
+        return {rank: position for rank, position in self._polls.latest.items() if rank in ranks}
+
+    def _laggards(self) -> set[int]:
+        """The ranks that hold up a stop, without those that only wait for them."""
+        positions = self._answering()
+        held = {rank for rank, position in positions.items() if position.phase is m.Phase.HELD and not position.busy}
+        return self._awaited - held - deadlock.waits(positions).keys() or set(self._awaited)
 
     def _is_overdue(self, moment: float) -> bool:
         return self._timeout is not None and bool(self._awaited) and moment - self._started >= self._timeout
@@ -308,14 +282,16 @@ class Exchange:
             self._post(rank, m.Abort(self._serial, delay))
 
     def _stop_at_positions(self, reason: str) -> None:
-        self._outcome.places = deadlock.describe(self._positions, self._endings(), self._asked & self._awaited)
-        waited_for = [rank for wait in deadlock.waits(self._positions).values() for rank in wait.ranks]
+        self._outcome.places = deadlock.describe(
+            self._polls.positions, self._endings(), self._polls.asked & self._awaited
+        )
+        waited_for = [rank for wait in deadlock.waits(self._polls.positions).values() for rank in wait.ranks]
         self._outcome.culprit = min(waited_for or self._awaited or self._jobs)
         self._stop(reason, 0)
 
     def _endings(self) -> dict[int, str]:
         endings = {}
-        for rank in self._finished_at_poll:
+        for rank in self._polls.finished:
             done = self._outcome.done.get(rank)
             endings[rank] = (
                 "left out by `ranks`" if done is None else "left by sys.exit()" if done.exited else "finished"
@@ -323,8 +299,8 @@ class Exchange:
         return endings
 
     def _is_poll_due(self, now: float) -> bool:
-        waited = now - self._polled
-        if self._asked:
+        waited = now - self._polls.started_at
+        if self._polls.asked:
             return waited > _POLL_PATIENCE
         if self._release and now - self._stopped_at < _POLL_SECONDS:
             return waited > _STOPPING_POLL_SECONDS
@@ -335,62 +311,56 @@ class Exchange:
         return waited > (_RARE_POLL_SECONDS if advancing else _POLL_SECONDS)
 
     def _start_poll(self, now: float) -> None:
-        self._unanswering = self._asked - self._quiet
-        if self._asked and self._release and self._polled > self._stopped_at:
-            self._mind_release()
-        elif (
-            self._unanswering and not self._outcome.stopped and (self._outcome.done or deadlock.waits(self._positions))
-        ):
-            self._mind_stall(now, self._unanswering)
-        self._poll += 1
-        self._polled = now
-        self._positions = {}
-        self._asked = {member.rank for member in self._crew.members if not member.death} - self._outcome.silent
-        self._finished_at_poll = self._asked - self._awaited
-        for rank in self._asked:
-            self._post(rank, m.Where(self._serial * 2**32 + self._poll))
+        polls, others_wait = self._polls, self._outcome.done or deadlock.waits(self._polls.positions)
+        if polls.asked and self._release and polls.started_at > self._stopped_at:
+            self._mind_release()  # Without those that do not answer.
+        elif polls.asked - self._quiet and others_wait and not self._outcome.stopped:
+            self._mind_stall(now, polls.asked - self._quiet)
+        polls.start(
+            {member.rank for member in self._crew.members if not member.death} - self._outcome.silent, self._awaited
+        )
 
-    def _on_position(self, rank: int, position: m.Position) -> None:
+    def _on_position(self, position: m.Position) -> None:
         now = time.monotonic()
-        self._positions[rank] = position
-        self._asked.discard(rank)
         if self._release and position.shielded:
             self._give_up_at = now + GIVE_UP_SECONDS
-        if self._asked:
+        if self._polls.asked:
             return
         if self._release:
             self._mind_release()
             return
         # The ranks answer at different moments, so only a picture that stays the same can be trusted.
-        state = {rank: each.progress for rank, each in self._positions.items()}
+        state = {rank: each.progress for rank, each in self._polls.positions.items()}
         if state != self._last_state:
             self._last_state, self._moved, self._sightings = state, now, 0
         elif self._meeting:
-            self._meeting.on_positions(self._positions, self._finished_at_poll)
+            self._meeting.on_positions(self._polls.positions, self._polls.finished)
         if self._meeting:
             return
-        if limit := max(_exceeded(each.traffic) for each in self._positions.values()):
+        if limit := max(_exceeded(each.traffic) for each in self._polls.positions.values()):
             self._outcome.limit = limit
             self._stop_at_positions("exceeded")
             return
-        self._sightings = self._sightings + 1 if deadlock.is_deadlock(self._positions, self._finished_at_poll) else 0
+        self._sightings = (
+            self._sightings + 1 if deadlock.is_deadlock(self._polls.positions, self._polls.finished) else 0
+        )
         if self._sightings >= _SIGHTINGS:
             self._stop_at_positions("deadlock")
         else:
             self._mind_stall(now, set())
 
     def _mind_stall(self, now: float, unanswering: set[int]) -> None:
-        is_waiting = bool(unanswering or deadlock.waits(self._positions))
+        is_waiting = bool(unanswering or deadlock.waits(self._polls.positions))
         self._is_stalled = is_waiting and now - self._moved > _STALL_SECONDS and not self._advice
         if self._is_stalled:
-            places = deadlock.describe(self._positions, self._endings(), unanswering)
+            places = deadlock.describe(self._polls.positions, self._endings(), unanswering)
             self._view.status("\n".join([f"Some ranks wait for others: {now - self._moved:.0f} s so far.", *places]))
         elif not self._doing and not self._quiet:
             self._view.status("")
 
     def _mind_release(self) -> None:
         assert self._release
-        self._release.on_positions(self._positions, range(len(self._crew.members)), self._finished_at_poll)
+        self._release.on_positions(self._polls.positions, range(len(self._crew.members)), self._polls.finished)
 
     def _may_have_left_collectives(self) -> bool:
         """A collective that one rank started and never waited for would pair up with one of the next cell."""
@@ -399,7 +369,9 @@ class Exchange:
         if not self._has_polled_at_end:
             self._has_polled_at_end = True
             self._start_poll(time.monotonic())
-        return bool(self._sightings or (self._asked and time.monotonic() - self._polled < _GRACE_SECONDS * 4))
+        return bool(
+            self._sightings or (self._polls.asked and time.monotonic() - self._polls.started_at < _GRACE_SECONDS * 4)
+        )
 
     def _show_progress(self) -> None:
         self._shown = time.monotonic()

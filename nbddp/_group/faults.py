@@ -13,8 +13,8 @@ from .._ship import notebook, returning
 from .._wire.messages import Failure
 from .._words import counted, name_ranks
 from .crew import Death
-from .exchange import Outcome
 from .interrupts import interrupt
+from .outcome import Outcome
 
 _MOST_OTHERS = 3
 

@@ -12,7 +12,7 @@ from .._ship import notebook, returning
 from .._wire.messages import Done, Fetch, Fetched
 from .._words import listing
 from . import faults
-from .exchange import Outcome
+from .outcome import Outcome
 from .session import Session
 from .sync import Sync
 from .view import View

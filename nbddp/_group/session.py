@@ -16,9 +16,10 @@ from .._wire import messages as m
 from .._words import listing, name_ranks, some
 from . import faults, local, meeting, node
 from .cluster import Cluster
-from .exchange import GIVE_UP_SECONDS, Exchange, Outcome
+from .exchange import GIVE_UP_SECONDS, Exchange
 from .interrupts import Interrupts
 from .machines import Machines
+from .outcome import Outcome
 from .placement import Placement
 from .view import View
 
@@ -214,6 +215,11 @@ class Session:
                 "will stay in it, and a restart is needed."
             )
         lines += (self._recover(view) if self.is_whole else []) or faults.undone_steps(outcome)
+        if exposed := [rank for rank, done in outcome.done.items() if done.damage.unprotected]:
+            lines.append(
+                f"On {name_ranks(exposed)}, not all could be copied before the abort. "
+                "Averages of the model, and whatever else follows its steps there, may hold garbage."
+            )
         return lines + (
             [*self._spoiled_lines(), "The ranks keep their variables."] if self.is_whole else self._state_lines()
         )

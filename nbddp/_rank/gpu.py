@@ -49,10 +49,10 @@ def wait_before_saving(check: Callable[[object], None]) -> None:
         stock_save(obj, *args, **kwargs)
 
     @functools.wraps(stock_copy)
-    def copy_(storage: Any, source: Any, non_blocking: bool | None = None) -> Any:
-        if not non_blocking and storage.is_cuda != source.is_cuda:
-            torch.cuda.current_stream((storage if storage.is_cuda else source).device).synchronize()
-        return stock_copy(storage, source, bool(non_blocking))
+    def copy_(storage: Any, src: Any, non_blocking: bool | None = None) -> Any:
+        if not non_blocking and storage.is_cuda != src.is_cuda:
+            torch.cuda.current_stream((storage if storage.is_cuda else src).device).synchronize()
+        return stock_copy(storage, src, bool(non_blocking))
 
     torch.save = torch.serialization.save = save
     torch.UntypedStorage.copy_ = copy_  # type: ignore[assignment, method-assign]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import gc
@@ -24,7 +23,8 @@ from .. import _store, _torch_private, _training
 from .._host import timers
 from .._ship import notebook
 from .._wire.channel import LOOPBACK
-from . import frames, gpu
+from . import gpu
+from .group_creation import GroupCreation
 
 # A slow rank is never stopped.
 _FOR_EVER = timedelta(days=3650)
@@ -33,23 +33,8 @@ _UNUSED_TAG = 2**31 - 7
 # waking, so a group with many is left as it is.
 _SLACK_SECONDS, _MOST_WITH_SLACK = 0.01, 8
 
-_BOTH_BACKENDS = "cpu:gloo,cuda:nccl"
 # Elsewhere gloo runs on libuv, where neither a timeout nor a closed socket wakes another waiter.
 CAN_CLOSE_GLOO = sys.platform == "linux"
-
-_NCCL_DEFAULTS = {
-    # NCCL can be aborted safely only in this mode, and NVIDIA's own in-process restart also turns NVLS off.
-    "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
-    "NCCL_NVLS_ENABLE": "0",
-    "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(int(_FOR_EVER.total_seconds())),
-    # With it, the flight recorder tells a collective that the GPU waits in from one that is still queued.
-    "TORCH_NCCL_ENABLE_TIMING": "1",
-    # Or the watchdog kills the process when it meets a fatal CUDA error.
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    # After a timeout the watchdog would write a file on each rank, and keep new collectives waiting for a minute.
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
-}
 
 _hosted: list[Any] = []
 
@@ -58,12 +43,6 @@ def find_backends() -> None:
     """torch looks for a backend among the entry points of all installed packages, the first time that it is named."""
     for backend in filter(dist.is_backend_available, ("gloo", "nccl")):
         dist.BackendConfig(dist.Backend(backend))
-
-
-def nccl_defaults(version: tuple[int, ...]) -> dict[str, str]:
-    """The variables that a rank on this version of NCCL gets, unless the user has set them."""
-    # NCCL 2.26 can hang at random in nonblocking mode, for which torch 2.7.1 stopped using it.
-    return _NCCL_DEFAULTS | ({"TORCH_NCCL_USE_COMM_NONBLOCKING": "0"} if version[:2] == (2, 26) else {})
 
 
 def store_port() -> int:
@@ -89,11 +68,7 @@ class ProcessGroups:
         self._releasing = threading.Lock()
         self._retired: list[Any] = []
         self._aborts: list[threading.Thread] = []
-        # While a group is made again, the name that it had.
-        self._old_name: str | None = None
-        # The group that the main thread is splitting, and how often each has been split.
-        self._splitting: Any = None
-        self._splits: collections.Counter[tuple[int, str]] = collections.Counter()
+        self.creation = GroupCreation()
         self.formed_at = 0
         self.are_released = False
 
@@ -101,23 +76,12 @@ class ProcessGroups:
     def uses_nccl(self) -> bool:
         return self._backend == "nccl"
 
-    @property
-    def is_making_group(self) -> bool:
-        """Whether the main thread is in a call that all ranks must make."""
-        in_new_group = not _torch_private.NEW_GROUP_FRAMES.isdisjoint(frames.places(frames.main_frame()))
-        return in_new_group or (self._splitting is not None and self._splitting is dist.group.WORLD)
-
     def join(self, port: int, backend: str) -> None:
         self._port, self._backend = port, backend
         os.environ["MASTER_PORT"] = str(port)
         _torch_private.set_default_timeouts(_FOR_EVER)
         _torch_private.size_older_recorder()
-        _torch_private.wrap_group_creation(self._create)
-        if self.uses_nccl:
-            for name, value in nccl_defaults(torch.cuda.nccl.version()).items():
-                os.environ.setdefault(name, value)
-            if stock := getattr(dist.ProcessGroup, "split_group", None):
-                dist.ProcessGroup.split_group = self._splitter(stock)  # type: ignore[method-assign]
+        self.creation.install(self.uses_nccl)
         self._form(0)
         for name, ours in (("init_process_group", self._init), ("destroy_process_group", self._destroy)):
             replacement = functools.wraps(getattr(dist, name))(lambda *a, _ours=ours, **k: _ours(*a, **k))
@@ -135,9 +99,9 @@ class ProcessGroups:
         is_idle = any(each.abandoned for each in found) and not gpu.is_busy()
         return [each for each in found if not (each.abandoned and is_idle)]
 
-    def timed_out(self) -> list[_torch_private.Operation] | None:
+    def timed_out(self) -> list[_torch_private.Operation]:
         """NCCL's operations that outlasted their group's timeout, whether or not they have ended since."""
-        return [each for each in self._on_record() if each.exceeded] or None if self.uses_nccl else None
+        return [each for each in self._on_record() if each.exceeded] if self.uses_nccl else []
 
     def in_flight(self) -> bool:
         """Whether NCCL has work on the GPU, or queued for it."""
@@ -154,7 +118,7 @@ class ProcessGroups:
                     self._aborts.append(threading.Thread(target=abort, name="nbddp-nccl-abort", daemon=True))
                     self._aborts[-1].start()
             self.are_released = True
-            if self.is_making_group and (__name__, _await_ranks.__name__) not in frames.places(frames.main_frame()):
+            if self.creation.is_under_way and not self.creation.awaits_ranks:
                 self._close_store_connections()
 
     def rebuild(self, generation: int) -> dict[int, Any]:
@@ -164,7 +128,8 @@ class ProcessGroups:
         with self._releasing:
             old, created = _torch_private.process_groups(), _torch_private.groups_created()
             mine = {
-                name: (tuple(dist.get_process_group_ranks(group)), _backend_of(group)) for name, group in old.items()
+                name: (tuple(dist.get_process_group_ranks(group)), str(dist.get_backend(group)))
+                for name, group in old.items()
             }
             options = {name: _torch_private.group_options(group) for name, group in old.items()}
             # The old groups' threads may still wait for peers, and could then never be joined.
@@ -186,13 +151,8 @@ class ProcessGroups:
                 is_mine = mine.get(name) == (ranks, backend)
                 is_agreed = all(everyone[rank][0].get(name) == (ranks, backend) for rank in ranks)
                 # Device meshes and compiled code know a group by its name.
-                self._old_name = name if is_agreed and is_mine else f"{name}.{ranks[0]}.{len(ranks)}.{generation}"
-                try:
-                    group = _torch_private.new_group_in_order(
-                        ranks, backend=backend, **options[name] if is_mine else {}
-                    )
-                finally:
-                    self._old_name = None
+                new_name = name if is_agreed and is_mine else f"{name}.{ranks[0]}.{len(ranks)}.{generation}"
+                group = self.creation.new_group(new_name, ranks, backend=backend, **(options[name] if is_mine else {}))
                 if is_mine:
                     new[name] = group
         _torch_private.set_groups_created(max(_torch_private.groups_created(), *(count for _, count in everyone)))
@@ -238,39 +198,6 @@ class ProcessGroups:
             dist.all_reduce(torch.zeros(1, device=device))
             gpu.wait()
 
-    def _create(
-        self, create: Any, size: int, rank: int, ranks: list[int], backend: str, store: Any, name: str, **options: Any
-    ) -> tuple[Any, Any]:
-        """Around the making of any group. `ranks` is empty for the default one."""
-        if self.uses_nccl and ranks:
-            if backend == "gloo" and self._rank not in ranks:
-                # torch would split NCCL's communicator here, which the members do not join.
-                return dist.GroupMember.NON_GROUP_MEMBER, None
-            if backend != "gloo" and name.isdigit():  # The others are made by their members alone.
-                _await_ranks(store, name, self._size)
-        both = backend == "nccl" and dist.is_gloo_available()
-        group, store = create(
-            size, rank, ranks, _BOTH_BACKENDS if both else backend, store, self._old_name or name, **options
-        )
-        if both and group != dist.GroupMember.NON_GROUP_MEMBER:
-            # Lightning and users' scripts compare it with "nccl".
-            _torch_private.rename_backend(group, backend)
-        return group, store
-
-    def _splitter(self, stock: Any) -> Any:
-        """Device meshes make their groups in this way."""
-
-        def split_group(parent: Any, *args: Any, **kwargs: Any) -> Any:
-            self._splits[key := (self.formed_at, parent.group_name)] += 1
-            self._splitting = parent
-            try:
-                _await_ranks(parent.get_group_store(), f"split {self._splits[key]}", parent.size())
-                return stock(parent, *args, **kwargs)
-            finally:
-                self._splitting = None
-
-        return split_group
-
     def _init(self, *args: Any, **kwargs: Any) -> None:
         """Stands in for init_process_group: the group is there already."""
         asked = inspect.signature(self._stock_init).bind(*args, **kwargs).arguments
@@ -313,18 +240,6 @@ class ProcessGroups:
             if connection.raddr and connection.raddr.port == self._port:
                 with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as sock:
                     sock.shutdown(socket.SHUT_RDWR)
-
-
-def _await_ranks(store: Any, name: str, count: int) -> None:
-    """Before a new communicator. A rank that waited for the others inside NCCL's set-up could not be released."""
-    arrived = store.add(f"arrived/{name}", 1)
-    while arrived < count:
-        time.sleep(0.005)
-        arrived = store.add(f"arrived/{name}", 0)
-
-
-def _backend_of(group: Any) -> str:
-    return str(dist.get_backend(group))
 
 
 def _redirect(old: list[Any], replacements: dict[int, Any]) -> None:

@@ -89,7 +89,7 @@ class QueuedSteps:
         while True:
             before = self._progress()
             needed = [tensor for optimizer in self._optimizers_after(before[0]) for tensor in _tensors_of(optimizer)]
-            snapshot = Snapshot.take(needed, _also_at_risk(objects, needed))
+            snapshot = Snapshot.take(itertools.chain(needed, _also_at_risk(objects, needed)))
             # Otherwise the stream was not waiting after all, and the copy may have half of a step.
             if self._progress() == before:
                 return BeforeAbort(snapshot, before[0])

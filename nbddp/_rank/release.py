@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 
-from .._wire.messages import Phase, Preserve, Preserved, Release
+from .._wire.messages import Damage, Phase, Preserve, Preserved, Release
 from . import gpu, process_groups
 from .interrupts import Interrupter
 from .process_groups import ProcessGroups
@@ -32,7 +32,8 @@ class Releaser:
         self._awaits_abort = False
         self._before: BeforeAbort | None = None
         self._thread: threading.Thread | None = None
-        self.undone = 0
+        # Of this request.
+        self.damage = Damage()
 
     def hear(self, message: Preserve | Release) -> None:
         self._messages.put(message)
@@ -43,7 +44,8 @@ class Releaser:
     def begin(self) -> None:
         """In the main thread, before a request. What concerns the last one comes first."""
         self._messages.join()
-        self.undone = 0
+        # A rank that was done by the time of the abort is not told of it.
+        self._awaits_abort, self._before, self.damage = False, None, Damage()
 
     def is_settled(self) -> bool:
         """Whether the GPU has finished, and nothing on it waits to be put back."""
@@ -99,4 +101,4 @@ class Releaser:
             self._steps.distrust()
             raise
         self._replicas.note_undone(undone)
-        self.undone = max(undone.values(), default=0)
+        self.damage = Damage(undone=max(undone.values(), default=0), unprotected=not self._before.snapshot.is_whole)

@@ -7,6 +7,7 @@ import atexit
 import builtins
 import contextlib
 import ctypes
+import dataclasses
 import getpass
 import os
 import queue
@@ -118,8 +119,8 @@ class Server:
         modules = usermodules.imported_files() if runs_code else {}
         is_lost = bool(failure) and gpu.is_lost()
         # What a collective's timeout ended is still on record.
-        traffic = {} if is_lost else self._whereabouts.traffic(self._groups.timed_out())
-        damage = m.Damage(is_lost, self._releaser.undone, spoiled.names())
+        traffic = {} if is_lost else self._whereabouts.traffic(self._groups.timed_out() or None)
+        damage = dataclasses.replace(self._releaser.damage, device_lost=is_lost, spoiled=spoiled.names())
         epochs, boundary = cells.take_reports(), self._boundaries.stopped_at
         self._send(m.Done(request.serial, value, failure, assigned, traffic, modules, exited, epochs, boundary, damage))
 

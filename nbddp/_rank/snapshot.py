@@ -12,8 +12,7 @@ import torch
 
 from .._host import machine
 
-# For what must be copied, and for what is copied besides.
-_SECONDS, _OPTIONAL_SECONDS = 20.0, 3.0
+_SECONDS = 20.0
 # torch hands out the streams of a pool of this size in turn.
 _STREAMS = 32
 
@@ -24,16 +23,17 @@ class Snapshot:
     def __init__(self) -> None:
         # The tensor over the storage on the GPU and its copy, by address.
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.is_whole = False
 
     @classmethod
-    def take(cls, needed: Iterable[torch.Tensor], optional: Iterable[torch.Tensor]) -> Snapshot:
-        """As much as time and the host's memory allow."""
+    def take(cls, tensors: Iterable[torch.Tensor]) -> Snapshot:
+        """In their order, for as long as time and the host's memory allow."""
         growing, snapshot = cls(), cls()
-        thread = threading.Thread(target=growing._fill, args=(needed, optional), name="nbddp-snapshot", daemon=True)
+        thread = threading.Thread(target=growing._fill, args=(tensors,), name="nbddp-snapshot", daemon=True)
         thread.start()
         thread.join(_SECONDS)
         # A copy that ends later may have been let through by the abort.
-        snapshot._copies = growing._copies.copy()
+        snapshot.is_whole, snapshot._copies = growing.is_whole, growing._copies.copy()
         return snapshot
 
     def has(self, tensors: Iterable[torch.Tensor]) -> bool:
@@ -45,25 +45,25 @@ class Snapshot:
             if (storage := on_gpu.untyped_storage()).data_ptr() == address and storage.nbytes() == len(copy):
                 on_gpu.copy_(copy)
 
-    def _fill(self, needed: Iterable[torch.Tensor], optional: Iterable[torch.Tensor]) -> None:
-        started = time.monotonic()
+    def _fill(self, tensors: Iterable[torch.Tensor]) -> None:
+        deadline = time.monotonic() + _SECONDS
         # The other ranks on this machine are doing the same.
         room = 0.8 * machine.free_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         streams: dict[torch.device, torch.cuda.Stream] = {}
-        # Whatever goes wrong, the ranks must be released. What is missing then counts as spoiled.
+        # Whatever goes wrong, the ranks must be released. The user is then told what is missing.
         with contextlib.suppress(Exception):
-            for tensors, seconds in ((needed, _SECONDS), (optional, _OPTIONAL_SECONDS)):
-                for tensor in tensors:
-                    storage = tensor.untyped_storage()
-                    if time.monotonic() - started > seconds:
-                        return
-                    if storage.data_ptr() in self._copies or not 0 < storage.nbytes() < room:
-                        continue
-                    room -= storage.nbytes()
-                    streams[tensor.device] = streams.get(tensor.device) or _idle_stream(tensor.device)
-                    with torch.cuda.stream(streams[tensor.device]):
-                        on_gpu = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-                        self._copies[storage.data_ptr()] = (on_gpu, on_gpu.cpu())
+            for tensor in tensors:
+                storage = tensor.untyped_storage()
+                if storage.data_ptr() in self._copies or not storage.nbytes():
+                    continue
+                if (room := room - storage.nbytes()) < 0 or time.monotonic() > deadline:
+                    return
+                if tensor.device not in streams:
+                    streams[tensor.device] = _idle_stream(tensor.device)
+                with torch.cuda.stream(streams[tensor.device]):
+                    on_gpu = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+                    self._copies[storage.data_ptr()] = (on_gpu, on_gpu.cpu())
+            self.is_whole = True
 
 
 def _idle_stream(device: torch.device) -> torch.cuda.Stream:

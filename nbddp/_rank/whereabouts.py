@@ -69,7 +69,7 @@ class Whereabouts:
                     )
             # Every rank must make every group, which makes that a collective of sorts.
             everyone = tuple(range(dist.get_world_size()))
-            making = self._groups.is_making_group
+            making = self._groups.creation.is_under_way
             found[_NEW_GROUP] = Traffic(everyone, _torch_private.groups_created(), (_NEW_GROUP,) * making)
         return found
 
@@ -106,7 +106,7 @@ class Whereabouts:
         if any(each.backend == "nccl" and each.started for each in unfinished):
             # Wherever the host is, all that it launches queues up behind a collective that its stream waits for.
             return gpu.is_busy() or function == "synchronize"
-        in_call = module.startswith("torch.distributed.") or self._in_barrier or self._groups.is_making_group
+        in_call = module.startswith("torch.distributed.") or self._in_barrier or self._groups.creation.is_under_way
         if in_call or self._exchange(frame, unfinished):
             return True
         may_wait = module.startswith(_torch_private.WAITING_MODULES) or _calls_wait(frame)

@@ -391,6 +391,8 @@ class Damage:
     undone: int = 0
     # The models for which that failed, in words.
     spoiled: tuple[str, ...] = ()
+    # Whether time or memory ran out before all that was at risk had been copied.
+    unprotected: bool = False
 
 
 @dataclass(frozen=True)
