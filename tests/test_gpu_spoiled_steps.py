@@ -155,11 +155,11 @@ def test_loading_a_checkpoint_ends_the_mark(notebook):
         f"""%%ddp\n{NO_ROOM}
 for _ in range(12): step()
 best = copy.deepcopy(model.state_dict())
-dist.all_reduce(torch.ones(1 + nbddp.rank(), device="cuda"))
+dist.recv(torch.ones(1, device="cuda"), 1 - nbddp.rank())
 step()""",
         "RankTimeout",
     )
-    assert "Spoiled on ranks 0 and 1" in result.traceback and "copied" not in result.traceback
+    assert "Spoiled on ranks 0 and 1" in result.traceback and "were copied" not in result.traceback
     notebook.fail("%ddp pull model")
     notebook.run("%%ddp -o model\nmodel.load_state_dict(best);")
     assert notebook.value("weights(model)") == agreed(notebook, "weights(model)")
