@@ -58,6 +58,11 @@ def versions(tensors: Iterable[Any]) -> int:
 # --- Storages ---
 
 
+def has_storage(tensor: Any) -> bool:
+    """A sparse tensor has none, and nor has one inside `vmap`."""
+    return bool(sys.modules["torch"]._C._has_storage(tensor))
+
+
 def typed_storage_parts(storage: Any) -> tuple[Any, Any]:
     return storage._untyped_storage, storage.dtype
 
@@ -365,7 +370,7 @@ def records_gloo() -> bool:
 def size_older_recorder() -> None:
     """It reads another variable, which newer versions warn about."""
     if not records_gloo():
-        os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", os.environ.get("TORCH_FR_BUFFER_SIZE", "0"))
+        os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"] = os.environ.get("TORCH_FR_BUFFER_SIZE", "0")
 
 
 def collective_in(frame: FrameType | None) -> tuple[Any, str] | None:

@@ -84,6 +84,26 @@ def test_a_script_runs_twice_with_its_replicas_in_step(notebook, name, backend):
     assert notebook.value("weights(model)") == one
 
 
+def test_accelerates_accumulation_starts_afresh_after_a_fault(notebook):
+    notebook.run(DATA)
+    notebook.fail("""
+        %%ddp -n 2
+        accelerator, model = __import__("accelerate").Accelerator(gradient_accumulation_steps=4), torch.nn.Linear(4, 1)
+        model, optimizer, loader = accelerator.prepare(
+            model, torch.optim.SGD(model.parameters(), 0.1), torch.utils.data.DataLoader(data, 2)
+        )
+        def epoch(failing=None):
+            for index, (x, y) in enumerate(loader):
+                with accelerator.accumulate(model):
+                    assert (index, nbddp.rank()) != (failing, 1)
+                    accelerator.backward((model(x) - y).square().mean()); optimizer.step(); optimizer.zero_grad()
+        epoch(5)
+    """)
+    notebook.run("%%ddp\nepoch()")
+    one, other = notebook.by_rank("weights(model)")
+    assert one == other
+
+
 def test_a_script_that_asks_for_another_group_is_told(notebook):
     result = notebook.run("%%ddp -n 2\ntorch.distributed.init_process_group('nccl')")
     assert "asked for nccl, but these ranks use gloo" in result.stderr

@@ -57,6 +57,7 @@ slow(0.5)
 torch.ones(1, device="cuda")[index]
 {report}""")
     assert "the values that rank 0 had on the GPU are lost" in result.traceback and "--rank 1" in result.traceback
+    assert "Pull it from another rank" in notebook.fail("%ddp pull model", "SendError").traceback
     notebook.run("%ddp pull sound\n%ddp pull model optimizer --rank 1")
     assert notebook.value("state() == sound")
 

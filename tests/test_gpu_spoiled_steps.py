@@ -86,14 +86,70 @@ except KeyboardInterrupt:
     agreed(notebook)
 
 
-@pytest.mark.parametrize(
-    "save", ["torch.save(model.state_dict(), 'last.pt')", "model.module[0].weight.untyped_storage().cpu()"]
-)
-def test_saving_behind_a_stuck_collective_neither_hangs_nor_ruins_the_last_checkpoint(notebook, save):
-    (notebook.folder / "last.pt").write_text("good")
-    result = notebook.fail(f"%%ddp{AHEAD}    raise ValueError('planted')\n{save}")
+def test_a_save_behind_a_stuck_collective_ends_and_has_the_sound_weights(notebook):
+    result = notebook.fail(f"%%ddp{AHEAD}    raise ValueError('planted')\ntorch.save(model.state_dict(), 'last.pt')")
     assert "rank 1 raised ValueError" in result.traceback and "keep their variables" in result.traceback
-    assert (notebook.folder / "last.pt").read_text() == "good"
+    saved = notebook.value("[each.tolist() for each in torch.load('last.pt', map_location='cpu').values()]")
+    assert saved == notebook.by_rank("sound[3]")[0]
+
+
+def test_a_storages_copy_behind_a_stuck_collective_is_released(notebook):
+    result = notebook.fail(f"%%ddp{AHEAD}    raise ValueError\nmodel.module[0].weight.untyped_storage().cpu()")
+    assert "keep their variables" in result.traceback and agreed(notebook) == notebook.by_rank("sound[:2]")[0]
+
+
+@pytest.mark.parametrize("call", ["optimizer.step(closure)", "optimizer.step(closure=closure)"])
+def test_a_step_with_a_closure_is_undone_too(notebook, call):
+    notebook.fail(f"""
+        %%ddp
+        def closure():
+            assert (n, nbddp.rank()) != (12, 1)
+            optimizer.zero_grad(); (loss := model(torch.rand(8, 4, device="cuda")).square().mean()).backward()
+            return loss
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.99)
+        for n in range(99):
+            loss = {call}
+            scheduler.step(); average.update_parameters(model.module); loss.item()
+    """)
+    assert agreed(notebook, "(state(), weights(average), steps(optimizer), scheduler.last_epoch)")[2:] == ({12}, 12)
+
+
+def test_a_copy_that_was_made_behind_the_stuck_collective_is_marked_and_older_ones_are_not(notebook):
+    result = notebook.fail("""
+        %%ddp
+        with torch.inference_mode(): unversioned = torch.ones(4, 4, device="cuda")
+        for n in range(44):
+            assert (n, nbddp.rank()) != (40, 1)
+            step()
+            if n == 9: late_average = Average(model)
+            if n > 9: late_average.update_parameters(model.module)
+            if n == 12: earlier = copy.deepcopy(model.state_dict())
+            if n in (13, 42): best = copy.deepcopy(model.state_dict())
+        alias = model.state_dict()
+    """)
+    assert "Spoiled on rank 0: `best`." in result.traceback
+    assert "`best` is spoiled" in notebook.fail("%ddp pull best").traceback
+    notebook.run("%ddp pull earlier alias\n%ddp pull best --rank 1")
+    assert notebook.value("all(each.isfinite().all() and each.any() for each in [*earlier.values(), *best.values()])")
+    agreed(notebook, "weights(late_average)")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "TORCH_FR_BUFFER_SIZE=0",
+        "TORCH_NCCL_BLOCKING_WAIT=1",
+        "TORCH_NCCL_ENABLE_TIMING=0",
+        "TORCH_DISTRIBUTED_DEBUG=DETAIL",
+    ],
+)
+def test_pasted_settings_do_not_cost_the_recovery(notebook, setting):
+    try:
+        notes = notebook.run(f"%env {setting}\n%ddp restart").notes
+        result = notebook.fail(f"%%ddp{SET_UP}{AHEAD}    raise ValueError")
+    finally:
+        notebook.run(f"del os.environ[{setting.partition('=')[0]!r}]")
+    assert "3 steps had been queued" in result.traceback and len(notes) == ("DETAIL" in setting)
     assert agreed(notebook) == notebook.by_rank("sound[:2]")[0]
 
 

@@ -27,6 +27,7 @@ def test_storages():
     typed = tensor.__reduce_ex__(5)[1][0]
     untyped, dtype = private.typed_storage_parts(typed)
     assert untyped is tensor.untyped_storage() and type(private.typed_storage(untyped, dtype)) is type(typed)
+    assert private.has_storage(tensor) and not private.has_storage(tensor.to_sparse())
     tensor.share_memory_()
     assert not private.passed_between_processes(untyped)
     private.open_shared_storage(private.shared_storage_handle(untyped)).fill_(0)

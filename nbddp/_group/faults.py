@@ -26,7 +26,7 @@ def undone_steps(outcome: Outcome) -> list[str]:
         return []
     return [
         f"On {name_ranks(undone)}, {counted(max(undone.values()), 'step')} had been queued behind a collective that "
-        "could not finish. Weights and optimizers were set back to before that; schedulers and your counters were not."
+        "could not finish, and were undone. Your counters there are ahead, and a running loss or the like is garbage."
     ]
 
 

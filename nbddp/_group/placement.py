@@ -15,6 +15,14 @@ from .._words import counted, on_hosts
 MOST_RANKS = 256
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _KERNEL = "this kernel"
+_FOR_NCCL = {
+    # The flight recorder must hold a GPU's whole queue, and tell a collective that has started from one that is queued.
+    "TORCH_FR_BUFFER_SIZE": "1024",
+    "TORCH_NCCL_ENABLE_TIMING": "1",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    # Or the watchdog kills the process when it meets a fatal CUDA error.
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+}
 
 Devices = str | int | Iterable[object] | None
 
@@ -143,6 +151,7 @@ def rank_environment(placement: Placement, local_rank: int) -> dict[str, str]:
         # Otherwise NCCL's watchdog kills a rank, and its model, over an error or a long wait.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
         "TORCH_NCCL_ENABLE_MONITORING": "0",
+        **(_FOR_NCCL if placement.backend == "nccl" else {}),
     }
 
 
@@ -151,9 +160,8 @@ def default_environment(placement: Placement, cpus: int, kernel: Mapping[str, st
     defaults = {
         "OMP_NUM_THREADS": str(max(1, cpus // placement.size)),
         "PYTHONUNBUFFERED": "1",
-        # The flight recorder names pending collectives. Reading it takes longer the more it holds, but
-        # a GPU's queue can be 1,024 launches long.
-        "TORCH_FR_BUFFER_SIZE": "1024" if placement.backend == "nccl" else "128",
+        # The flight recorder names pending collectives. Reading it takes longer the more it holds.
+        "TORCH_FR_BUFFER_SIZE": "128",
     }
     if not placement.gpus:
         # Without it, accelerate trains each rank by itself.

@@ -65,7 +65,8 @@ class Session:
             assert hello and hello.store_port
             jobs = dict.fromkeys(self.everyone, m.Join(hello.store_port, self.placement.backend))
             advice = _NCCL_ADVICE if self.placement.backend == "nccl" else ""
-            self.ask(jobs, view, recover=False, doing="Connecting the ranks", advice=advice)
+            for line in _lines(self.ask(jobs, view, recover=False, doing="Connecting the ranks", advice=advice)):
+                view.note(line)
         except BaseException:
             self.crew.close(gently=False)
             raise
@@ -206,7 +207,8 @@ class Session:
         if outcome.at_boundary and self.is_whole and not self.crew.counts_differ():
             return ["All ranks stopped between the same two steps.", "The ranks keep their variables."]
         self._fault = outcome
-        lines = [f"The second interrupt ended {name_ranks(outcome.killed)}."] if outcome.killed else []
+        press = "second interrupt" if outcome.stopped == "interrupt" else "interrupt"
+        lines = [f"The {press} ended {name_ranks(outcome.killed)}."] if outcome.killed else []
         if outcome.missed_boundary:
             lines.append(f"The ranks reached no common step within {meeting.SECONDS:g} s, and stopped where they were.")
         if outcome.beyond_release:
@@ -214,7 +216,7 @@ class Session:
                 f"On macOS and Windows nothing can end a wait in gloo, so {name_ranks(outcome.beyond_release)} "
                 "will stay in it, and a restart is needed."
             )
-        lines += (self._recover(view) if self.is_whole else []) or faults.undone_steps(outcome)
+        lines += faults.undone_steps(outcome) + (self._recover(view) if self.is_whole else [])
         if exposed := [rank for rank, done in outcome.done.items() if done.damage.unprotected]:
             lines.append(
                 f"On {name_ranks(exposed)}, not all could be copied before the abort. "
@@ -230,8 +232,8 @@ class Session:
             return []
         names = listing(dict.fromkeys(name for each in spoiled.values() for name in each))
         return [
-            f"Spoiled on {name_ranks(spoiled)}: {names}. A step ran on the garbage that an aborted collective left, "
-            "and could not be undone. They cannot be pulled or saved from there. Load a checkpoint, or make them anew."
+            f"Spoiled on {name_ranks(spoiled)}: {names}. That was computed from the garbage of an aborted collective, "
+            "and cannot be pulled or saved from there. Use another rank's, load a checkpoint, or make it anew."
         ]
 
     def _recover(self, view: View) -> list[str]:

@@ -32,8 +32,8 @@ def free_cache() -> None:
         torch.cuda.empty_cache()
 
 
-def wait_before_saving(check: Callable[[object], None]) -> None:
-    """Have `torch.save` and copies of storages wait for the GPU first. `check` then sees what is to be saved.
+def wait_before_saving(prepare: Callable[[object], None]) -> None:
+    """Have `torch.save` and copies of storages wait for the GPU first. `prepare` then gets what is to be saved.
 
     Their own wait holds the GIL, so that behind a stuck collective no thread could release them. And `torch.save`
     would by then have emptied the last good checkpoint.
@@ -45,7 +45,7 @@ def wait_before_saving(check: Callable[[object], None]) -> None:
         # A thread that writes a checkpoint in the background should not wait for the training.
         if torch.cuda.is_initialized() and threading.current_thread() is threading.main_thread() and not is_lost():
             torch.cuda.current_stream().synchronize()
-        check(obj)
+        prepare(obj)
         stock_save(obj, *args, **kwargs)
 
     @functools.wraps(stock_copy)

@@ -21,10 +21,6 @@ _NCCL_DEFAULTS = {
     "NCCL_NVLS_ENABLE": "0",
     # Ten years, since a slow rank is never stopped.
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": "315360000",
-    # With it, the flight recorder tells a collective that the GPU waits in from one that is still queued.
-    "TORCH_NCCL_ENABLE_TIMING": "1",
-    # Or the watchdog kills the process when it meets a fatal CUDA error.
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     # After a timeout the watchdog would write a file on each rank, and keep new collectives waiting for a minute.
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
@@ -44,6 +40,8 @@ class GroupCreation:
         self._name: str | None = None
         self._splitting: Any = None
         self.awaits_ranks = False
+        # What the user should know about the settings, if anything.
+        self.note = ""
 
     @property
     def is_under_way(self) -> bool:
@@ -58,6 +56,10 @@ class GroupCreation:
             return
         for name, value in nccl_defaults(torch.cuda.nccl.version()).items():
             os.environ.setdefault(name, value)
+        if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+            # At that level each collective first waits in a hidden group, from which nothing could release it.
+            dist.set_debug_level(dist.DebugLevel.INFO)
+            self.note = "TORCH_DISTRIBUTED_DEBUG=DETAIL would keep these ranks from recovering, so they use INFO."
         # Device meshes make their groups with it. Older versions of torch lack it.
         with contextlib.suppress(AttributeError):
             stock = dist.ProcessGroup.split_group

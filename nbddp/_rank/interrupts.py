@@ -34,6 +34,7 @@ _SHIELDS: dict[tuple[str, str], float] = {
     **dict.fromkeys(_torch_private.RECEIVING_BATCH_FRAMES, 3.0),
     ("multiprocessing.connection", "_recv_bytes"): 0.5,
     ("importlib._bootstrap", "_find_and_load"): 8.0,
+    ("nbddp._rank.gpu", "save"): float("inf"),
     ("nbddp._wire.channel", "send"): float("inf"),
     ("nbddp._rank.output", "drain"): float("inf"),
 }

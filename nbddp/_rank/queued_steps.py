@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import gc
 import itertools
+import math
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -23,6 +24,10 @@ from .snapshot import Snapshot
 
 # Only with more than this many on record is the GPU asked which are over.
 _UNCHECKED_STEPS = 8
+# The tensors that exist are noted at a request's first step, and again after so many times as many.
+_CENSUS_FACTOR = 8
+# No average is written to more often than this in a step.
+_WRITES_IN_A_STEP = 4
 
 
 @dataclass(eq=False)
@@ -35,6 +40,7 @@ class _Step:
     # On a GPU: the count of steps that the host keeps for the first parameter, and where that one's tensors were.
     count: float | None = None
     addresses: tuple[int, ...] = ()
+    number: int = 0
     started: Any = None
     finished: Any = None
 
@@ -46,6 +52,8 @@ class BeforeAbort:
     snapshot: Snapshot
     # The last step that the GPU had begun.
     reached: _Step | None
+    # Tensors like the weights that may have been made behind the stuck collective, so that their copies hold nothing.
+    recent: list[torch.Tensor]
 
 
 class QueuedSteps:
@@ -55,9 +63,13 @@ class QueuedSteps:
         self._open: list[_Step] = []
         # The optimizers that have stepped on a GPU in this request.
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The steps on a GPU in this request, and the one at which each storage was first seen.
+        self._steps, self._next_census = 0, 1
+        self._seen_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def begin(self) -> None:
         self._queue, self._open, self._stepped = collections.deque(), [], weakref.WeakSet()
+        self._steps, self._next_census, self._seen_at = 0, 1, weakref.WeakKeyDictionary()
 
     def on_step(self, optimizer: Any, finished: bool) -> None:
         if finished:
@@ -71,6 +83,9 @@ class QueuedSteps:
         self._open.append(step)
         if started := _event_after(optimizer):
             step.count, step.addresses, step.started = _host_count(optimizer), _addresses(optimizer), started
+            step.number = self._steps = self._steps + 1
+            if self._steps == self._next_census:
+                self._take_census()
             self._stepped.add(optimizer)
             self._queue.append(step)
             while len(self._queue) > _UNCHECKED_STEPS and self._queue[1].started.query():
@@ -87,16 +102,33 @@ class QueuedSteps:
         """From another thread, while the GPU waits in a collective: copy what the abort would let it overwrite."""
         objects = gc.get_objects()
         while True:
-            before = self._progress()
-            needed = [tensor for optimizer in self._optimizers_after(before[0]) for tensor in _tensors_of(optimizer)]
-            snapshot = Snapshot.take(itertools.chain(needed, _also_at_risk(objects, needed)))
+            reached, is_whole = before = self._progress()
+            # A step that has collectives of its own, as ZeRO's does, can be the one that is stuck.
+            begun = [reached.optimizer()] if reached and not is_whole else []
+            optimizers = [each for each in (*begun, *self._optimizers_after(reached)) if each is not None]
+            stepped = [tensor for optimizer in optimizers for tensor in _tensors_of(optimizer)]
+            trained = [*stepped, *_trained_otherwise(objects)]
+            followers = _followers(objects, trained) if stepped else []
+            snapshot = Snapshot.take([*trained, *followers])
             # Otherwise the stream was not waiting after all, and the copy may have half of a step.
             if self._progress() == before:
-                return BeforeAbort(snapshot, before[0])
+                break
+        last_sound = reached.number if reached else 0
+        most_writes = _WRITES_IN_A_STEP * (self._steps - last_sound + 1)
+
+        def is_old(tensor: torch.Tensor) -> bool:
+            was_seen = self._seen_at.get(tensor.untyped_storage(), math.inf) <= last_sound + 1
+            return was_seen or _torch_private.versions([tensor]) > most_writes
+
+        # A state_dict's tensors are new, but their memory is the model's.
+        sound = {each.untyped_storage() for each in (*trained, *filter(is_old, followers))}
+        return BeforeAbort(snapshot, reached, [each for each in followers if each.untyped_storage() not in sound])
 
     def restore(self, preserved: BeforeAbort) -> dict[int, int]:
         """Once the aborted work has drained. Returns how many whole steps were undone, by the optimizer's id."""
-        preserved.snapshot.restore()
+        overwritten = [tensor for tensor in preserved.recent if preserved.snapshot.differs(tensor)]
+        preserved.snapshot.restore(without=preserved.recent)
+        spoiled.mark(overwritten)
         undone = {}
         for optimizer, steps in self._optimizers_after(preserved.reached).items():
             # An optimizer that replaces its tensors at each step has let go of the ones that were sound.
@@ -113,6 +145,11 @@ class QueuedSteps:
         """It cannot be known which steps came before the abort."""
         for optimizer in self._stepped:
             spoiled.mark(_tensors_of(optimizer))
+
+    def _take_census(self) -> None:
+        self._next_census *= _CENSUS_FACTOR
+        for tensor in _on_gpu(gc.get_objects()):
+            self._seen_at.setdefault(tensor.untyped_storage(), self._steps)
 
     def _progress(self) -> tuple[_Step | None, bool]:
         """The last step that the GPU has begun, and whether it has finished that one."""
@@ -158,7 +195,8 @@ def _on_gpu(values: Iterable[Any]) -> list[torch.Tensor]:
     """The plain tensors among them that are on a GPU, and this rank's parts of the sharded ones."""
     tensors = (_torch_private.local_part(each) for each in values if issubclass(type(each), torch.Tensor))
     plain = (torch.Tensor, torch.nn.Parameter)
-    return [each for each in tensors if type(each) in plain and each.is_cuda and each.layout == torch.strided]
+    on_gpu = (each for each in tensors if type(each) in plain and each.is_cuda and _torch_private.has_storage(each))
+    return [each for each in on_gpu if not (each.is_nested or each.is_inference())]
 
 
 def _tensors_of(optimizer: Any) -> list[torch.Tensor]:
@@ -166,27 +204,30 @@ def _tensors_of(optimizer: Any) -> list[torch.Tensor]:
     return _on_gpu([*weights, *_pytree.tree_leaves(list(optimizer.state.values()))])
 
 
-def _also_at_risk(objects: list[Any], stepped: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """What can be overwritten other than by a step that we saw, the most important first."""
+def _instances(objects: list[Any], kind: type) -> list[Any]:
+    return [obj for obj in objects if issubclass(type(obj), kind)]
 
-    def each(kind: type) -> list[Any]:
-        return [obj for obj in objects if issubclass(type(obj), kind)]
 
-    # A forward pass broadcasts buffers, and compiled or hand-written updates call no hook.
-    models = [ddp.module for ddp in each(DistributedDataParallel) if "reducer" in vars(ddp)]
-    buffers = _on_gpu(buffer for model in models for buffer in model.buffers())
-    yield from buffers
-    yield from _on_gpu(weight for model in models for weight in model.parameters() if weight.requires_grad)
-    for scaler in each(torch.amp.GradScaler):
+def _trained_otherwise(objects: list[Any]) -> Iterator[torch.Tensor]:
+    """A forward pass broadcasts buffers, and a hand-written update calls no hook."""
+    for ddp in _instances(objects, DistributedDataParallel):
+        if "reducer" in vars(ddp):
+            yield from _on_gpu([*ddp.buffers(), *(weight for weight in ddp.parameters() if weight.requires_grad)])
+    for scaler in _instances(objects, torch.amp.GradScaler):
         yield from _on_gpu(_torch_private.scaler_tensors(scaler))
-    for optimizer in each(torch.optim.Optimizer):
+    for optimizer in _instances(objects, torch.optim.Optimizer):
         yield from _tensors_of(optimizer) if vars(optimizer).get("state") else ()
-    if stepped:
-        # An average of the model is known by its shapes, whoever keeps it and however.
-        shapes = {tensor.shape for tensor in (*stepped, *buffers) if tensor.dim()}
-        gradients = {id(tensor.grad) for tensor in stepped if tensor.is_leaf}
-        yield from (one for one in _on_gpu(each(torch.Tensor)) if one.shape in shapes and id(one) not in gradients)
-        yield from _on_gpu(buffer for module in each(torch.nn.Module) for buffer in module.buffers(recurse=False))
+
+
+def _followers(objects: list[Any], trained: list[torch.Tensor]) -> list[torch.Tensor]:
+    """An average or a copy of the model is known by its shapes, whoever keeps it and however."""
+    shapes = {tensor.shape for tensor in trained if tensor.dim()}
+    gradients = {id(tensor.grad) for tensor in trained if tensor.is_leaf}
+    modules = [each for each in _instances(objects, torch.nn.Module) if "_buffers" in vars(each)]
+    return [
+        *(each for each in _on_gpu(objects) if each.shape in shapes and id(each) not in gradients),
+        *_on_gpu(buffer for module in modules for buffer in module.buffers(recurse=False)),
+    ]
 
 
 def _drop_state(optimizer: Any, kept: int) -> None:

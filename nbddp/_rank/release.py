@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 
 from .._wire.messages import Damage, Phase, Preserve, Preserved, Release
-from . import gpu, process_groups
+from . import gpu, process_groups, spoiled
 from .interrupts import Interrupter
 from .process_groups import ProcessGroups
 from .queued_steps import BeforeAbort, QueuedSteps
@@ -52,6 +52,12 @@ class Releaser:
         # In this order, since an abort makes the GPU finish.
         has_finished = not gpu.is_busy() and not self._groups.in_flight()
         return has_finished and not self._awaits_abort
+
+    def prepare_save(self, value: object) -> None:
+        """A save that an abort has released goes on once the weights are back. It may be the one in a `finally`."""
+        if self._awaits_abort and threading.current_thread() is threading.main_thread():
+            self.interrupter.hold(lambda: not self._awaits_abort)
+        spoiled.refuse(value, "What torch.save was given")
 
     def _work(self) -> None:
         while True:

@@ -165,6 +165,8 @@ class Replicas:
         for helper in helpers:
             if isinstance(helper, torch.amp.GradScaler):
                 _torch_private.reset_scaler(helper)
+            elif hasattr(helper, "accumulate"):
+                helper.step = 0  # An Accelerator's count of the batches whose gradients have just been dropped.
         groups = {tuple(dist.get_process_group_ranks(group)): group for group in new_groups.values()}
         models = {}
         accounts = {}

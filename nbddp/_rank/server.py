@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .. import _training
-from .._errors import NbddpError
+from .._errors import NbddpError, SendError
 from .._host import deaths
 from .._loader import cells
 from .._ship import ambient, assignments, classes, notebook, reach, returning, sources, usermodules
@@ -58,7 +58,7 @@ class Server:
         self._reporter = Reporter(birth, self._capture, self._groups, self._replicas, self._send)
         self._hooks.listeners += [self._steps.on_step, self._replicas.on_step, self._boundaries.on_step]
         if _training.device().type == "cuda":
-            gpu.wait_before_saving(spoiled.refuse)
+            gpu.wait_before_saving(self._releaser.prepare_save)
         self._raised_in = 0
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
@@ -137,6 +137,7 @@ class Server:
             case m.Join():
                 with hushed():
                     self._groups.join(job.store_port, job.backend)
+                return list(filter(None, [self._groups.creation.note]))
             case m.Follow():
                 ambient.follow(job.changes, self._rank)
             case m.Inspect():
@@ -144,10 +145,7 @@ class Server:
             case m.Deliver():
                 return self._variables.deliver(job)
             case m.Fetch():
-                for name in job.names if job.carry else ():
-                    spoiled.refuse(notebook.lookup(name), f"`{name}`")
-                with reach.towards(self._kernel):
-                    return self._variables.fetch(job)
+                return self._fetch(job)
             case m.Execute():
                 self._execute(job)
             case m.Call():
@@ -155,6 +153,20 @@ class Server:
             case m.Recover():
                 return self._recover(job)
         return None
+
+    def _fetch(self, job: m.Fetch) -> m.Fetched:
+        for name in job.names if job.carry else ():
+            spoiled.refuse(notebook.lookup(name), f"`{name}`")
+        try:
+            with reach.towards(self._kernel):
+                return self._variables.fetch(job)
+        except SendError:
+            if not gpu.is_lost():
+                raise
+        raise SendError(
+            f"Rank {self._rank}'s GPU is beyond use since a CUDA error, and some of what you asked for is on it. "
+            "Pull it from another rank with `--rank`."
+        )
 
     def _execute(self, job: m.Execute) -> None:
         sources.install(job.source)

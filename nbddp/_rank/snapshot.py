@@ -39,8 +39,14 @@ class Snapshot:
     def has(self, tensors: Iterable[torch.Tensor]) -> bool:
         return all(not tensor.numel() or tensor.untyped_storage().data_ptr() in self._copies for tensor in tensors)
 
-    def restore(self) -> None:
-        for address, (on_gpu, copy) in self._copies.items():
+    def differs(self, tensor: torch.Tensor) -> bool:
+        """Whether it has been written to since it was copied."""
+        pair = self._copies.get(tensor.untyped_storage().data_ptr())
+        return pair is not None and not torch.equal(pair[0].cpu(), pair[1])
+
+    def restore(self, without: Iterable[torch.Tensor]) -> None:
+        for address in self._copies.keys() - {tensor.untyped_storage().data_ptr() for tensor in without}:
+            on_gpu, copy = self._copies[address]
             # FSDP frees and grows storages in place.
             if (storage := on_gpu.untyped_storage()).data_ptr() == address and storage.nbytes() == len(copy):
                 on_gpu.copy_(copy)

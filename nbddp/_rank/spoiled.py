@@ -1,4 +1,4 @@
-"""Tensors that were updated from an aborted collective's garbage, and could not be put back.
+"""Tensors that were computed from an aborted collective's garbage, and could not be put back.
 
 On hardware the garbage can look like any other number. So they are neither pulled, saved nor copied to a replica.
 Writing to a tensor, as loading a checkpoint does, ends that.
@@ -40,22 +40,23 @@ def is_in(value: object) -> bool:
     return not finder.addresses.isdisjoint(_address(one) for ref, _ in _marked if (one := ref()) is not None)
 
 
-def refuse(value: object, what: str = "What torch.save was given") -> None:
+def refuse(value: object, what: str) -> None:
     if is_in(value):
         raise NbddpError(
-            f"{what} is spoiled on this rank: it has taken a step on the garbage that an aborted collective left. "
-            "Use another rank's, or load a checkpoint into it."
+            f"{what} is spoiled on this rank: it was computed from the garbage that an aborted collective left. "
+            "Use another rank's, load a checkpoint into it, or make it anew."
         )
 
 
 def names() -> tuple[str, ...]:
-    """The spoiled models and optimizers, in words."""
+    """The variables that hold spoiled tensors, in words. A bare tensor is likelier to be a batch than a model."""
     if not is_in([ref() for ref, _ in _marked]):
         return ()
-    kinds = (torch.nn.Module, torch.optim.Optimizer)
-    variables = list(notebook.namespace().items())
-    found = [f"`{name}`" for name, value in variables if issubclass(type(value), kinds) and is_in(value)]
-    return tuple(found) or ("the weights that were being trained",)
+    skipped = (torch.Tensor, torch.utils.data.Dataset, torch.utils.data.DataLoader)
+    variables = [(name, value) for name, value in list(notebook.namespace().items()) if name[:1] != "_"]
+    found = tuple(f"`{name}`" for name, value in variables if not issubclass(type(value), skipped) and is_in(value))
+    has_weights = any(isinstance(ref(), torch.nn.Parameter) for ref, _ in _marked)
+    return found or ("the weights that were being trained",) * has_weights
 
 
 class _Finder(pickle.Pickler):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import gc
+import sys
 from typing import Any
 
 import torch
@@ -74,9 +75,10 @@ class TrainingState:
 
 
 def find_helpers() -> list[Any]:
-    """Every optimizer, scheduler and scaler in this process."""
+    """Every optimizer, scheduler, scaler and Accelerator in this process."""
     gc.collect()
-    kinds = (torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
+    accelerator = getattr(sys.modules.get("accelerate"), "Accelerator", ())
+    kinds = (torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler, accelerator)
     return [obj for obj in gc.get_objects() if issubclass(type(obj), kinds)]
 
 

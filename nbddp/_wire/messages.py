@@ -105,7 +105,7 @@ class Hello:
 
 @dataclass(frozen=True)
 class Join:
-    """Form the default process group."""
+    """Form the default process group. Answer with lines for the user."""
 
     store_port: int
     backend: str

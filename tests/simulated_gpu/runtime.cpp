@@ -198,7 +198,7 @@ bool has_failed() { return failed; }
 
 }  // namespace simulated
 
-// `torch.cuda._sleep`, with which tests make a device slow. The clock runs at 1 GHz.
+// `torch.cuda._sleep`, with which tests make the default stream slow. The clock runs at 1 GHz.
 namespace at::cuda {
 void sleep(int64_t cycles) {
   simulated::enqueue(nullptr, [=] { std::this_thread::sleep_for(std::chrono::nanoseconds(cycles)); });
