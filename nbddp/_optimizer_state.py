@@ -7,13 +7,14 @@ each of its steps, until they have moved.
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
+
+from ._host import heap
 
 # By a group's index and a key of its options or its parameters' state: whether that belongs on their device.
 Layout = dict[tuple[int, Any], bool]
@@ -66,8 +67,7 @@ def follow_moved(weights: Iterable[Any]) -> None:
 
     if moved := set(map(id, weights)):
         # A parameter does not know its optimizers.
-        kind = torch.optim.Optimizer
-        for optimizer in [obj for obj in gc.get_objects() if issubclass(type(obj), kind) and has_state(obj)]:
+        for optimizer in filter(has_state, heap.instances(torch.optim.Optimizer)):
             if own := moved.intersection(map(id, optimizer.state)):
                 _pending.setdefault(optimizer, _Pending()).weights |= own
     for optimizer in list(_pending):

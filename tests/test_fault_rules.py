@@ -1,13 +1,15 @@
 """The pure decisions behind recovery: is it a deadlock, is an abort needed, and which replica is the source."""
 
 import signal
+import sys
+import threading
 from dataclasses import replace
 
 import pytest
 
 from nbddp._group.deadlock import is_deadlock
 from nbddp._group.release import Verdict, judge
-from nbddp._host import deaths
+from nbddp._host import deaths, heap
 from nbddp._rank.levelling import Replica, choose_source
 from nbddp._wire.messages import Phase, Position, Traffic
 
@@ -123,6 +125,27 @@ def replica(rank, steps, sound=None, mid_step=False, followers=0, differs=False)
 )
 def test_the_source_is_the_furthest_sound_replica(replicas, source):
     assert getattr(choose_source(replicas), "rank", None) == source
+
+
+def test_looking_through_the_heap_breaks_no_tuple_that_another_thread_is_building():
+    class Sought(Exception): ...
+
+    sought, done, found = Sought(), threading.Event(), []
+
+    def look():
+        found.extend(heap.instances(Sought) for _ in range(5))
+        done.set()
+
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=look)
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    try:
+        while not done.is_set():
+            assert len(tuple(number for number in range(1000))) == 1000
+    finally:
+        thread.join()
+        sys.setswitchinterval(interval)
+    assert found == [[sought]] * 5
 
 
 def test_a_kill_is_blamed_on_memory_only_if_the_system_counted_one(tmp_path, monkeypatch):

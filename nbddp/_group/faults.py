@@ -26,7 +26,7 @@ def undone_steps(outcome: Outcome) -> list[str]:
         return []
     return [
         f"On {name_ranks(undone)}, {counted(max(undone.values()), 'step')} had been queued behind a collective that "
-        "could not finish, and were undone. Your counters there are ahead, and a running loss or the like is garbage."
+        "could not finish. That was undone, but your counters there are ahead, and a running loss is garbage."
     ]
 
 

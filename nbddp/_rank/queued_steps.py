@@ -6,7 +6,6 @@ An abort makes NCCL's kernels return with garbage, and all that is queued behind
 from __future__ import annotations
 
 import collections
-import gc
 import itertools
 import math
 import weakref
@@ -19,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
 from .. import _torch_private
+from .._host import heap
 from . import spoiled
 from .snapshot import Snapshot
 
@@ -100,15 +100,14 @@ class QueuedSteps:
 
     def preserve(self) -> BeforeAbort:
         """From another thread, while the GPU waits in a collective: copy what the abort would let it overwrite."""
-        objects = gc.get_objects()
         while True:
             reached, is_whole = before = self._progress()
             # A step that has collectives of its own, as ZeRO's does, can be the one that is stuck.
             begun = [reached.optimizer()] if reached and not is_whole else []
             optimizers = [each for each in (*begun, *self._optimizers_after(reached)) if each is not None]
             stepped = [tensor for optimizer in optimizers for tensor in _tensors_of(optimizer)]
-            trained = [*stepped, *_trained_otherwise(objects)]
-            followers = _followers(objects, trained) if stepped else []
+            trained = [*stepped, *_trained_otherwise()]
+            followers = _followers(trained) if stepped else []
             snapshot = Snapshot.take([*trained, *followers])
             # Otherwise the stream was not waiting after all, and the copy may have half of a step.
             if self._progress() == before:
@@ -148,7 +147,7 @@ class QueuedSteps:
 
     def _take_census(self) -> None:
         self._next_census *= _CENSUS_FACTOR
-        for tensor in _on_gpu(gc.get_objects()):
+        for tensor in _on_gpu(heap.instances(torch.Tensor)):
             self._seen_at.setdefault(tensor.untyped_storage(), self._steps)
 
     def _progress(self) -> tuple[_Step | None, bool]:
@@ -204,28 +203,24 @@ def _tensors_of(optimizer: Any) -> list[torch.Tensor]:
     return _on_gpu([*weights, *_pytree.tree_leaves(list(optimizer.state.values()))])
 
 
-def _instances(objects: list[Any], kind: type) -> list[Any]:
-    return [obj for obj in objects if issubclass(type(obj), kind)]
-
-
-def _trained_otherwise(objects: list[Any]) -> Iterator[torch.Tensor]:
+def _trained_otherwise() -> Iterator[torch.Tensor]:
     """A forward pass broadcasts buffers, and a hand-written update calls no hook."""
-    for ddp in _instances(objects, DistributedDataParallel):
+    for ddp in heap.instances(DistributedDataParallel):
         if "reducer" in vars(ddp):
             yield from _on_gpu([*ddp.buffers(), *(weight for weight in ddp.parameters() if weight.requires_grad)])
-    for scaler in _instances(objects, torch.amp.GradScaler):
+    for scaler in heap.instances(torch.amp.GradScaler):
         yield from _on_gpu(_torch_private.scaler_tensors(scaler))
-    for optimizer in _instances(objects, torch.optim.Optimizer):
+    for optimizer in heap.instances(torch.optim.Optimizer):
         yield from _tensors_of(optimizer) if vars(optimizer).get("state") else ()
 
 
-def _followers(objects: list[Any], trained: list[torch.Tensor]) -> list[torch.Tensor]:
+def _followers(trained: list[torch.Tensor]) -> list[torch.Tensor]:
     """An average or a copy of the model is known by its shapes, whoever keeps it and however."""
     shapes = {tensor.shape for tensor in trained if tensor.dim()}
     gradients = {id(tensor.grad) for tensor in trained if tensor.is_leaf}
-    modules = [each for each in _instances(objects, torch.nn.Module) if "_buffers" in vars(each)]
+    modules = [each for each in heap.instances(torch.nn.Module) if "_buffers" in vars(each)]
     return [
-        *(each for each in _on_gpu(objects) if each.shape in shapes and id(each) not in gradients),
+        *(each for each in _on_gpu(heap.instances(torch.Tensor)) if each.shape in shapes and id(each) not in gradients),
         *_on_gpu(buffer for module in modules for buffer in module.buffers(recurse=False)),
     ]
 

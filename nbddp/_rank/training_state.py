@@ -13,6 +13,7 @@ import xxhash
 from torch.optim.lr_scheduler import LRScheduler
 
 from .. import _torch_private
+from .._host import heap
 from .._ship import notebook
 
 
@@ -77,9 +78,9 @@ class TrainingState:
 def find_helpers() -> list[Any]:
     """Every optimizer, scheduler, scaler and Accelerator in this process."""
     gc.collect()
-    accelerator = getattr(sys.modules.get("accelerate"), "Accelerator", ())
-    kinds = (torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler, accelerator)
-    return [obj for obj in gc.get_objects() if issubclass(type(obj), kinds)]
+    accelerator = getattr(sys.modules.get("accelerate"), "Accelerator", None)
+    kinds = filter(None, (torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler, accelerator))
+    return [obj for kind in kinds for obj in heap.instances(kind)]
 
 
 def _labelled(objects: list[Any]) -> dict[tuple[str, int], Any]:
