@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import itertools
+from collections.abc import Iterator
 from typing import Any
+
+# More than `tee` holds on to.
+_PADDING = [None] * 128
 
 
 def instances(kind: type) -> list[Any]:
@@ -14,5 +19,18 @@ def instances(kind: type) -> list[Any]:
     `gc.get_objects()` includes tuples that another thread is still building, and that thread fails with a SystemError
     if it goes on while the list refers to them. So the list is made, read and dropped within one call into C.
     """
-    objects, same = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    return list(itertools.compress(objects, map(functools.partial(type.__subclasscheck__, kind), map(type, same))))
+    lists = itertools.chain(itertools.starmap(gc.get_objects, [()]), [_PADDING])
+    objects, same = itertools.tee(itertools.chain.from_iterable(lists))
+    with without_collections():  # A collection runs Python code, and so lets other threads in.
+        return list(itertools.compress(objects, map(functools.partial(type.__subclasscheck__, kind), map(type, same))))
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import linecache
 import sys
 import threading
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TypeVar
 
+from .._host import heap
 from .._ship import sources
 
 _T = TypeVar("_T")
@@ -51,10 +51,5 @@ def handling() -> BaseException | None:
 def _of_main_thread(by_thread: Callable[[], dict[int, _T]]) -> _T | None:
     # These hold the interpreter's list of threads, and before Python 3.12 a collection that starts
     # meanwhile can deadlock on it.
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+    with heap.without_collections():
         return by_thread().get(threading.main_thread().ident or 0)
-    finally:
-        if was_enabled:
-            gc.enable()
