@@ -9,9 +9,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-# More than `tee` holds on to.
-_PADDING = [None] * 128
-
 
 def instances(kind: type) -> list[Any]:
     """Runs none of their code, and may be called while other threads run.
@@ -19,10 +16,14 @@ def instances(kind: type) -> list[Any]:
     `gc.get_objects()` includes tuples that another thread is still building, and that thread fails with a SystemError
     if it goes on while the list refers to them. So the list is made, read and dropped within one call into C.
     """
-    lists = itertools.chain(itertools.starmap(gc.get_objects, [()]), [_PADDING])
-    objects, same = itertools.tee(itertools.chain.from_iterable(lists))
+    objects: list[Any] = []
+    found: list[Any] = []
+    matching = itertools.compress(objects, map(functools.partial(type.__subclasscheck__, kind), map(type, objects)))
+    make = map(objects.extend, itertools.starmap(gc.get_objects, [()]))
+    read, drop = map(found.extend, [matching]), itertools.starmap(objects.clear, [()])
     with without_collections():  # A collection runs Python code, and so lets other threads in.
-        return list(itertools.compress(objects, map(functools.partial(type.__subclasscheck__, kind), map(type, same))))
+        list(itertools.chain(make, read, drop))
+    return found
 
 
 @contextlib.contextmanager
