@@ -47,7 +47,7 @@ def layout_of(optimizer: Any) -> Layout:
     for index, group, weight in _weights(optimizer):
         if not weight.is_cpu and id(weight) not in pending.weights:
             for key, value in (*_options(group), *_state(optimizer, weight).items()):
-                if tensors := _tensors_in(value):
+                if tensors := tensors_in(value):
                     layout[index, key] = not all(tensor.is_cpu for tensor in tensors)
     return layout
 
@@ -97,7 +97,7 @@ def _follow(optimizer: Any) -> None:
             if pending.layout.get((index, key), not offloads and _is_usually_on_gpu(optimizer, group, key)):
                 state[key] = _moved(value, weight.device)
         for key, value in _options(group):
-            for tensor in _tensors_in(value) if pending.layout.get((index, key)) else ():
+            for tensor in tensors_in(value) if pending.layout.get((index, key)) else ():
                 # In place, since the user may hold a learning rate in order to change it.
                 tensor.data = tensor.to(weight.device)
         pending.weights.discard(id(weight))
@@ -125,10 +125,10 @@ def _options(group: dict[str, Any]) -> list[tuple[str, Any]]:
     return [(key, value) for key, value in group.items() if key not in ("params", "param_names")]
 
 
-def _tensors_in(value: Any) -> list[Any]:
+def tensors_in(value: Any) -> list[Any]:
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in _tensors_in(item)]
+        return [tensor for item in items for tensor in tensors_in(item)]
     return [value] if hasattr(value, "is_cpu") else []
 
 

@@ -15,9 +15,8 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree
 
-from .. import _torch_private
+from .. import _optimizer_state, _torch_private
 from .._host import heap
 from . import spoiled
 from .snapshot import Snapshot
@@ -200,13 +199,13 @@ def _on_gpu(values: Iterable[Any]) -> list[torch.Tensor]:
 
 def _tensors_of(optimizer: Any) -> list[torch.Tensor]:
     weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
-    return _on_gpu([*weights, *_pytree.tree_leaves(list(optimizer.state.values()))])
+    return _on_gpu([*weights, *_optimizer_state.tensors_in(list(optimizer.state.values()))])
 
 
 def _trained_otherwise() -> Iterator[torch.Tensor]:
     """A forward pass broadcasts buffers, and a hand-written update calls no hook."""
     for ddp in heap.instances(DistributedDataParallel):
-        if "reducer" in vars(ddp):
+        if "_modules" in vars(ddp):  # Also one that is being made, which broadcasts the weights.
             yield from _on_gpu([*ddp.buffers(), *(weight for weight in ddp.parameters() if weight.requires_grad)])
     for scaler in heap.instances(torch.amp.GradScaler):
         yield from _on_gpu(_torch_private.scaler_tensors(scaler))
