@@ -1,7 +1,5 @@
 """Cells for the tests of faults on GPUs. They run alike on real ones and on the simulated."""
 
-import re
-
 # `slow` queues work on the GPU, behind which the host runs ahead. A GPU's clock is between 1 and 2 GHz.
 TRAINING = """
 import copy, os, signal, time, torch.distributed as dist
@@ -45,7 +43,3 @@ def agreed(notebook, expression="state()"):
     first, *others = notebook.by_rank(expression)
     assert others == [first] * len(others)
     return first
-
-
-def shown(result):
-    return re.sub(r"In\[\d+\]", "In[n]", result.traceback).splitlines()

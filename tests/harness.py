@@ -167,6 +167,11 @@ class Notebook:
         self.manager.shutdown_kernel(now=not self.manager.is_alive())
 
 
+def shown(result):
+    """The lines of a cell's error, without the cells' numbers."""
+    return re.sub(r"In\[\d+\]", "In[n]", result.traceback).splitlines()
+
+
 def run_python(folder, code, *, env=None, python=sys.executable, name="script.py", prefix=()):
     """Run a script in a new interpreter, and return what it printed."""
     (folder / name).write_text(textwrap.dedent(code))

@@ -6,7 +6,7 @@ import signal
 
 import psutil
 import pytest
-from harness import eventually, has_ended
+from harness import eventually, has_ended, shown
 
 from nbddp import _torch_private
 
@@ -25,10 +25,6 @@ WRAP = "model = nbddp.wrap(torch.nn.Linear(2, 2){})\noptimizer = torch.optim.SGD
 def notebook(notebook):
     notebook.run(STEP)
     return notebook
-
-
-def shown(result):
-    return re.sub(r"In\[\d+\]", "In[n]", result.traceback).splitlines()
 
 
 def in_step(notebook, expression="weights(model)"):

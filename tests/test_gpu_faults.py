@@ -3,7 +3,8 @@
 import re
 
 import pytest
-from gpu_training import SET_UP, TRAINING, agreed, shown
+from gpu_training import SET_UP, TRAINING, agreed
+from harness import shown
 
 from nbddp._rank.group_creation import nccl_defaults
 

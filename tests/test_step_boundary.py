@@ -1,8 +1,8 @@
 """The stop button ends every rank's loop between the same two steps."""
 
 import pytest
-from gpu_training import SET_UP, TRAINING, agreed, shown
-from harness import eventually
+from gpu_training import SET_UP, TRAINING, agreed
+from harness import eventually, shown
 
 from nbddp._group.meeting import Meeting
 from nbddp._wire.messages import Boundary, NextBoundary, Pause, Paused
