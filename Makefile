@@ -72,14 +72,14 @@ $(ENVS)/%/.test: pyproject.toml
 
 # A few of the tests on Colab's pins, in an environment that borrows all else from .venv, torch above all.
 SMOKE := $(ENVS)/colab-smoke
-SMOKE_TESTS ?= tests/test_colab.py \
-    'tests/test_kinds.py::test_in_a_rank[attrs and pydantic]' \
-    tests/test_ranks.py::test_figures_displays_and_the_last_expression_show_inline \
-    tests/test_ranks.py::test_magics_shell_commands_and_await \
-    'tests/test_ranks.py::test_ranks_follow_a_module_beside_the_notebook[autoreload]' \
-    tests/test_faults.py::test_an_interrupt_keeps_the_state_and_pulls_the_outputs \
-    'tests/test_faults.py::test_a_deadlock_ends_the_cell_and_says_where_each_rank_is[new group]' \
-    tests/watch/test_dashboard.py::test_a_widget_moves_while_the_cell_runs_and_a_static_copy_stays
+SMOKE_TESTS ?= tests/integration/ipython/test_colab.py \
+    'tests/integration/serialization/test_kinds.py::test_in_a_rank[attrs and pydantic]' \
+    tests/integration/rank/test_ranks.py::test_figures_displays_and_the_last_expression_show_inline \
+    tests/integration/rank/test_ranks.py::test_magics_shell_commands_and_await \
+    'tests/integration/rank/test_ranks.py::test_ranks_follow_a_module_beside_the_notebook[autoreload]' \
+    tests/integration/controller/test_faults.py::test_an_interrupt_keeps_the_state_and_pulls_the_outputs \
+    'tests/integration/controller/test_faults.py::test_a_deadlock_ends_the_cell_and_says_where_each_rank_is[new group]' \
+    tests/integration/ipython/test_dashboard.py::test_a_widget_moves_while_the_cell_runs_and_a_static_copy_stays
 
 colab: $(SMOKE)/.pins
 	$(SMOKE)/bin/python -m compileall -q nbddp

@@ -19,12 +19,12 @@ import psutil
 import torch
 from common import kernel, run_parts, seconds, show
 
-from nbddp._group.link import Link
-from nbddp._host.deaths import Remains
-from nbddp._wire import messages as m
-from nbddp._wire import nodes as n
-from nbddp._wire.channel import LOOPBACK, dial
-from nbddp._wire.ticket import Ticket, card
+from nbddp._controller.connection import Link
+from nbddp._process.crashes import CrashReport
+from nbddp._protocol import messages as m
+from nbddp._protocol import node_messages as n
+from nbddp._protocol.channel import LOOPBACK, dial
+from nbddp._protocol.ticket import Ticket, card
 
 REAL, SIMULATED, ON_A_SIMULATED_NODE = (2, 8, 32), 512, 8
 EMPTY_CELLS = 50
@@ -32,7 +32,7 @@ EMPTY = "%%ddp\npass"
 BUSY = "%%ddp\nfor batch in torch.utils.data.DataLoader(range(100)):\n    time.sleep(0.05)"
 RECORD = """
 import gc
-from nbddp._group.cluster import Cluster
+from nbddp._controller.launch.remote import Cluster
 (crew,) = [each for each in gc.get_objects() if type(each) is Cluster]
 link, tape = crew.members[1].link, []
 def on_message(link, message, stock=link.on_message):
@@ -109,7 +109,7 @@ class Simulation:
         self.ticket = Ticket.decode(Path(ticket).read_text())
         self.tape, self.position = pickle.loads(Path(tape).read_bytes())
         everyone = tuple(range(SIMULATED))
-        self.traffic = {name: replace(each, members=everyone) for name, each in self.position.traffic.items()}
+        self.collectives = {name: replace(each, members=everyone) for name, each in self.position.collectives.items()}
         self.timetable = sched.scheduler()
 
     def run(self, nodes):
@@ -141,19 +141,19 @@ class Simulation:
     def as_rank(self, rank, agent, link, message):
         match message:
             case m.Where(poll):
-                link.post(replace(self.position, poll=poll, traffic=self.traffic))
+                link.post(replace(self.position, poll=poll, collectives=self.collectives))
             case m.Request(serial, m.Execute(code)) if "DataLoader" in code:
                 for delay, each in self.tape:
-                    each = m.Done(serial, traffic=self.traffic) if isinstance(each, m.Done) else each
+                    each = m.Done(serial, collectives=self.collectives) if isinstance(each, m.Done) else each
                     if not isinstance(each, m.Position):
                         self.timetable.enter(delay, 0, link.post, (each,))
             case m.Request(serial, m.Inspect()):
-                link.post(m.Done(serial, m.Inspection(frozenset(), {}, frozenset()), traffic=self.traffic))
+                link.post(m.Done(serial, m.Inspection(frozenset(), {}, frozenset()), collectives=self.collectives))
             case m.Request(serial, job) if not isinstance(job, m.Settle):
-                link.post(m.Done(serial, [], traffic=self.traffic))
+                link.post(m.Done(serial, [], collectives=self.collectives))
             case m.Stop():
                 link.close()
-                agent.post(n.Ended(rank, 0, time.time(), Remains()))
+                agent.post(n.Ended(rank, 0, time.time(), CrashReport()))
 
 
 if __name__ == "__main__":

@@ -3,18 +3,18 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._errors import NbddpError, RankDied, RankError, RankTimeout, SendError
+from .errors import NbddpError, RankDied, RankError, RankTimeout, SendError
 
 if _TYPE_CHECKING:
-    from ._doctor.case import DoctorWarning
-    from ._group.group import Group, launch
-    from ._loader.loader import DataLoader
-    from ._notebook.extension import load_ipython_extension as load_ipython_extension
-    from ._notebook.extension import unload_ipython_extension as unload_ipython_extension
+    from ._data.loader import DataLoader
+    from ._ipython.extension import load_ipython_extension as load_ipython_extension
+    from ._ipython.extension import unload_ipython_extension as unload_ipython_extension
+    from ._monitor.api import findings, history, log, progress
+    from ._monitor.doctor.case import DoctorWarning
+    from ._multiprocessing.pickling import disable, enable
     from ._reduce import reduce
-    from ._ship.stock import disable, enable
-    from ._training import device, local_rank, rank, world_size, wrap
-    from ._watch.api import findings, history, log, progress
+    from .distributed import device, local_rank, rank, world_size, wrap
+    from .group import Group, launch
 
 __all__ = [
     "DataLoader",
@@ -42,14 +42,14 @@ __all__ = [
 
 # Every spawned worker imports this package, so a name costs nothing until it is used.
 _HOMES = {
-    "._doctor.case": ("DoctorWarning",),
-    "._group.group": ("Group", "launch"),
-    "._loader.loader": ("DataLoader",),
-    "._notebook.extension": ("load_ipython_extension", "unload_ipython_extension"),
+    "._data.loader": ("DataLoader",),
+    "._ipython.extension": ("load_ipython_extension", "unload_ipython_extension"),
+    "._monitor.api": ("findings", "history", "log", "progress"),
+    "._monitor.doctor.case": ("DoctorWarning",),
+    "._multiprocessing.pickling": ("disable", "enable"),
     "._reduce": ("reduce",),
-    "._ship.stock": ("disable", "enable"),
-    "._training": ("device", "local_rank", "rank", "world_size", "wrap"),
-    "._watch.api": ("findings", "history", "log", "progress"),
+    ".distributed": ("device", "local_rank", "rank", "world_size", "wrap"),
+    ".group": ("Group", "launch"),
 }
 
 
@@ -62,4 +62,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*__all__, *(name for name in globals() if name.startswith("_") or "ipython" in name)})

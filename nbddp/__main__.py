@@ -4,7 +4,7 @@ import argparse
 import signal
 import sys
 
-from ._errors import NbddpError, OptionError
+from .errors import NbddpError, OptionError
 
 
 def _main() -> None:
@@ -18,7 +18,7 @@ def _main() -> None:
     join.add_argument("ticket", help="the file that `%%ddp start --nnodes` names, or - for standard input")
     given = parser.parse_args()
     if given.command == "join":
-        from ._node.join import main
+        from ._agent.join import main
 
         main(given.ticket)
         return

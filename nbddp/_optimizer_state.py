@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from ._host import heap
+from ._introspect import heap
 
 # By a group's index and a key of its options or its parameters' state: whether that belongs on their device.
 Layout = dict[tuple[int, Any], bool]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ._training import device, has_group, world_size
+from .distributed import device, has_group, world_size
 
 
 def reduce(value: Any, op: str = "sum") -> Any:

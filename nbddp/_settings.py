@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from ._errors import NbddpError
+from .errors import NbddpError
 
 
 def start_method() -> str:
@@ -26,6 +26,11 @@ def progress_mode() -> str:
 def doctor() -> bool:
     """Whether the doctor looks on."""
     return _choice("NBDDP_DOCTOR", "1", ("0", "1")) == "1"
+
+
+def debug() -> bool:
+    """Whether the kernel and the ranks log what they do."""
+    return _choice("NBDDP_DEBUG", "0", ("0", "1")) == "1"
 
 
 def prewarm() -> bool:

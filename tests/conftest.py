@@ -16,7 +16,7 @@ from packaging.version import Version
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 # For the loaders that tests run in this process, from Python 3.14 on.
-multiprocessing.set_forkserver_preload(["nbddp._host.preloaded"])
+multiprocessing.set_forkserver_preload(["nbddp._multiprocessing.preloaded"])
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -23,7 +23,7 @@ MARK = "NBDDP_TEST_OWNER"
 PATIENCE = 120
 # By the GPUs that they see.
 SHARED_KERNELS = {}
-_HELPERS = ("nbddp._host.janitor", "nbddp._rank.template", "resource_tracker", "multiprocessing.forkserver")
+_HELPERS = ("nbddp._process.reaper", "nbddp._process.fork_server", "resource_tracker", "multiprocessing.forkserver")
 
 os.environ[MARK] = uuid.uuid4().hex
 # Under `python -m tests.simulated_gpu`, torch finds its backend beside the preloaded library.
@@ -203,7 +203,7 @@ def has_ended(process):
 def is_spare(process):
     """Whether this child of a template is yet to become a rank, and so to lead a session of its own."""
     try:
-        forked = any("nbddp._rank.template" in word for word in process.cmdline())
+        forked = any("nbddp._process.fork_server" in word for word in process.cmdline())
         return forked and os.getsid(process.pid) == process.ppid()
     except (psutil.Error, OSError):
         return False
@@ -243,3 +243,12 @@ def need(present, what):
     """Skip where something is missing, except in CI, which must have it."""
     if not present:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+
+
+def small_mounts(tmp_path, **sizes):
+    """A command prefix under which these folders are that small."""
+    need(subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode == 0, "root")
+    places = {"shm": "/dev/shm", "temp": tmp_path / "temp"}
+    (tmp_path / "temp").mkdir()
+    mounts = "".join(f"mount -t tmpfs -o size={size} none {places[name]} && " for name, size in sizes.items())
+    return ["unshare", "--mount", "sh", "-c", f'{mounts}TMPDIR={places["temp"]} exec "$@"', "sh"]

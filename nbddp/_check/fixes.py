@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .._words import size
-from .messages import Facts
+from .._wording import size
+from .results import Facts
 
 # The oldest driver for each major version of CUDA, from NVIDIA's release notes.
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}

@@ -17,12 +17,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._errors import NbddpError, OptionError, RankError
-from .._group.driver import choose_where
-from .._group.group import Group
-from .._group.placement import Placement, parse_devices
-from .._words import listing, size
-from .messages import BadOptions, Facts, Message, Result, encode
+from .._controller.driver import choose_where
+from .._controller.launch.placement import Placement, parse_devices
+from .._wording import listing, size
+from ..errors import NbddpError, OptionError, RankError
+from ..group import Group
+from .results import BadOptions, Facts, Message, Result, encode
 
 _STEPS = 5
 

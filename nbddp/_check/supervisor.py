@@ -13,14 +13,14 @@ import textwrap
 import threading
 import time
 
-from .._errors import OptionError
-from .._group.placement import parse_devices, place
-from .._host import deaths, scratch
-from .._host.python import start_python
-from .._host.reap import Leader, end_sessions, runaways, see_off
-from .._words import listing
+from .._controller.launch.placement import parse_devices, place
+from .._process import crashes, temp_folders
+from .._process.interpreter import start_python
+from .._process.process_tree import SessionLeader, detached_descendants, end_gently, end_sessions
+from .._wording import listing
+from ..errors import OptionError
 from .fixes import Setting, fix_for
-from .messages import BadOptions, Facts, Message, Result, decode
+from .results import BadOptions, Facts, Message, Result, decode
 
 # In order, each with the stage that must have passed.
 STAGES = {
@@ -86,7 +86,7 @@ class _Runner:
         self.is_lost = False
         self._is_busy = False
         self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._janitor = scratch.janitor()
+        self._reaper = temp_folders.reaper()
         self._process = start_python(
             f"{__package__}.runner",
             options,
@@ -95,8 +95,8 @@ class _Runner:
             stderr=subprocess.STDOUT,
             env=os.environ | {"NBDDP_PROGRESS": "off", "PYTHONIOENCODING": "utf-8"},
         )
-        self._leader = Leader.of(self._process.pid)
-        self._janitor.watch(self._leader, gently=True)
+        self._leader = SessionLeader.of(self._process.pid)
+        self._reaper.watch(self._leader, gently=True)
         threading.Thread(target=self._read, name="nbddp-check", daemon=True).start()
 
     def run(self, stage: str, seconds: float) -> Result:
@@ -114,7 +114,7 @@ class _Runner:
             return Result(False, f"It hung: no result within {seconds:.0f} s.")
         if message is None:
             self.is_lost = True
-            return Result(False, f"The check's process {deaths.ending(self._wait())}.")
+            return Result(False, f"The check's process {crashes.ending(self._wait())}.")
         self._is_busy = False
         if isinstance(message, BadOptions):
             raise OptionError(message.text)
@@ -122,7 +122,7 @@ class _Runner:
 
     def close(self) -> None:
         assert self._process.stdin
-        descendants = [Leader.of(process.pid) for process in runaways([self._leader])]
+        descendants = [SessionLeader.of(process.pid) for process in detached_descendants([self._leader])]
         try:
             self._process.stdin.close()
             if not self._is_busy:
@@ -130,10 +130,10 @@ class _Runner:
         finally:
             # The runner alone, so that its janitor is left to end the ranks and remove their files.
             self._process.kill()
-            see_off(descendants, _EXIT_SECONDS)
+            end_gently(descendants, _EXIT_SECONDS)
             end_sessions([self._leader])
             self._wait()
-            self._janitor.forget(self._leader)
+            self._reaper.forget(self._leader)
 
     def _wait(self) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):

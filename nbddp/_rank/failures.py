@@ -15,9 +15,10 @@ from pathlib import Path
 
 import tblib
 
-from .._errors import SendError
-from .._ship import returning, sources
-from .._wire.messages import Failure
+from .._introspect import cell_sources
+from .._protocol.messages import Failure
+from .._serialization import results
+from ..errors import SendError
 from .interrupts import Aborted
 
 _OURS = str(Path(__file__).parents[1])
@@ -43,9 +44,9 @@ def describe(error: BaseException, when: float) -> Failure:
     if kind in ("own", "peer"):
         with contextlib.suppress(Exception):
             frames = _frames_for_tblib(error)
-            parcel, _ = returning.pack_returning(returning.survey_returning(error, "the exception"))
+            payload, _ = results.pack_result(results.serialize_result(error, "the exception"))
             # A copy, since the parcel only points into the exception's tensors.
-            exception = pickle.loads(pickle.dumps(parcel, protocol=5))
+            exception = pickle.loads(pickle.dumps(payload, protocol=5))
     shown = _chain(error)
     # A failed cell's locals may be all that fills the GPU.
     traceback.clear_frames(error.__traceback__)
@@ -82,7 +83,7 @@ def _message(error: BaseException) -> str:
     if len(text) > _MOST_CHARACTERS:
         text = f"{text[:_MOST_CHARACTERS]} [{len(text) - _MOST_CHARACTERS:,} more characters]"
     # A worker's error holds its traceback as text.
-    return sources.with_labels(text)
+    return cell_sources.with_labels(text)
 
 
 def _chain(error: BaseException, depth: int = 3) -> str:
@@ -100,7 +101,7 @@ def _stack(error: BaseException) -> str:
         frames.append((error.filename, error.lineno or 0, "<module>"))
     frames = [frame for frame in frames if not frame[0].startswith(_OURS) and _IPYTHON not in frame[0]]
     blocks: list[str] = []
-    for is_users, run in itertools.groupby(frames, key=lambda frame: sources.is_users(frame[0])):
+    for is_users, run in itertools.groupby(frames, key=lambda frame: cell_sources.is_users(frame[0])):
         together = list(run)
         # Of a library's frames, only the one that raised says much.
         shown = together if is_users else together[-1:] if together[-1] is frames[-1] else []
@@ -115,7 +116,7 @@ def _stack(error: BaseException) -> str:
 
 
 def _frame(filename: str, number: int, function: str) -> str:
-    place = sources.label(filename) or filename.rpartition(f"site-packages{os.sep}")[2]
+    place = cell_sources.label(filename) or filename.rpartition(f"site-packages{os.sep}")[2]
     inside = "" if function == "<module>" else f", in {function}"
     text = linecache.getline(filename, number).strip()
     return f"  {place}, line {number}{inside}" + (f"\n    {text}" if text else "")
@@ -123,6 +124,6 @@ def _frame(filename: str, number: int, function: str) -> str:
 
 def _frames_for_tblib(error: BaseException) -> dict[str, object] | None:
     entry = error.__traceback__
-    while entry and not sources.is_users(entry.tb_frame.f_code.co_filename):
+    while entry and not cell_sources.is_users(entry.tb_frame.f_code.co_filename):
         entry = entry.tb_next
     return tblib.Traceback(entry).to_dict() if entry else None

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import _training
+from .. import distributed
 
 
 def is_busy() -> bool:
@@ -59,7 +59,7 @@ def wait_before_saving(prepare: Callable[[object], None]) -> None:
 
 
 def _is_idle() -> bool | None:
-    if not torch.cuda.is_initialized() or (device := _training.device()).type != "cuda":
+    if not torch.cuda.is_initialized() or (device := distributed.device()).type != "cuda":
         return True
     try:
         return bool(torch.cuda.default_stream(device).query())

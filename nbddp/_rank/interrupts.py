@@ -12,10 +12,10 @@ from typing import NoReturn, TypeVar
 
 import psutil
 
-from .. import _torch_private
-from .._host.forking import in_each_fork
-from .._wire.messages import Phase
-from . import frames
+from .._compat import torch_loader, torch_training
+from .._process.fork_hooks import in_each_fork
+from .._protocol.messages import Phase
+from . import main_thread
 
 _T = TypeVar("_T")
 
@@ -29,13 +29,13 @@ _WORKER_SECONDS = 0.5
 
 # For how long each of these may put an interrupt off.
 _SHIELDS: dict[tuple[str, str], float] = {
-    **dict.fromkeys(_torch_private.SAVING_FRAMES, float("inf")),
-    **dict.fromkeys(_torch_private.STEPPING_FRAMES, 3.0),
-    **dict.fromkeys(_torch_private.RECEIVING_BATCH_FRAMES, 3.0),
+    **dict.fromkeys(torch_training.SAVING_FRAMES, float("inf")),
+    **dict.fromkeys(torch_training.STEPPING_FRAMES, 3.0),
+    **dict.fromkeys(torch_training.RECEIVING_BATCH_FRAMES, 3.0),
     ("multiprocessing.connection", "_recv_bytes"): 0.5,
     ("importlib._bootstrap", "_find_and_load"): 8.0,
     ("nbddp._rank.gpu", "save"): float("inf"),
-    ("nbddp._wire.channel", "send"): float("inf"),
+    ("nbddp._protocol.channel", "send"): float("inf"),
     ("nbddp._rank.output", "drain"): float("inf"),
 }
 
@@ -62,7 +62,7 @@ class Interrupter:
         self._since = 0.0
         self._raised_at: float | None = None
         if hasattr(signal, "SIGCHLD"):
-            self._torchs_child_handler = _torch_private.install_child_handler()
+            self._torchs_child_handler = torch_loader.install_child_handler()
             signal.signal(signal.SIGCHLD, self._on_child)
         signal.signal(signal.SIGINT, self._on_interrupt)
         signal.signal(_SIGNAL, self._on_abort)
@@ -112,7 +112,7 @@ class Interrupter:
         _signal_main_thread()
 
     def is_shielded(self) -> bool:
-        return self._armed and self._shielded(frames.main_frame())
+        return self._armed and self._shielded(main_thread.main_frame())
 
     def raise_if_aborted(self) -> None:
         if self._aborting == self._running:
@@ -138,7 +138,7 @@ class Interrupter:
                 _interrupt_os_system()
                 free_at = now
             if now - self._since > _WORKER_SECONDS:
-                _torch_private.hurry_closing_loader(frames.main_frame())
+                torch_loader.hurry_closing_loader(main_thread.main_frame())
             time.sleep(_RETRY_SECONDS)
 
     def _on_abort(self, _: int, frame: FrameType | None) -> None:
@@ -161,7 +161,7 @@ class Interrupter:
 
     def _shielded(self, frame: FrameType | None) -> bool:
         waited = time.monotonic() - self._since
-        places = set(frames.places(frame)) - (_torch_private.STEPPING_FRAMES if self._steps_are_void else set())
+        places = set(main_thread.places(frame)) - (torch_training.STEPPING_FRAMES if self._steps_are_void else set())
         # An exception in a finalizer is printed and dropped.
         return any(waited < _SHIELDS.get(place, 0) or (place[1] == "__del__" and waited < 8) for place in places)
 
@@ -173,14 +173,14 @@ class Interrupter:
 
 def _is_cleaning_up() -> bool:
     # Leaving an executor's `with` block waits for all of its tasks, which is no clean-up worth waiting for.
-    places = frames.places(frames.main_frame())
+    places = main_thread.places(main_thread.main_frame())
     joins = any(module.startswith("concurrent.futures") and function == "shutdown" for module, function in places)
-    return bool(frames.handling()) and not joins
+    return bool(main_thread.handling()) and not joins
 
 
 def _interrupt_os_system() -> None:
     """`os.system` is deaf to signals until its command ends, so the command has to hear the interrupt."""
-    if "os.system(" in frames.text(frames.main_frame()):
+    if "os.system(" in main_thread.text(main_thread.main_frame()):
         with contextlib.suppress(psutil.Error, ValueError):
             command = max(psutil.Process().children(), key=lambda child: (child.create_time(), child.pid))
             for process in (command, *command.children(recursive=True)):

@@ -17,8 +17,8 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .._wire.messages import Birth, Display, Output, Text
-from .._words import counted
+from .._protocol.messages import Display, Output, RankSpec, Text
+from .._wording import counted
 
 # For each cell. Rank 0 has this much, and the other ranks share as much again.
 HEAD_CHARACTERS = 400_000
@@ -32,11 +32,11 @@ _TRUNCATE_AT = 2**26
 _OVERWRITTEN = re.compile(r"\r[^\r\n]*(?=\r[^\r\n])")
 
 
-def redirect(birth: Birth) -> None:
+def redirect(spec: RankSpec) -> None:
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     for name, descriptor in _STREAMS.items():
-        with open(birth.file(name), "ab") as file:
+        with open(spec.file(name), "ab") as file:
             os.dup2(file.fileno(), descriptor)
         raw = io.FileIO(descriptor, "w", closefd=False)
         stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", newline="\n", write_through=True)
@@ -116,11 +116,11 @@ class _Reader:
 class Capture:
     """Sends a rank's text and rich output in the order in which they were made."""
 
-    def __init__(self, birth: Birth, send: Callable[[Output], None]) -> None:
+    def __init__(self, spec: RankSpec, send: Callable[[Output], None]) -> None:
         self._send = send
-        self._readers = {name: _Reader(birth.file(name)) for name in _STREAMS}
-        self._sent = birth.file("sent")
-        self._share = 1 if birth.rank == 0 else int(os.environ["WORLD_SIZE"]) - 1
+        self._readers = {name: _Reader(spec.file(name)) for name in _STREAMS}
+        self._sent = spec.file("sent")
+        self._share = 1 if spec.rank == 0 else int(os.environ["WORLD_SIZE"]) - 1
         self._lock = threading.RLock()
         self._owner = os.getpid()
         self._libc = None if sys.platform == "win32" else ctypes.CDLL(None)

@@ -11,16 +11,18 @@ import time
 from collections.abc import Callable
 from types import CodeType, FrameType
 
-from .. import _settings, _torch_private, _training
-from .._errors import NbddpError
-from .._ship import sources
-from .._watch import current, hooks, meters, stock, wrapped
-from .._watch.observation import Observation
-from .._wire.messages import Birth, Progress
-from . import frames
+from .. import _settings, distributed
+from .._compat import torch_distributed
+from .._introspect import cell_sources
+from .._monitor import current
+from .._monitor.collect import hooks, stock_loader, tqdm_bars, wrapped_models
+from .._monitor.collect.observation import Observation
+from .._protocol.messages import Progress, RankSpec
+from ..errors import NbddpError
+from . import main_thread
+from .collectives.process_groups import ProcessGroups
 from .output import Capture
-from .process_groups import ProcessGroups
-from .replicas import Replicas
+from .recovery.replicas import Replicas
 
 # Each look takes the processor from training, and in a step with a collective from all the other ranks too.
 _LOOK_SECONDS = 0.08
@@ -31,14 +33,19 @@ _LINE_BYTES = 1024
 
 
 # Now, in the template, rather than in each rank at its first batch.
-for _module in ("passes", "training"):
-    importlib.import_module(f"nbddp._watch.{_module}")
+for _module in ("watched_epoch", "training"):
+    importlib.import_module(f"nbddp._monitor.collect.{_module}")
 hooks.hide_from_compiler()
 
 
 class Reporter:
     def __init__(
-        self, birth: Birth, capture: Capture, groups: ProcessGroups, replicas: Replicas, send: Callable[[object], None]
+        self,
+        spec: RankSpec,
+        capture: Capture,
+        groups: ProcessGroups,
+        replicas: Replicas,
+        send: Callable[[object], None],
     ) -> None:
         self._capture, self._groups, self._send = capture, groups, send
         self._pid = os.getpid()
@@ -48,11 +55,11 @@ class Reporter:
         self._line = ""
         self._busy = threading.Event()
         self._lock = threading.RLock()
-        self._line_file = open(birth.file("line"), "wb", buffering=0)  # noqa: SIM115 (open for life)
-        replicas.on_wrap = wrapped.add
+        self._line_file = open(spec.file("line"), "wb", buffering=0)  # noqa: SIM115 (open for life)
+        replicas.on_wrap = wrapped_models.add
         current.host = lambda: self._seen
         hooks.install()
-        meters.adopt_tqdm()
+        tqdm_bars.adopt_tqdm()
 
     def start(self) -> None:
         threading.Thread(target=self._look, name="nbddp-report", daemon=True).start()
@@ -60,7 +67,9 @@ class Reporter:
     def begin(self, runs_code: bool) -> None:
         if runs_code:
             self._looks = collections.deque(maxlen=_LOOKS_KEPT)
-            self._seen = Observation(self, doctor=_wants_doctor(), shows_all=True, has_peers=_training.world_size() > 1)
+            self._seen = Observation(
+                self, doctor=_wants_doctor(), shows_all=True, has_peers=distributed.world_size() > 1
+            )
         self._write_line("")
         self._busy.set()
 
@@ -77,11 +86,11 @@ class Reporter:
             self._seen = None
 
     def mend(self) -> None:
-        stock.mend()
+        stock_loader.mend()
 
     def note_statement(self, code: CodeType) -> None:
         first = next((line for _, _, line in code.co_lines() if line), 0)
-        self._write_line(sources.line_in_words(code.co_filename, first))
+        self._write_line(cell_sources.line_in_words(code.co_filename, first))
 
     def appeared(self) -> None:
         # At once, so that the dashboard has the same place among the cell's output in every run.
@@ -103,8 +112,8 @@ class Reporter:
                 self._report()
 
     def _look_at_stack(self) -> None:
-        frame, seen = frames.main_frame(), self._seen
-        if line := frames.users_line(frame):
+        frame, seen = main_thread.main_frame(), self._seen
+        if line := main_thread.users_line(frame):
             self._write_line(line)
         self._looks.append("data" if seen and seen.waiting_since else "ranks" if self._is_syncing(frame) else "own")
 
@@ -112,8 +121,8 @@ class Reporter:
         if self._groups.uses_nccl:
             # There it is the GPU that waits for the others, and the host for the GPU, at whatever line.
             with contextlib.suppress(RuntimeError):  # The main thread is making a group.
-                return _torch_private.is_in_nccl_collective()
-        return next(frames.places(frame), ("", ""))[0].startswith(_torch_private.WAITING_MODULES)
+                return torch_distributed.is_in_nccl_collective()
+        return next(main_thread.places(frame), ("", ""))[0].startswith(torch_distributed.WAITING_MODULES)
 
     def _report(self) -> None:
         if os.getpid() != self._pid:

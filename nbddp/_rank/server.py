@@ -18,46 +18,50 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from .. import _training
-from .._errors import NbddpError, SendError
-from .._host import deaths
-from .._loader import cells
-from .._ship import ambient, assignments, classes, notebook, reach, returning, sources, usermodules
-from .._watch import current
-from .._wire import messages as m
-from .._wire.channel import Channel
-from . import failures, gpu, spoiled
-from .boundaries import Boundaries
+from .. import _log, distributed
+from .._data import cell_state
+from .._introspect import assignments, cell_sources, notebook, user_modules
+from .._monitor import current
+from .._process import crashes
+from .._protocol import messages as m
+from .._protocol.channel import Channel
+from .._serialization import classes, receivers, results
+from .._serialization.environment import kernel_state
+from ..errors import NbddpError, SendError
+from . import failures, gpu
+from .collectives.position import PositionTracker
+from .collectives.process_groups import ProcessGroups
 from .output import Capture, hushed
-from .process_groups import ProcessGroups
-from .queued_steps import QueuedSteps
-from .release import Releaser
-from .replicas import Replicas
+from .recovery import spoiled
+from .recovery.abort import Releaser
+from .recovery.queued_steps import QueuedSteps
+from .recovery.replicas import Replicas
 from .reporting import Reporter
-from .steps import StepHooks
+from .step_boundaries import Boundaries
+from .step_hooks import StepHooks
 from .variables import Variables
-from .whereabouts import Whereabouts
 
 
 class Server:
-    def __init__(self, birth: m.Birth, channel: Channel, shell: Any) -> None:
-        self._rank, self._channel, self._shell = birth.rank, channel, shell
+    def __init__(self, spec: m.RankSpec, channel: Channel, shell: Any) -> None:
+        self._rank, self._channel, self._shell = spec.rank, channel, shell
         self._pid = os.getpid()
-        self._kernel = reach.Elsewhere() if birth.is_remote else reach.Reach()
+        self._kernel = receivers.Elsewhere() if spec.is_remote else receivers.Reach()
         self._requests: queue.SimpleQueue[m.Request | None] = queue.SimpleQueue()
-        self._capture = Capture(birth, self._send)
+        _log.forward = lambda *line: self._send(m.Log(*line))
+        self._capture = Capture(spec, self._send)
         self._variables = Variables()
         self._groups = ProcessGroups()
-        self._whereabouts = Whereabouts(self._groups)
+        self._positions = PositionTracker(self._groups)
         self._replicas = Replicas()
         self._steps = QueuedSteps()
         self._hooks = StepHooks()
         self._boundaries = current.boundaries = Boundaries(self._hooks.catch_up, self._send)
         self._releaser = Releaser(self._groups, self._steps, self._replicas, self._send)
         self._interrupter = self._releaser.interrupter
-        self._reporter = Reporter(birth, self._capture, self._groups, self._replicas, self._send)
+        self._reporter = Reporter(spec, self._capture, self._groups, self._replicas, self._send)
         self._hooks.listeners += [self._steps.on_step, self._replicas.on_step, self._boundaries.on_step]
-        if _training.device().type == "cuda":
+        if distributed.device().type == "cuda":
             gpu.wait_before_saving(self._releaser.prepare_save)
         self._raised_in = 0
         self._contested: frozenset[str] = frozenset()
@@ -94,8 +98,8 @@ class Server:
         self._boundaries.begin(request.serial)
         if runs_code:
             classes.set_scope(f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{request.serial}")
-            cells.enter(getattr(job, "cell", None))
-            deaths.mark()
+            cell_state.enter(getattr(job, "cell", None))
+            crashes.mark()
             self._replicas.begin(request.serial)
         self._reporter.begin(runs_code)
         with self._variables.noting_assignments(assigned) if runs_code else contextlib.nullcontext():
@@ -116,13 +120,15 @@ class Server:
             self._reporter.conclude(failed=failure is not None)
             self._groups.end_cell()
             self._variables.tidy()
-        modules = usermodules.imported_files() if runs_code else {}
+        modules = user_modules.imported_files() if runs_code else {}
         is_lost = bool(failure) and gpu.is_lost()
         # What a collective's timeout ended is still on record.
-        traffic = {} if is_lost else self._whereabouts.traffic(self._groups.timed_out() or None)
+        collectives = {} if is_lost else self._positions.collectives(self._groups.timed_out() or None)
         damage = dataclasses.replace(self._releaser.damage, device_lost=is_lost, spoiled=spoiled.names())
-        epochs, boundary = cells.take_reports(), self._boundaries.stopped_at
-        self._send(m.Done(request.serial, value, failure, assigned, traffic, modules, exited, epochs, boundary, damage))
+        epochs, boundary = cell_state.take_reports(), self._boundaries.stopped_at
+        self._send(
+            m.Done(request.serial, value, failure, assigned, collectives, modules, exited, epochs, boundary, damage)
+        )
 
     def _settle(self, serial: int, error: BaseException | None) -> None:
         """The GPU may be far behind, and in a collective that only the kernel can tell to be stuck."""
@@ -139,7 +145,7 @@ class Server:
                     self._groups.join(job.store_port, job.backend)
                 return list(filter(None, [self._groups.creation.note]))
             case m.Follow():
-                ambient.follow(job.changes, self._rank)
+                kernel_state.follow(job.changes, self._rank)
             case m.Inspect():
                 return self._variables.inspect(job)
             case m.Deliver():
@@ -158,7 +164,7 @@ class Server:
         for name in job.names if job.carry else ():
             spoiled.refuse(notebook.lookup(name), f"`{name}`")
         try:
-            with reach.towards(self._kernel):
+            with receivers.towards(self._kernel):
                 return self._variables.fetch(job)
         except SendError:
             if not gpu.is_lost():
@@ -169,7 +175,7 @@ class Server:
         )
 
     def _execute(self, job: m.Execute) -> None:
-        sources.install(job.source)
+        cell_sources.install(job.source)
         self._contested = job.contested
         if self._shell:
             self._shell.execute(job)
@@ -186,9 +192,9 @@ class Server:
             if self._shell:
                 self._shell.events.trigger("post_execute")  # Shows the figures.
         gpu.wait()
-        with reach.towards(self._kernel):
-            found = returning.survey_returning(result, "result", job.shared_names)
-            return returning.pack_returning(found, job.shared_names)[0]
+        with receivers.towards(self._kernel):
+            found = results.serialize_result(result, "result", job.shared_names)
+            return results.pack_result(found, job.shared_names)[0]
 
     def _recover(self, job: m.Recover) -> list[str]:
         # The fault may be that memory ran out. So all that can go goes first, and NCCL needs some beside torch's.
@@ -236,7 +242,7 @@ class Server:
 
     def _position(self, poll: int) -> m.Position:
         try:
-            return self._whereabouts.position(poll, self._interrupter.phase, self._interrupter.is_shielded())
+            return self._positions.position(poll, self._interrupter.phase, self._interrupter.is_shielded())
         except Exception:
             # It looks into frames and objects that the main thread is changing. The next poll will do.
             return m.Position(poll)

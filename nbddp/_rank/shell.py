@@ -18,8 +18,8 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from .._ship import notebook, sources
-from .._wire.messages import Clear, Display, Execute, Output
+from .._introspect import cell_sources, notebook
+from .._protocol.messages import Clear, Display, Execute, Output
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -49,7 +49,7 @@ class _ResultHook(DisplayHook):
 
 
 class _Compiler(CachingCompiler):
-    source: sources.Source | None = None
+    source: cell_sources.Source | None = None
 
     def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
         if self.source is None:

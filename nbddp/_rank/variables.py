@@ -12,17 +12,18 @@ from typing import Any
 import torch
 import xxhash
 
-from .. import _torch_private
-from .._ship import anchors, assignments, blobs, classes, notebook, renewal, returning
-from .._ship.anchors import Anchors, Handle
-from .._ship.copies import HostCopies
-from .._ship.explain import Unpicklable
-from .._ship.notebook import MISSING
-from .._ship.parcel import unpack
-from .._ship.pickler import Hasher, Style, Survey, survey
-from .._ship.tensors import unwrapped
-from .._wire.messages import CALL, Deliver, Fetch, Fetched, Inspect, Inspection
-from .orphans import find_orphans
+from .._compat import torch_training
+from .._introspect import assignments, notebook
+from .._introspect.notebook import MISSING
+from .._protocol.messages import CALL, Deliver, Fetch, Fetched, Inspect, Inspection
+from .._serialization import blobs, classes, in_place_update, object_ids, results
+from .._serialization.explain import Unpicklable
+from .._serialization.host_copies import HostCopies
+from .._serialization.object_ids import Handle, ObjectTable
+from .._serialization.payload import unpack
+from .._serialization.pickler import Hasher, Serialized, Style, serialize
+from .._serialization.tensors import unwrapped
+from .orphaned_optimizers import find_orphans
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class _Contents:
 
 class Variables:
     def __init__(self) -> None:
-        self._anchors = Anchors()
+        self._anchors = ObjectTable()
         # Each value as it arrived. The kernel's own digest would differ, in the order of sets for one.
         self._arrived_as: dict[str, _Contents] = {}
         self._undo: dict[str, Any] = {}
@@ -58,17 +59,17 @@ class Variables:
     def deliver(self, job: Deliver) -> list[str]:
         """Returns lines for the user."""
         importlib.invalidate_caches()
-        job.parcel.prepare()
+        job.payload.prepare()
         for name in job.drop:
             self._bind(name, MISSING)
         # Storages are anchors only within one delivery.
         loaded: dict[str, list[Any]] = {}
         copies = HostCopies()
 
-        def resolve(token: anchors.Token) -> Any:
+        def resolve(token: object_ids.ObjectId) -> Any:
             return loaded[token[0]][token[1]] if token[0] in loaded else self._anchors.get(token)
 
-        for entry in job.parcel.entries:
+        for entry in job.payload.entries:
             if classes.defined_here(entry.key):
                 continue
             with copies.noting_arrivals():
@@ -76,19 +77,19 @@ class Variables:
             self._anchors.add(entry.version, loaded[entry.version])
             for obj in loaded[entry.version]:
                 if isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
-                    _torch_private.link_scheduler(obj)
+                    torch_training.link_scheduler(obj)
             if entry.key == CALL:
                 self.call = value
             elif not classes.is_key(entry.key):
                 # At once, since loading the next value may run code that reads this one.
                 self._bind(entry.key, value)
         hasher = Hasher(trust_mappings=True)
-        keys = [entry.key for entry in job.parcel.entries if entry.key != CALL]
+        keys = [entry.key for entry in job.payload.entries if entry.key != CALL]
         self._pending = {key: _contents(key, hasher, copies) for key in keys}
         return find_orphans(job.needed, set(keys))
 
     def settle(self, keep: bool) -> None:
-        renewal.settle(keep)
+        in_place_update.settle(keep)
         if keep:
             self._arrived_as.update(self._pending)
         else:
@@ -105,14 +106,14 @@ class Variables:
     def fetch(self, job: Fetch) -> Fetched:
         values = {name: value for name in job.names if (value := notebook.lookup(name)) is not MISSING}
         absent = frozenset(job.names) - values.keys()
-        found = returning.survey_returning(values, "", job.shared_names, with_data=job.carry)
+        found = results.serialize_result(values, "", job.shared_names, with_data=job.carry)
         kept = {at: (position, obj) for at, (position, obj) in found.anchors.items() if unwrapped(obj) is obj}
-        found = Survey(found.value, found.payload, found.buffers, kept, found.needs)
+        found = Serialized(found.value, found.pickled, found.buffers, kept, found.needs)
         if job.version:
             self._anchors.add(job.version, (obj for _, obj in kept.values()))
         shape = xxhash.xxh3_64_hexdigest(" ".join(type(obj).__name__ for _, obj in kept.values()).encode())
-        parcel, reads = returning.pack_returning(found, job.shared_names) if job.carry else (None, set())
-        return Fetched(parcel, absent, frozenset(reads), shape)
+        payload, reads = results.pack_result(found, job.shared_names) if job.carry else (None, set())
+        return Fetched(payload, absent, frozenset(reads), shape)
 
     @contextlib.contextmanager
     def noting_assignments(self, assigned: dict[str, bool]) -> Iterator[None]:
@@ -125,9 +126,9 @@ class Variables:
             after = dict(notebook.namespace())
             names = before.keys() ^ after.keys()
             names |= {name for name in before.keys() & after.keys() if not _is_same(before[name], after[name])}
-            names |= {name for name in assignments.take() if anchors.is_immutable(after.get(name))}
+            names |= {name for name in assignments.take() if object_ids.is_immutable(after.get(name))}
             for name in names:
-                assigned[name] = anchors.may_hold_code(value := after.get(name))
+                assigned[name] = object_ids.may_hold_code(value := after.get(name))
                 if isinstance(value, type) and notebook.own_name(value):
                     classes.key_of(value)
 
@@ -156,7 +157,7 @@ def _contents(key: str, hasher: Hasher, copies: HostCopies, most_gpu_bytes: floa
     if (value := classes.value_of(key)) is MISSING:
         return _Contents()
     try:
-        digest = hasher.of_survey(survey(value, Style(to_host=to_host)))
+        digest = hasher.of_serialized(serialize(value, Style(to_host=to_host)))
     except Unpicklable:
         return _Contents()
     return _Contents(digest, gpu_bytes)

@@ -1,0 +1,98 @@
+"""A node's copies of the kernel's files: large values, and the user's own modules."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import shutil
+from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import xxhash
+
+from .._process import temp_folders
+from .._protocol.node_messages import Mirror, Piece
+from .._serialization import blobs
+from .._serialization.environment.module_mirror import Source
+
+
+@dataclass
+class _Copy:
+    path: Path
+    size: int = 0
+    hasher: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+
+
+class Copies:
+    """The kernel's blobs, which all ranks of the node map."""
+
+    def __init__(self) -> None:
+        self._copies: dict[str, _Copy] = {}
+
+    def add(self, piece: Piece) -> str | None:
+        """The path of the copy, once it is whole."""
+        if piece.path not in self._copies:
+            if (path := next(blobs.places_for(piece.size), None)) is None:
+                raise OSError(blobs.no_room(piece.size))
+            self._copies[piece.path] = _Copy(path)
+        copy = self._copies[piece.path]
+        with open(copy.path, "ab") as file:
+            copy.size += file.write(piece.data)
+        copy.hasher.update(piece.data)
+        if copy.size < piece.size:
+            return None
+        # TCP's own checksum lets one in some thousands of damaged packets through.
+        if copy.hasher.hexdigest() != piece.digest:
+            raise OSError("It was damaged on the way")
+        return str(copy.path)
+
+    def discard(self, path: str) -> None:
+        if copy := self._copies.pop(path, None):
+            copy.path.unlink(missing_ok=True)
+
+
+class ModuleMirror:
+    """A folder that ranks, and so their spawned workers, have first on `sys.path`."""
+
+    def __init__(self) -> None:
+        self.folder = temp_folders.current().disk / "mirror"
+        self.folder.mkdir()
+        self._contents: dict[str, bytes] = {}
+        self._sources: dict[str, Source] = {}
+        self._copied: set[str] = set()
+
+    def update(self, mirror: Mirror) -> None:
+        importlib.invalidate_caches()
+        self._contents |= mirror.contents
+        for name, source in mirror.modules.items():
+            old = set(self._sources.pop(name, ())) if name in self._copied else set()
+            # Code often finds its data and its checkpoints from `__file__`, so the original is better than a copy.
+            if source and name not in self._copied and self._is_here(name, source, mirror.path):
+                continue
+            for gone in old.difference(source or ()):
+                (self.folder / gone.relative).unlink(missing_ok=True)
+            if not source:
+                shutil.rmtree(self.folder / name, ignore_errors=True)
+                continue
+            self._copied.add(name)
+            for file in set(source) - old:
+                path = self.folder / file.relative
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(self._contents[file.path])
+                os.utime(path, ns=(file.stamp, file.stamp))
+                # Python would take compiled code for current after an edit within the same second.
+                for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
+                    compiled.unlink(missing_ok=True)
+            self._sources[name] = source
+
+    def _is_here(self, name: str, source: Source, path: tuple[str, ...]) -> bool:
+        """Whether an import finds files with the same paths and contents as in the kernel."""
+        with contextlib.suppress(OSError, KeyError):
+            spec = PathFinder.find_spec(name, list(path))
+            first = source[0]
+            top = first.path.removesuffix(first.relative) + first.relative.partition("/")[0]
+            found = spec and top in (spec.submodule_search_locations or [str(spec.origin)])
+            return bool(found) and all(Path(file.path).read_bytes() == self._contents[file.path] for file in source)
+        return False

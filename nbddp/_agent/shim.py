@@ -1,0 +1,34 @@
+"""What torchrun runs for each rank: a small process that starts the rank, and stays when the rank has gone.
+
+When one of torchrun's processes fails, it kills all the others on the node, and their models with them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+
+from .._process.interpreter import start_rank
+from .._protocol.channel import dial
+from .._protocol.messages import Exited, Forked, RankSpec
+from .._protocol.node_messages import ShimEnvironment
+from .._protocol.ticket import Ticket
+
+
+def main(ticket_file: str) -> None:
+    ticket = Ticket.decode(Path(ticket_file).read_text())
+    agent = dial((ticket.addresses[0], ticket.port), ticket.key)
+    agent.send(ShimEnvironment(dict(os.environ)))
+    spec = agent.receive()
+    assert isinstance(spec, RankSpec)
+    try:
+        rank = start_rank(spec, spec.environment, spec.file("stderr"))
+    except OSError as error:
+        agent.send(Forked(None, str(error)))
+    else:
+        agent.send(Forked(rank.pid))
+        threading.Thread(target=lambda: agent.send(Exited(rank.pid, rank.wait())), daemon=True).start()
+    with contextlib.suppress(EOFError):
+        agent.receive()

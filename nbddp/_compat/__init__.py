@@ -1,0 +1,1 @@
+"""Every patch and private name that nbddp relies on, by library."""

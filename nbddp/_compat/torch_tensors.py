@@ -1,0 +1,117 @@
+"""Private names of torch's, for storages and sharded tensors."""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import os
+import sys
+from typing import Any
+
+
+def has_storage(tensor: Any) -> bool:
+    """A sparse tensor has none, and nor has one inside `vmap`."""
+    return bool(sys.modules["torch"]._C._has_storage(tensor))
+
+
+def typed_storage_parts(storage: Any) -> tuple[Any, Any]:
+    return storage._untyped_storage, storage.dtype
+
+
+def typed_storage(untyped: Any, dtype: Any) -> Any:
+    import torch
+
+    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
+def passed_between_processes(storage: Any) -> bool:
+    """Whether torch's multiprocessing has sent or received this storage."""
+    from torch.multiprocessing.reductions import shared_cache
+
+    return any(ref.cdata == storage._cdata for ref in list(shared_cache.values()))
+
+
+def shared_storage_handle(storage: Any) -> tuple[Any, ...]:
+    """What any number of processes on this machine need in order to open a shared storage."""
+    import torch
+
+    if torch.multiprocessing.get_sharing_strategy() == "file_system":
+        return tuple(storage._share_filename_cpu_())
+    descriptor, size = storage._share_fd_cpu_()
+    return f"/proc/{os.getpid()}/fd/{descriptor}", size
+
+
+def open_shared_storage(handle: tuple[Any, ...]) -> Any:
+    import torch
+
+    if len(handle) == 3:
+        return torch.UntypedStorage._new_shared_filename_cpu(*handle)
+    with open(handle[0], "r+b") as file:
+        return torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), handle[1])  # type: ignore[attr-defined]
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's part of a DTensor, without any collective or autograd. Other tensors are returned as they are."""
+    return getattr(tensor, "_local_tensor", tensor) if type(tensor).__name__ == "DTensor" else tensor
+
+
+def reduce_sharded(obj: Any, with_data: bool = True) -> tuple[Any, ...] | None:
+    """Reduce a sharded tensor or module to a whole, ordinary one. Every rank must, in the same order."""
+    import torch
+
+    tensors, fsdp = sys.modules.get("torch.distributed.tensor"), sys.modules.get("torch.distributed.fsdp")
+    if tensors and isinstance(obj, tensors.DTensor):
+        whole = obj.detach().full_tensor()
+        if isinstance(obj, torch.nn.Parameter):
+            return torch.nn.Parameter, (whole, obj.requires_grad)
+        return torch.Tensor.detach, (whole,)
+    if fsdp is None or not isinstance(obj, torch.nn.Module):
+        return None
+    if isinstance(obj, fsdp.FullyShardedDataParallel):
+        with fsdp.FullyShardedDataParallel.summon_full_params(obj, writeback=False):
+            return copy.copy, (_unflattened(obj, fsdp.FullyShardedDataParallel, {}, with_data),)
+    if "_is_fsdp_managed_module" not in vars(obj):
+        return None
+    kind = type(obj).__bases__[1] if isinstance(obj, fsdp.FSDPModule) else type(obj)
+    return copyreg._reconstructor, (kind, object, None), _without_fsdp(vars(obj))  # type: ignore[attr-defined]
+
+
+def is_sharded_over_all_ranks(weight: Any) -> bool:
+    """Whether FSDP, with no other kind of parallelism, keeps this parameter."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return False
+    if type(weight).__name__ == "FlatParameter" or getattr(weight, "_fsdp_flattened", False):
+        return True
+    mesh, states = getattr(weight, "device_mesh", None), sys.modules["torch.distributed._composable_state"]
+    everywhere = (
+        mesh is not None and mesh.ndim == 1 and mesh.size() == sys.modules["torch.distributed"].get_world_size()
+    )
+    return everywhere and bool(states._module_state_mapping)
+
+
+def _without_fsdp(attributes: dict[str, Any]) -> dict[str, Any]:
+    state = {}
+    for name, value in attributes.items():
+        if name.endswith("_hooks"):
+            ours = {key for key, hook in value.items() if "torch.distributed.fsdp" in str(hook.__module__)}
+            state[name] = type(value)(item for item in value.items() if item[0] not in ours)
+        elif not name.startswith(("__composable_api", "_fsdp", "_is_fsdp", "_flat_param")):
+            state[name] = value
+    return state
+
+
+def _unflattened(module: Any, wrapper: type, copies: dict[int, Any], with_data: bool) -> Any:
+    import torch
+
+    if isinstance(module, wrapper):
+        return _unflattened(module.module, wrapper, copies, with_data)  # type: ignore[attr-defined]
+    plain: Any = object.__new__(type(module))
+    vars(plain).update(_without_fsdp(vars(module)), _parameters={}, _modules={})
+    for name, weight in module._parameters.items():
+        if weight is not None and id(weight) not in copies:
+            data = weight.detach().to("cpu", copy=True) if with_data else torch.empty(0, dtype=weight.dtype)
+            copies[id(weight)] = torch.nn.Parameter(data, weight.requires_grad)
+        plain._parameters[name] = copies.get(id(weight))
+    for name, child in module._modules.items():
+        plain._modules[name] = None if child is None else _unflattened(child, wrapper, copies, with_data)
+    return plain

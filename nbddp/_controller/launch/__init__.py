@@ -1,0 +1,1 @@
+"""Start and end a group's ranks, on this machine or on others."""

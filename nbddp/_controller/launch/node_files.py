@@ -1,0 +1,195 @@
+"""Take to other machines what ranks on the kernel's machine simply open: large values, modules and the folder."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..._protocol import node_messages as n
+from ..._serialization import blobs, receivers
+from ..._serialization.environment import module_mirror
+from ..._serialization.environment.kernel_state import Changes
+from ..._serialization.payload import Payload
+from ..._wording import size, some
+from ...errors import SendError
+from ..view import View
+from .node import Node, NodeError, ask_each, await_any
+
+_PIECE = 2**20
+# Enough to fill a fast link, and few enough that a Ping behind them is not late on a slow one.
+_PIECES_IN_FLIGHT = 8
+
+
+class Files:
+    """The nodes' copies of the kernel's blobs. A copy lasts for as long as its blob does."""
+
+    def __init__(self) -> None:
+        self._copies: dict[tuple[Node, str], tuple[str, weakref.ref[blobs.Blob]]] = {}
+
+    def send(self, payloads: Mapping[Node, Iterable[Payload]], view: View) -> None:
+        """Copy each file of these parcels once to each node that lacks it."""
+        lacking = {}
+        for node, each in payloads.items():
+            named = {file: None for payload in each for entry in payload.entries for file in entry.files}
+            lacking[node] = [file for file in named if (node, file.path) not in self._copies]
+        try:
+            self._stream({node: files for node, files in lacking.items() if files}, view)
+        except BaseException as error:
+            for node, files in lacking.items():
+                for file in files:
+                    self._discard(node, file.path)
+            if isinstance(error, NodeError):
+                raise SendError(
+                    f"The data could not be sent to {error.host}. {error.reason}.\n"
+                    "If it lacks space, set TMPDIR there to a larger disk, or load the data in the ranks."
+                ) from None
+            raise
+
+    def as_seen_from(self, node: Node, payload: Payload) -> Payload:
+        def there(file: blobs.File) -> blobs.File:
+            return replace(file, path=self._copies[node, file.path][0])
+
+        entries = (
+            replace(each, files=tuple(map(there, each.files))) if each.files else each for each in payload.entries
+        )
+        return replace(payload, entries=tuple(entries))
+
+    def _stream(self, lacking: Mapping[Node, Sequence[blobs.File]], view: View) -> None:
+        total, sent = sum(file.size for files in lacking.values() for file in files), 0
+        due = time.monotonic() + 1
+        pieces = {node: _pieces(files) for node, files in lacking.items()}
+        flying: dict[Future[Any], tuple[Node, blobs.File, int]] = {}
+
+        def send_next(node: Node) -> None:
+            if following := next(pieces[node], None):
+                file, data = following
+                flying[node.ask(n.Piece(file.path, file.size, file.digest, data))] = node, file, len(data)
+
+        for node in [*pieces] * _PIECES_IN_FLIGHT:
+            send_next(node)
+        while flying:
+            for future in await_any({future: node for future, (node, _, _) in flying.items()}):
+                node, file, nbytes = flying.pop(future)
+                if path := future.result():
+                    self._keep(node, file, path)
+                sent += nbytes
+                send_next(node)
+            if time.monotonic() > due:
+                due = time.monotonic() + 0.25
+                view.status(f"Copying data to the nodes: {size(sent)} of {size(total)}")
+
+    def _keep(self, node: Node, file: blobs.File, path: str) -> None:
+        self._copies[node, file.path] = path, weakref.ref(blobs.holding(file), lambda _: self._discard(node, file.path))
+
+    def _discard(self, node: Node, path: str) -> None:
+        self._copies.pop((node, path), None)
+        node.post(n.Discard(path))
+
+
+def _pieces(files: Iterable[blobs.File]) -> Iterator[tuple[blobs.File, bytes]]:
+    for file in files:
+        with open(file.path, "rb") as stream:
+            while data := stream.read(_PIECE):
+                yield file, data
+
+
+class Surroundings:
+    """The nodes' copies of the user's modules, and their stand-ins for the kernel's folder and `sys.path`."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._facts = {node: node.facts for node in nodes if node.facts}
+        self._folders = {node: facts.folder for node, facts in self._facts.items()}
+        self._collector = module_mirror.Collector()
+        self._sent: dict[str, module_mirror.Source] = {}
+        self._origins: dict[str, str] = {}
+        # Whether copies have changed since the ranks were last told to look again.
+        self.is_news = False
+        self._noted: set[str] = set()
+
+    def hear(self, texts: Iterable[str]) -> bool:
+        """Note the imports of code that is about to run. Returns whether any is new."""
+        return self._collector.hear(texts)
+
+    def send_modules(self, view: View) -> None:
+        now = self._collector.collect()
+        for name in sorted(self._collector.unfit.keys() & sys.modules.keys() - self._noted):
+            self._noted.add(name)
+            view.note(f"`{name}` is not copied to the nodes, since {self._collector.unfit[name]}. Install it there.")
+        changed = {name: now.get(name) for name in {*now, *self._sent} if now.get(name) != self._sent.get(name)}
+        if not changed:
+            return
+        had = {file for name in changed for file in self._sent.get(name, ())}
+        files = {file for source in changed.values() for file in source or ()} - had
+        # If this is cut short, nobody knows which of the two versions a node has.
+        self._sent.update(dict.fromkeys(changed, ()))
+        self.is_news = True
+        try:
+            contents = {file.path: Path(file.path).read_bytes() for file in files}
+            ask_each({node: n.Mirror(changed, contents, self._path(node)[1:]) for node in self._facts})
+        except (OSError, NodeError) as error:
+            raise SendError(f"Your modules could not be copied to the nodes: {error}.") from None
+        self._sent = now
+        self._origins.update({file.relative: file.path for file in files})
+
+    def adapt(self, changes: Changes, view: View) -> dict[Node, Changes]:
+        """What each node's ranks must do to follow the kernel."""
+        has_folder = ask_each(dict.fromkeys(self._facts, n.Enter(changes.folder))) if changes.folder else {}
+        without = collections.defaultdict(list)
+        for node, is_there in has_folder.items():
+            if is_there and changes.folder:
+                self._folders[node] = changes.folder
+            else:
+                without[self._folders[node]].append(node.name)
+        for folder, hosts in without.items():
+            view.note(f"There is no folder {changes.folder} on {some(hosts)}, so ranks there work in {folder}.")
+        return {
+            node: replace(
+                changes,
+                folder=changes.folder if has_folder.get(node) else None,
+                # A change of folder moves the kernel's relative entries.
+                path=None if changes.path is None and not changes.folder else self._path(node),
+                mirror=facts.mirror if self.is_news else None,
+            )
+            for node, facts in self._facts.items()
+        }
+
+    def origin(self, node: Node, path: str) -> str:
+        """The kernel's path for a module's file on a node."""
+        return self._origins.get(path.removeprefix(f"{self._facts[node].mirror}/"), path)
+
+    def _path(self, node: Node) -> tuple[str, ...]:
+        facts = self._facts[node]
+        return tuple(dict.fromkeys([facts.mirror, *facts.path, *module_mirror.own_folders()]))
+
+
+class OnNodes(receivers.Reach):
+    """Receivers that share no memory with the kernel, and a file only if all the nodes mount it."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.view = View()
+        self._nodes = nodes
+        self._shared: dict[tuple[str, int | None], bool] = {}
+        self._has_noted_memory = False
+
+    def shares_file(self, path: str) -> bool:
+        ours = receivers.identity(path)
+        if (key := (path, ours and ours[0])) not in self._shared:
+            theirs = ask_each(dict.fromkeys(self._nodes, n.Identify(path)))
+            without = [node.name for node, identity in theirs.items() if identity != ours]
+            self._shared[key] = not without
+            if without:
+                self.view.note(f"The mapped file {path} is not shared with {some(without)}, so the ranks get a copy.")
+        return self._shared[key]
+
+    def shares_memory(self) -> bool:
+        if not self._has_noted_memory:
+            self._has_noted_memory = True
+            self.view.note("Shared memory does not reach other machines, so the ranks get copies of shared tensors.")
+        return False

@@ -1,0 +1,46 @@
+"""Ask the ranks where they are, round after round."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Set
+
+from ..._protocol.messages import Position, Where
+
+# A listening thread that gets to run answers well within this.
+_ANSWER_SECONDS = 0.5
+
+
+class Polls:
+    """During one request. `post` sends a message to a rank."""
+
+    def __init__(self, serial: int, post: Callable[[int, object], None]) -> None:
+        self._number, self._post = serial * 2**32, post
+        self.started_at = time.monotonic()
+        # Of this round: the answers, who has yet to give one, and who had finished the request when it began.
+        self.positions: dict[int, Position] = {}
+        self.asked: set[int] = set()
+        self.finished: set[int] = set()
+        self._missed_last: set[int] = set()
+        # Each rank's last answer, of whichever round.
+        self.latest: dict[int, Position] = {}
+
+    @property
+    def unanswering(self) -> set[int]:
+        """The ranks whose listening threads do not get to run."""
+        is_overdue = time.monotonic() - self.started_at > _ANSWER_SECONDS
+        return set(self.asked) if is_overdue else self.asked & self._missed_last
+
+    def start(self, ranks: Set[int], working: Set[int]) -> None:
+        self._number += 1
+        self._missed_last, self.started_at = self.asked, time.monotonic()
+        self.positions, self.asked, self.finished = {}, set(ranks), set(ranks - working)
+        for rank in ranks:
+            self._post(rank, Where(self._number))
+
+    def hear(self, rank: int, position: Position) -> bool:
+        """Returns whether it answers this round."""
+        if position.poll == self._number:
+            self.positions[rank] = self.latest[rank] = position
+            self.asked.discard(rank)
+        return position.poll == self._number

@@ -1,0 +1,1 @@
+"""Keep the ranks' variables in step with the notebook's."""

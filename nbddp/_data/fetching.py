@@ -1,0 +1,76 @@
+"""`DataLoader.fetch`."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import epoch_plans, reading
+from .cell_state import derive
+from .live.changes import Depth
+from .prefetcher import Local, Prefetcher
+
+_TASKS_PER_WORKER = 2
+
+
+def checked(indices: Any, dataset: object) -> list[Any]:
+    """The indices as a flat list, in row order, with negative ones counted from the end."""
+    if isinstance(indices, str | bytes) or not (isinstance(indices, Iterable) or hasattr(indices, "tolist")):
+        raise TypeError(f"fetch() takes a list, array or tensor of indices, not {indices!r}. For one, write [index].")
+    flat = _flat(indices if hasattr(indices, "tolist") else list(indices))
+    if not flat:
+        raise ValueError("fetch() needs at least one index, since an empty batch has no shape.")
+    if isinstance(dataset, Mapping):
+        return flat
+    size = len(dataset) if isinstance(dataset, Sized) else None
+    for at, index in enumerate(flat):
+        if isinstance(index, bool):
+            raise TypeError("fetch() takes indices, not a mask. Use mask.nonzero().")
+        if isinstance(index, float):
+            raise TypeError(f"fetch() takes whole numbers, but got {index!r}. Are these scores rather than indices?")
+        if isinstance(index, numbers.Integral) and size is not None:
+            if not -size <= int(index) < size:
+                raise IndexError(f"fetch() got index {index}, but the dataset has {size:,} samples.")
+            flat[at] = int(index) % size
+    return flat
+
+
+def samples_of(indices: list[Any], seed: int, engine: Local | Prefetcher, timeout: float) -> Any:
+    """What collate_fn is to be given."""
+    pieces = [(piece, derive(seed, number)) for number, piece in enumerate(epoch_plans.pieces(indices))]
+    parts = _gather(pieces, engine, timeout)
+    if all(type(part) is list and len(part) == len(piece) for part, (piece, _) in zip(parts, pieces, strict=True)):
+        return [sample for part in parts for sample in part]
+    # This `__getitems__` returns a whole batch, and only it knows how to put one together.
+    return _gather([(indices, seed)], engine, timeout)[0]
+
+
+def _gather(pieces: list[tuple[list[Any], int]], engine: Local | Prefetcher, timeout: float) -> list[Any]:
+    if isinstance(engine, Local):
+        return list(engine.do(reading.Gather(tuple(pieces))))
+    groups = epoch_plans.split(pieces, min(len(pieces), engine.settings.workers * _TASKS_PER_WORKER))
+    while True:
+        engine.sync(Depth.BATCH)
+        tasks = [engine.submit(reading.Gather(tuple(group)), urgent=True) for group in groups]
+        try:
+            parts = []
+            for task in tasks:
+                if not engine.wait([task], timeout):
+                    break
+                parts += engine.result(task)
+            else:
+                return parts
+        finally:
+            engine.cancel([task for task in tasks if not task.result])
+
+
+def _flat(indices: Any) -> list[Any]:
+    if isinstance(indices, torch.Tensor | np.ndarray):
+        return list(indices.reshape(-1).tolist())
+    if hasattr(indices, "tolist"):
+        indices = indices.tolist()
+    return [index for item in indices for index in _flat(item)] if isinstance(indices, list | range) else [indices]

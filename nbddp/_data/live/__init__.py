@@ -1,0 +1,1 @@
+"""Carry changes to a dataset to running workers."""

@@ -1,0 +1,271 @@
+"""Notice what changed in a dataset since the workers last heard.
+
+Nothing is hooked. The parts are compared with a shallow snapshot, which also sees what a method assigns.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from ..._introspect.notebook import MISSING
+from ..._serialization import blobs
+from ..._serialization.explain import Unpicklable
+from ..._serialization.pickler import Hasher, serialize
+from . import graph
+from .graph import ATOMS, Holder, How
+from .patches import Patch, Whole
+
+# What is compared before each batch, and before each pass. The rest waits for refresh().
+_SMALL_ARRAY_BYTES, _MOST_SMALL_ARRAYS = 2**16, 32
+_PASS_BYTES, _PASS_ITEMS = 2**25, 2**20
+_HUGE_ARRAY_BYTES = 2**28
+
+
+class Depth(enum.IntEnum):
+    """How far to look: at what the dataset holds, also at code and globals, also at larger things, or at all."""
+
+    BATCH = 0
+    FETCH = 1
+    PASS = 2
+    REFRESH = 3
+
+
+class Outline:
+    """The shallow snapshot alone, which is all that a loader without workers needs."""
+
+    def __init__(self, root: object) -> None:
+        self._root = root
+        self._walk()
+
+    def follow(self) -> None:
+        """Keep `graph` up to date."""
+        if not self.looks_same():
+            self._settle(*self._compare_holders()[1:])
+
+    def differences(self) -> list[tuple[Holder, Any, Any]]:
+        """The holders that differ from the snapshot, each with its contents then and now."""
+        return [(holder, self._seen[holder], holder.read()) for holder in self._compare_holders()[1]]
+
+    def _walk(self) -> None:
+        self.graph = graph.walk(self._root)
+        live = [holder for holder in self.graph.holders if holder.live]
+        instances = [holder.obj for holder in live if holder.how is How.VARS]
+        self._instances = instances
+        views = [vars(obj).values() for obj in instances]
+        views += [holder.obj for holder in live if holder.how in (How.MAPPING, How.ITEMS)]
+        views += [holder.obj.values() for holder in live if holder.how is How.MAPPING and len(holder.obj)]
+        self._sized = views + [holder.obj for holder in self.graph.long if holder.live]
+        # A torch module has a dozen empty dicts, for which the length says all.
+        self._views = [view for view in views if len(view)]
+        fields = [(holder.obj, name) for holder in live for name in holder.names]
+        fields += [(obj, "__dict__") for obj in instances]
+        self._owners, self._names = [obj for obj, _ in fields], [name for _, name in fields]
+        self._snapshot(self.graph.holders)
+
+    def _snapshot(self, changed: list[Holder]) -> None:
+        if changed is self.graph.holders:
+            self._seen = {}
+        self._seen.update({holder: holder.read() for holder in changed})
+        self._lengths, self._flat = list(map(len, self._sized)), self._flatten()
+
+    def _flatten(self) -> list[Any]:
+        flat = list(itertools.chain.from_iterable(self._views))
+        try:
+            flat += map(getattr, self._owners, self._names, itertools.repeat(MISSING))
+        except ValueError:  # A closure's variable is unbound.
+            flat.append(object())
+        return flat
+
+    def looks_same(self) -> bool:
+        # This runs before each batch, so all of its loops are in C.
+        return list(map(len, self._sized)) == self._lengths and _identical(self._flatten(), self._flat)
+
+    def _compare_holders(self) -> tuple[list[Patch], list[Holder], bool]:
+        """The patches, the holders that differ, and whether more than numbers and strings were replaced."""
+        patches, differing, reshaped = [], [], False
+        for holder, old in self._seen.items():
+            new = holder.read()
+            if holder.how is How.ITEMS:
+                if _identical(new, old):
+                    continue
+                patch = None if len(new) == len(old) and all(map(is_same, new, old)) else Patch(holder.obj, None, new)
+                reshaped |= len(new) != len(old) or not ATOMS.issuperset(map(type, new + old))
+            else:
+                if list(new) == list(old) and _identical(list(new.values()), list(old.values())):
+                    continue
+                patch = _patch_of(holder, old, new)
+                keys = patch.values if patch else ()
+                reshaped |= list(new) != list(old)
+                reshaped |= not all(type(old.get(key)) in ATOMS and type(new[key]) in ATOMS for key in keys)
+            differing.append(holder)
+            patches += [patch] if patch else []
+        return patches, differing, reshaped
+
+    def _settle(self, differing: list[Holder], reshaped: bool) -> None:
+        dicts = self._flat[len(self._flat) - len(self._instances) :]
+        if reshaped or not _identical(list(map(vars, self._instances)), dicts):
+            self._walk()
+        else:
+            self._snapshot(differing)
+
+
+class Watch(Outline):
+    """What the workers' copy is like. `look` returns what they lack, and `commit` takes it as sent.
+
+    Unless it is `thorough`, it does not read the huge arrays that are there at first, which few ever change.
+    """
+
+    def __init__(self, root: object, *, thorough: bool) -> None:
+        self._thorough = thorough
+        # By id. Each holds its object, so that no other can come to have that id.
+        self._prints: dict[int, tuple[Any, object]] = {}
+        self._copies: dict[int, tuple[Any, int, list[Any] | None]] = {}
+        self._digests: dict[int, tuple[Any, str]] = {}
+        self._pending: tuple[list[Holder], bool] = ([], False)
+        super().__init__(root)
+        self._thorough = True
+
+    def can_refresh(self) -> bool:
+        return all(known is not None for _, known in self._prints.values())
+
+    def is_quiet(self) -> bool:
+        """The quick test before a batch."""
+        prints = self._prints
+        return self.looks_same() and all(print_of(each) == prints[id(each)][1] for each in self._each_batch)
+
+    def look(self, depth: Depth) -> list[Patch]:
+        patches, differing, reshaped = self._compare_holders()
+        arrays = self._each_batch if depth < Depth.PASS else self._each_pass
+        for array in [each for each, _ in self.graph.arrays] if depth is Depth.REFRESH else arrays:
+            if (now := print_of(array)) != self._prints[id(array)][1]:
+                self._prints[id(array)] = (array, now)
+                patches.append(Patch(array, None, _contents(array)))
+        refilled = [holder.obj for holder in self.graph.long if self._differs(holder.obj, depth)]
+        if depth is Depth.REFRESH:
+            sent = {id(obj) for obj in refilled}
+            refilled += [obj for obj in self.graph.closed if self._digest_changed(obj) and id(obj) not in sent]
+        for obj in refilled:
+            self._copies.pop(id(obj), None)
+            patches += self._replacing(obj)
+        self._pending = (differing, reshaped or bool(refilled))
+        return patches
+
+    def commit(self) -> None:
+        self._settle(*self._pending)
+
+    def _walk(self) -> None:
+        super()._walk()
+        arrays = [array for array, _ in self.graph.arrays]
+        self._prints = {
+            id(array): self._prints.get(id(array))
+            or (array, print_of(array) if self._thorough or array.nbytes < _HUGE_ARRAY_BYTES else None)
+            for array in arrays
+        }
+        small = [array for array, live in self.graph.arrays if live and array.nbytes <= _SMALL_ARRAY_BYTES]
+        self._each_batch = small[:_MOST_SMALL_ARRAYS]
+        self._each_pass = _smallest(arrays, operator.attrgetter("nbytes"), _PASS_BYTES)
+        long = [holder.obj for holder in self.graph.long]
+        copied = set(map(id, _smallest(long, len, _PASS_ITEMS)))
+        self._copies = {
+            id(obj): self._copies.get(id(obj)) or (obj, len(obj), _shallow(obj) if id(obj) in copied else None)
+            for obj in long
+        }
+        self._digests = {at: known for at, known in self._digests.items() if at in self.graph.places}
+
+    def _differs(self, container: Any, depth: Depth) -> bool:
+        _, length, copy = self._copies[id(container)]
+        if len(container) != length or depth < Depth.PASS:
+            return len(container) != length
+        return depth is Depth.REFRESH if copy is None else not _identical(_shallow(container), copy)
+
+    def _digest_changed(self, obj: Any) -> bool:
+        """Pickling is slow, so it is left to refresh(), and the first of those cannot know."""
+        if isinstance(obj, dict | list | tuple) and _is_flat(obj.values() if isinstance(obj, dict) else obj):
+            return False
+        try:
+            digest = Hasher().of_serialized(serialize(obj))
+        except Unpicklable:
+            return True
+        before, self._digests[id(obj)] = self._digests.get(id(obj)), (obj, digest)
+        return before is None or before[1] != digest
+
+    def _replacing(self, obj: Any) -> list[Patch]:
+        if isinstance(obj, dict | list | set):
+            return [Patch(obj, None, Whole(dict(obj.items()) if isinstance(obj, dict) else list(obj)))]
+        patches = []
+        whole = Whole(obj)
+        for holder, seen in self._seen.items():
+            if holder.how is How.ITEMS and any(item is obj for item in seen):
+                patches.append(Patch(holder.obj, None, [whole if item is obj else item for item in holder.read()]))
+            elif holder.how is not How.ITEMS and (keys := [key for key, item in holder.read().items() if item is obj]):
+                patches.append(Patch(holder.obj, holder.how, dict.fromkeys(keys, whole)))
+        # Inside a tuple, it cannot be replaced. The worker says so, and new ones start.
+        return patches or [Patch(obj, None, whole)]
+
+
+def _identical(new: list[Any], old: list[Any]) -> bool:
+    return len(new) == len(old) and all(map(operator.is_, new, old))
+
+
+def is_same(new: object, old: object) -> bool:
+    return new is old or (type(new) is type(old) and type(new) in ATOMS and new == old)
+
+
+def _patch_of(holder: Holder, old: dict[Any, Any], new: dict[Any, Any]) -> Patch | None:
+    kept = [key for key in old if key in new]
+    if holder.how is How.MAPPING and list(new)[: len(kept)] != kept:
+        return Patch(holder.obj, None, new)
+    values = {key: value for key, value in new.items() if not is_same(value, old.get(key, MISSING))}
+    deleted = tuple(key for key in old if key not in new)
+    return Patch(holder.obj, holder.how, values, deleted) if values or deleted else None
+
+
+def _is_flat(items: Iterable[Any]) -> bool:
+    """Whether no item can change, as with labels, or pairs of a path and a label."""
+    return all(type(item) in ATOMS or (type(item) is tuple and ATOMS.issuperset(map(type, item))) for item in items)
+
+
+def _shallow(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _smallest(objects: list[Any], size: Any, budget: int) -> list[Any]:
+    ordered = sorted(objects, key=size)
+    return [
+        obj for obj, total in zip(ordered, itertools.accumulate(map(size, ordered)), strict=True) if total <= budget
+    ]
+
+
+def print_of(array: Any) -> object:
+    """Changes when the array does."""
+    if isinstance(array, torch.Tensor):
+        if not array.is_cpu or not array.nbytes:
+            return array.shape, array.device
+        size = array.nbytes
+        if not array.is_contiguous():
+            # What is expanded has less memory than elements, and a column has more.
+            last = sum((length - 1) * stride for length, stride in zip(array.shape, array.stride(), strict=True))
+            if (last + 1) * array.itemsize > size:
+                return print_of(array.detach().contiguous())
+            size = (last + 1) * array.itemsize
+        return array.shape, array.stride(), array.dtype, xxhash.xxh3_64_intdigest(blobs.view_at(array.data_ptr(), size))
+    if array.nbytes <= _SMALL_ARRAY_BYTES:
+        return array.shape, array.dtype, xxhash.xxh3_64_intdigest(array.tobytes())
+    plain = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    plain = plain if plain.flags.forc else np.ascontiguousarray(plain)
+    return array.shape, array.dtype, xxhash.xxh3_64_intdigest(blobs.view_at(plain.ctypes.data, plain.nbytes))
+
+
+def _contents(array: Any) -> Any:
+    if not isinstance(array, torch.Tensor):
+        return array.view()
+    # A view would bring all of its storage along.
+    return array.detach().clone() if array.untyped_storage().nbytes() > array.nbytes else array.detach()

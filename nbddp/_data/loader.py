@@ -1,0 +1,288 @@
+"""The class that users see."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import numbers
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch.utils import data
+
+from .. import distributed
+from . import epoch_plans, fetching, lengths, random_streams, reading, samplers, splitting
+from .cell_state import derive
+from .epochs import Epochs, Turn
+from .iterators import IterablePass, MapPass, Plan
+from .live.changes import Depth
+from .pinning import Pinner
+from .prefetcher import Local, Prefetcher, Settings
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+_cursors = itertools.count()
+
+
+@dataclass
+class _Running:
+    """What belongs to one process, and is no part of a copy of the loader."""
+
+    pid: int = field(default_factory=os.getpid)
+    root: dict[str, Any] = field(default_factory=dict)
+    feeder: Prefetcher | None = None
+    local: Local | None = None
+    pinner: Pinner | None = None
+    # The seed of the latest pass, and the fetches since it began.
+    seed: int | None = None
+    fetches: int = 0
+
+
+class DataLoader(data.DataLoader[_T_co]):
+    """A `torch.utils.data.DataLoader` that shards exactly, keeps its workers warm and follows changes to its dataset.
+
+    It takes the stock arguments, and:
+
+    seed: decides the order and all randomness in the dataset. Without one, ranks use a common seed.
+    shard: "exact" gives each sample to one rank, and every rank as many batches. "pad" repeats samples as
+        DistributedSampler does, and False gives each rank everything. An iterable dataset is split only with True.
+    reseed: whether generators that the dataset holds get their own streams. By default they do, unless an
+        iterable dataset is split, by the loader or by itself.
+    """
+
+    __module__ = "nbddp"
+
+    def __init__(
+        self,
+        dataset: data.Dataset[_T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        shard: Literal["exact", "pad"] | bool = "exact",
+        reseed: bool | None = None,
+    ) -> None:
+        if not isinstance(shard, bool) and shard not in ("exact", "pad"):
+            raise ValueError(f"shard must be 'exact', 'pad', True or False, but is {shard!r}.")
+        if shard == "pad" and isinstance(dataset, data.IterableDataset):
+            raise ValueError("shard='pad' is for map-style datasets. To split an iterable dataset, use shard=True.")
+        if reseed is not None and not isinstance(reseed, bool):
+            raise TypeError(f"reseed must be True, False or None, but is {reseed!r}.")
+        if prefetch_factor == 0:
+            raise ValueError("prefetch_factor must be at least 1.")
+        self.seed = None if seed is None else _whole(seed, "seed")
+        self.shard, self.reseed = shard, reseed
+        super().__init__(
+            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last),
+            *(timeout, worker_init_fn, multiprocessing_context, generator),
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        size = None
+        with contextlib.suppress(TypeError, NotImplementedError):
+            size = None if self._is_iterable else len(dataset)  # type: ignore[arg-type]
+        order = type(self.sampler if batch_sampler is None else batch_sampler).__name__
+        self._epochs = Epochs(repr((size, batch_size, order, self.seed, shard)))
+        self._running = _Running()
+        if epoch := samplers.take_users_epoch(self, any_given=True):
+            self._epochs.set(epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that epoch, counted from 0, as when resuming. Later passes go on from there."""
+        epoch = _whole(epoch, "epoch")
+        if epoch < 0:
+            raise ValueError(f"epoch must be 0 or more, but is {epoch}.")
+        self._epochs.set(epoch)
+        samplers.give_epoch(self, epoch, asked=True)
+
+    def fetch(self, indices: Any) -> Any:
+        """One collated batch of these samples, in this order, read by the workers ahead of their other work.
+
+        `indices` is a list, array or tensor of any shape, and is read in row order. A running pass is not disturbed.
+        """
+        if self._is_iterable:
+            raise TypeError("fetch() needs a map-style dataset, but this one is an IterableDataset.")
+        flat = fetching.checked(indices, self.dataset)
+        running = self._here()
+        if running.seed is None:
+            turn = self._epochs.upcoming(self.seed)
+            running.seed = derive(turn.seed, turn.epoch, "no pass yet")
+        engine = self._engine(running.seed, fresh=False)
+        running.fetches += 1
+        seed = derive(running.seed, distributed.rank(), "fetch", running.fetches)
+        samples = fetching.samples_of(flat, seed, engine, self.timeout)
+        local = running.local = running.local or Local(running.root, self.reseed is not False)
+        if self.batch_sampler is not None:
+            batch = local.collate(samples, flat, seed)
+        else:
+            # Without a batch size, collate_fn converts single samples.
+            pairs = enumerate(zip(samples, flat, strict=True))
+            batch = data.default_collate([local.collate(one, [index], derive(seed, at)) for at, (one, index) in pairs])
+        return running.pinner.pin(batch) if running.pinner else batch
+
+    def refresh(self) -> None:
+        """Have the next batch show changes made inside large arrays and containers, which are not looked for."""
+        running = self._here()
+        running.local = None
+        if running.feeder:
+            self._note_functions()
+            running.feeder.sync(Depth.REFRESH, may_restart=not self._is_iterable)
+
+    def __iter__(self) -> Any:
+        if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
+            # These shard and seed themselves through the stock iterators.
+            return super().__iter__()
+        if (epoch := samplers.take_users_epoch(self)) is not None:
+            self._epochs.set(epoch)
+        turn = self._epochs.take(self.seed)
+        return self._iterable_pass(turn) if self._is_iterable else self._map_pass(turn)
+
+    def __len__(self) -> int:
+        if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
+            return super().__len__()
+        if not self._is_iterable:
+            recipe = samplers.Recipe.of(self, self._share())
+            return recipe.count(len(recipe.source))
+        return epoch_plans.count(len(self.dataset), self.batch_size or 1, self.drop_last, self._share())  # type: ignore[arg-type]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_running"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _running=_Running())
+
+    @property
+    def _is_iterable(self) -> bool:
+        return isinstance(self.dataset, data.IterableDataset)
+
+    @property
+    def _pinner(self) -> Pinner | None:
+        return self._running.pinner
+
+    def _share(self) -> epoch_plans.Share:
+        if self.shard is False or (self._is_iterable and self.shard is not True):
+            return epoch_plans.Share()
+        return epoch_plans.Share(distributed.rank(), distributed.world_size(), self.shard == "pad")
+
+    def _here(self) -> _Running:
+        if self._running.pid != os.getpid():
+            self._running = _Running()
+        return self._running
+
+    def _note_functions(self) -> None:
+        """These may be assigned at any time, and reach the workers as any other change does."""
+        self._running.root.update(dataset=self.dataset, collate_fn=self.collate_fn, worker_init_fn=self.worker_init_fn)
+
+    def _engine(self, seed: int, *, fresh: bool) -> Local | Prefetcher:
+        """Who does the jobs. It is `fresh` for a new pass, and has then caught up with globals and definitions."""
+        running = self._here()
+        self._note_functions()
+        if self.timeout and not self.num_workers:
+            raise ValueError("timeout needs num_workers > 0, since only a worker can be given up on.")
+        if fresh or not (running.feeder or running.local):
+            running.pinner, running.local = Pinner.of(self), None
+        reseed = self.reseed is not False
+        if not self.num_workers:
+            running.feeder = None
+            running.local = running.local or Local(running.root, reseed)
+            return running.local
+        settings = Settings(self.num_workers, self.multiprocessing_context, reseed, running.pinner, self.worker_init_fn)
+        if running.feeder is None or running.feeder.settings != settings:
+            running.feeder = Prefetcher(running.root, settings, derive(seed, distributed.rank()) >> 1)
+        running.feeder.sync(Depth.PASS if fresh else Depth.FETCH)
+        return running.feeder
+
+    def _seeds(self, turn: Turn, share: epoch_plans.Share) -> tuple[int, int]:
+        """The pass's seed that all ranks have in common, and this rank's own."""
+        common = derive(turn.seed, turn.epoch)
+        if self.generator is None or self.seed is not None:
+            return common, derive(common, distributed.rank(), turn.shift)
+        if share.world_size > 1:
+            # Scripts seed it by rank, and a peek moves it, so it cannot decide an order that is to be split.
+            return common, derive(common, distributed.rank(), turn.shift, self.generator.initial_seed())
+        drawn = torch.empty((), dtype=torch.int64, device=self.generator.device).random_(generator=self.generator)
+        return int(drawn), derive(int(drawn), distributed.rank())
+
+    def _plan(self, turn: Turn, recipe: samplers.Recipe) -> tuple[Plan, int]:
+        common, own = self._seeds(turn, recipe.share)
+        reseed = self.seed is not None or recipe.share.world_size > 1
+        draw = samplers.Draw(recipe, common, reseed=reseed, shift=turn.shift)
+        batched = self.batch_sampler is not None
+
+        def jobs() -> Iterator[tuple[reading.Read, int]]:
+            for step, (indices, repeats) in enumerate(draw.batches()):
+                yield reading.Read(indices[0] if recipe.bare else indices, derive(own, step), batched), repeats
+
+        return Plan(jobs, draw.repeatable, draw.total, recipe.share), own
+
+    def _map_pass(self, turn: Turn) -> MapPass:
+        samplers.give_epoch(self, turn.epoch)
+        recipe = samplers.Recipe.of(self, self._share())
+        plan, seed = self._plan(turn, recipe)
+        engine = self._engine(seed, fresh=True)
+        self._running.seed, self._running.fetches = seed, 0
+
+        def following(most: int) -> list[reading.Read]:
+            def work() -> list[reading.Read]:
+                plan, _ = self._plan(Turn(turn.seed, turn.epoch + 1), recipe.at_epoch(turn.epoch + 1))
+                return [job for job, _ in itertools.islice(plan.jobs(), most)]
+
+            held = [*recipe.generators(), *([("", self.generator)] if self.generator else [])]
+            try:
+                return random_streams.apart(held, work)
+            except Exception:
+                # If it is still so when that pass begins, it is raised then.
+                return []
+
+        plan.following = following if recipe.is_pure else None
+        return MapPass(self, turn, plan, engine)
+
+    def _iterable_pass(self, turn: Turn) -> IterablePass:
+        share, copies = self._share(), max(1, self.num_workers)
+        asks = splitting.asks(self.dataset, self.worker_init_fn)
+        if asks.world_size and share.world_size > 1:
+            raise ValueError(
+                f"{type(self.dataset).__name__} asks for the world size, so it seems to split itself among the ranks, "
+                "and shard=True would split it again and lose samples. Leave shard=True out."
+            )
+        common, own = self._seeds(turn, share)
+        splits_itself = asks.worker or asks.rank or asks.world_size or self.worker_init_fn is not None
+        cursor, jobs = next(_cursors), []
+        for copy in range(copies):
+            # As with the stock loader, the workers' seeds are consecutive.
+            own_seed = (own >> 1) + copy
+            seed = common >> 1 if self.shard is True else own_seed
+            start, stride = (copy, copies) if self.shard is True and not asks.worker else (0, 1)
+            held_seed = own_seed if self.reseed else None if splits_itself and self.shard is not True else seed
+            held = None if self.reseed is False else held_seed
+            jobs.append(
+                reading.Pull(cursor, self.batch_size, self.drop_last, share, start, stride, seed, held, own_seed)
+            )
+        length = lengths.if_harmless(self.dataset)
+        total = None if length is None else epoch_plans.count(length, self.batch_size or 1, self.drop_last, share)
+        return IterablePass(self, turn, jobs, total, self._engine(own, fresh=True))
+
+
+def _whole(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, but is {value!r}.")
+    return int(value)

@@ -1,0 +1,178 @@
+"""Jobs, and how they become batches. The same code runs in workers and, without them, in the training process."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import Subset, default_collate
+
+from .._compat import torch_workers
+from . import epoch_plans, random_streams
+from .cell_state import derive
+
+
+@dataclass(frozen=True)
+class Read:
+    """One batch of a map-style dataset. Unless `batched`, `indices` is a single key."""
+
+    indices: Any
+    seed: int
+    batched: bool = True
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Some pieces of a fetch, each with its seed. The answer is a list of samples for each."""
+
+    pieces: tuple[tuple[list[Any], int], ...]
+
+    @property
+    def indices(self) -> list[Any]:
+        return [index for piece, _ in self.pieces for index in piece]
+
+
+@dataclass(frozen=True)
+class Pull:
+    """The next batch of one copy of an iterable dataset, in the pass that `cursor` names."""
+
+    cursor: int
+    batch_size: int | None
+    drop_last: bool
+    share: epoch_plans.Share
+    # This copy keeps every `stride`th of the rank's batches, from `start` on.
+    start: int
+    stride: int
+    # For the global generators, for those that the dataset holds (None leaves them alone), and for the rest.
+    seed: int
+    held_seed: int | None
+    own_seed: int
+
+    def info_seed(self, worker: int) -> int:
+        """For get_worker_info(). Datasets seed shuffles from it, so it is shared wherever `seed` is."""
+        return self.seed if self.seed == self.own_seed else self.seed + worker
+
+
+@dataclass(frozen=True)
+class Pulled:
+    batch: Any
+    repeats: int
+
+
+Job = Read | Gather | Pull
+
+
+class Reader:
+    """`root` holds the dataset and collate_fn. `between` is called between the samples of a map-style dataset."""
+
+    def __init__(self, root: dict[str, Any], between: Callable[[], None] | None = None) -> None:
+        self._root, self._between = root, between
+        self._cursors: dict[int, _Cursor] = {}
+        self.held: random_streams.Held = ()
+        # What is being done, in words, for an error's message.
+        self._doing: tuple[str, Any] = ("", None)
+
+    def do(self, job: Job) -> Any:
+        """The result of `job`. For a Pull it is None at the end. Leaves the generators in any state."""
+        try:
+            if isinstance(job, Pull):
+                return self._pull(job)
+            if isinstance(job, Gather):
+                return [self._samples(*piece) for piece in job.pieces]
+            if job.batched:
+                return self.collate(self._samples(job.indices, job.seed), job.indices)
+            random_streams.seed_all(job.seed, self.held)
+            self._doing = ("reading index", job.indices)
+            return self.collate(self._root["dataset"][job.indices], job.indices)
+        except StopIteration as error:
+            # It would end the caller's loop as if the epoch were over.
+            raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
+
+    def collate(self, samples: Any, indices: Any = None) -> Any:
+        self._doing = ("collating", None) if indices is None else ("collating indices", indices)
+        collate_fn = self._root["collate_fn"]
+        if collate_fn is not default_collate:
+            return collate_fn(samples)
+        # In a worker it would open shared memory for each tensor, which costs more than a small batch does.
+        info = torch_workers.swap_worker_info(None)
+        try:
+            return collate_fn(samples)
+        finally:
+            torch_workers.swap_worker_info(info)
+
+    def forget(self, cursor: int) -> None:
+        self._cursors.pop(cursor, None)
+
+    def doing(self) -> str:
+        """As in "reading index 7"."""
+        words, indices = self._doing
+        return words if indices is None else f"{words} {in_words(indices)}"
+
+    def _samples(self, indices: list[Any], seed: int) -> Any:
+        random_streams.seed_all(seed, self.held)
+        dataset = self._root["dataset"]
+        if _reads_many(dataset):
+            self._doing = ("reading indices", indices)
+            return dataset.__getitems__(indices)
+        samples, between = [], self._between
+        for index in indices:
+            if between:
+                between()
+            self._doing = ("reading index", index)
+            samples.append(dataset[index])
+        return samples
+
+    def _pull(self, job: Pull) -> Pulled | None:
+        self._doing = ("iterating over the dataset", None)
+        if job.cursor not in self._cursors:
+            self._cursors[job.cursor] = _Cursor(self._root["dataset"], job, self.held)
+        cursor = self._cursors[job.cursor]
+        batch = cursor.advance()
+        if batch is None:
+            return None
+        # On a stream of its own, or copies that collate different batches would stop shuffling alike.
+        random_streams.seed_all(derive(job.own_seed, cursor.pulled), () if job.held_seed is None else self.held)
+        return Pulled(self.collate(batch.items if job.batch_size else batch.items[0]), batch.repeats)
+
+
+class _Cursor:
+    def __init__(self, dataset: Any, job: Pull, held: random_streams.Held) -> None:
+        self._job, self._dataset = job, dataset
+        self._stream = random_streams.Stream(job.seed, () if job.held_seed is None else held, job.held_seed)
+        self._items: Iterator[Any] | None = None
+        self._batches: Iterator[epoch_plans.Batch] | None = None
+        self.pulled = 0
+
+    def advance(self) -> epoch_plans.Batch | None:
+        self.pulled += 1
+        return self._stream.resume(self._next)
+
+    def _next(self) -> epoch_plans.Batch | None:
+        job = self._job
+        if self._items is None:
+            # Some iterators start again after their end, and not all are iterable themselves.
+            self._items = itertools.chain(self._dataset)
+        if self._batches is None:
+            dealt = epoch_plans.deal(self._items, job.batch_size or 1, job.drop_last, job.share)
+            self._batches = itertools.islice(dealt, job.start, None, job.stride)
+        try:
+            return next(self._batches, None)
+        except BaseException:
+            # An error ends a generator for good, but the dataset's own iterator may be able to go on.
+            self._batches = None
+            raise
+
+
+def in_words(indices: Any, most: int = 32) -> str:
+    if isinstance(indices, list) and len(indices) > most:
+        return f"{str(indices[:most])[:-1]}, and {len(indices) - most:,} more]"
+    return str(indices) if isinstance(indices, int | list) else repr(indices)
+
+
+def _reads_many(dataset: Any) -> bool:
+    # Subset always has the method, and it would hide which index failed.
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))

@@ -1,0 +1,188 @@
+"""Draw a pass's order from the loader's sampler, the same on every rank, and deal it into batches."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from . import epoch_plans, lengths, random_streams, splitting
+from .epoch_plans import Batch, Share
+from .live import graph
+
+_FIXED = (data.SequentialSampler, list, tuple, range, np.ndarray, torch.Tensor)
+RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+# The attributes by which a sampler shows that it yields one rank's part: torch's, others', and accelerate's.
+_PART_NAMES = ("rank", "process_index")
+_PARTS_NAMES = ("num_replicas", "world_size", "num_processes")
+# RandomSampler(num_samples=10**12) is how people write an endless sampler.
+_MOST_DRAWN_AT_ONCE = 2**22
+_BLOCK = 4096
+
+
+class _OurEpoch(int):
+    """An epoch that the loader gave the sampler. Any other was set by the user, even if it is equal."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`source` yields whole batches if there is no `batch_size`. With `bare`, a batch is one index, not a list."""
+
+    source: Any
+    batch_size: int | None
+    drop_last: bool
+    bare: bool
+    share: Share
+
+    @classmethod
+    def of(cls, loader: Any, share: Share) -> Recipe:
+        outer = outermost(loader)
+        if share.world_size > 1 and any(_splits_itself(each) for each in nested(outer)):
+            share = Share()
+        if type(outer) is data.BatchSampler:
+            return cls(outer.sampler, outer.batch_size, outer.drop_last, False, share)
+        if loader.batch_sampler is None:
+            return cls(outer, 1, False, True, share)
+        return cls(outer, None, False, False, share)
+
+    def count(self, length: int) -> int:
+        """The batches, if the source has that length."""
+        return epoch_plans.count(length, self.batch_size or 1, self.drop_last, self.share)
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether drawing has no effect but on generators, so that it may be done early, or twice."""
+        return type(self.source) in (*_FIXED, *RANDOM, data.DistributedSampler)
+
+    def at_epoch(self, epoch: int) -> Recipe:
+        """A pure recipe as it will be then."""
+        if type(self.source) is not data.DistributedSampler:
+            return self
+        source = copy.copy(self.source)
+        source.set_epoch(epoch)
+        return replace(self, source=source)
+
+    def generators(self) -> random_streams.Held:
+        if not self.is_pure:
+            return graph.walk(self.source, skip_datasets=True).generators
+        generator = getattr(self.source, "generator", None)
+        return [] if generator is None else [("generator", generator)]
+
+
+def take_users_epoch(loader: Any, *, any_given: bool = False) -> int | None:
+    """The epoch that the user has given the sampler since the last call, if any. With `any_given`, whoever gave it."""
+    found = None
+    for sampler in _with_epochs(loader):
+        if any_given or not isinstance(sampler.epoch, _OurEpoch):
+            found = int(sampler.epoch)
+            sampler.epoch = _OurEpoch(found)
+    return found
+
+
+def give_epoch(loader: Any, epoch: int, *, asked: bool = False) -> None:
+    """Unless the user `asked`, a sampler that does not show its epoch is left alone, as it may have been given one."""
+    showing = _with_epochs(loader)
+    for sampler in nested(outermost(loader)):
+        shows = any(sampler is each for each in showing)
+        if (shows and sampler.epoch != epoch) or (asked and hasattr(sampler, "set_epoch")):
+            sampler.set_epoch(epoch)
+    for sampler in showing:
+        sampler.epoch = _OurEpoch(sampler.epoch)
+
+
+class Draw:
+    """One pass's order. With `reseed`, the sampler's own generators follow `seed` too."""
+
+    def __init__(self, recipe: Recipe, seed: int, *, reseed: bool, shift: int = 0) -> None:
+        self._recipe, self._shift = recipe, shift
+        source = recipe.source
+        held = recipe.generators()
+        self._stream = random_streams.Stream(seed, held if reseed else ())
+        self._shuffles = bool(held) or type(source) in RANDOM or getattr(source, "shuffle", False) is True
+        length = lengths.if_harmless(source)
+        self.total = None if length is None else recipe.count(length)
+        self._order: Iterable[Any]
+        self._keys: Any = None
+        # Whether `batches` can be called again.
+        self.repeatable = recipe.is_pure and (
+            type(source) is not data.RandomSampler or len(source) <= max(len(source.data_source), _MOST_DRAWN_AT_ONCE)
+        )
+        if type(source) is data.SequentialSampler:
+            self._order = range(len(source))
+        elif type(source) is data.SubsetRandomSampler:
+            # Its indices are often a tensor, which is too slow to take apart before the first batch.
+            self._order = self._stream.run(lambda: list(type(source)(range(len(source)), source.generator)))
+            self._keys = list(source.indices) if isinstance(source.indices, list) else source.indices
+        elif self.repeatable:
+            self._order = self._stream.run(lambda: list(source))
+        else:
+            self._order = self._lazily(self._stream.run(lambda: iter(source)))
+
+    def batches(self) -> Iterator[Batch]:
+        recipe = self._recipe
+        order = self._order if self._keys is None else map(self._keys.__getitem__, self._order)
+        if recipe.batch_size is None:
+            dealt = epoch_plans.deal_batches(order, recipe.share)
+        else:
+            dealt = epoch_plans.deal(order, recipe.batch_size, recipe.drop_last, recipe.share)
+        return self._shifted(dealt) if self._shift else dealt
+
+    def _shifted(self, dealt: Iterator[Batch]) -> Iterator[Batch]:
+        head = list(itertools.islice(dealt, self._shift % self.total if self.total else self._shift))
+        moves = self._shuffles or self._stream.was_used()
+        yield from itertools.chain(dealt, head) if moves else itertools.chain(head, dealt)
+
+    def _lazily(self, items: Iterator[Any]) -> Iterator[Any]:
+        # A step at a time, since a user's sampler may look at how training goes.
+        recipe = self._recipe
+        block = _BLOCK if recipe.is_pure else (recipe.batch_size or 1) * recipe.share.world_size
+        if recipe.batch_size is None:
+            # Some batch samplers yield one list again and again, refilled.
+            items = map(list, items)
+        return _blocks(self._stream, items, block)
+
+
+def _blocks(stream: random_streams.Stream, items: Iterator[Any], size: int) -> Iterator[Any]:
+    while block := stream.run(lambda: list(itertools.islice(items, size))):
+        yield from block
+
+
+def outermost(loader: Any) -> Any:
+    """The sampler that the loader iterates over."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def nested(sampler: object) -> list[Any]:
+    """The sampler, and those that it wraps."""
+    found = [sampler]
+    for each in found:
+        for name, inner in getattr(each, "__dict__", {}).items():
+            wrapped = isinstance(inner, data.Sampler) or (name.endswith("sampler") and isinstance(inner, Iterable))
+            if wrapped and not any(inner is other for other in found):
+                found.append(inner)
+    return found
+
+
+def split_marks(sampler: object) -> tuple[Any, Any] | None:
+    """What it holds as its part and as the number of parts, if it has both."""
+    own = {name.lstrip("_"): value for name, value in getattr(sampler, "__dict__", {}).items()}
+    part, parts = ([own[name] for name in names if name in own] for names in (_PART_NAMES, _PARTS_NAMES))
+    return (part[0], parts[0]) if part and parts else None
+
+
+def _splits_itself(sampler: object) -> bool:
+    if isinstance(sampler, data.DistributedSampler) or split_marks(sampler):
+        return True
+    return type(sampler) not in (*_FIXED, *RANDOM, data.BatchSampler) and splitting.sampler_splits(sampler)
+
+
+def _with_epochs(loader: Any) -> list[Any]:
+    layers = nested(outermost(loader))
+    settable = [each for each in layers if hasattr(each, "set_epoch")]
+    return [each for each in settable if isinstance(getattr(each, "__dict__", {}).get("epoch"), int)]

@@ -1,0 +1,118 @@
+"""Batches on their way from a worker.
+
+Small tensors go through the pipe. Large ones go in a file in shared memory, which the training process maps and
+deletes. Neither way keeps a descriptor open, so any number of batches can be kept.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import os
+import pickle
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..._serialization import blobs, classes, reducers
+from ..._serialization.tensors import reduce_torch
+
+_LARGE = 2**16
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """A pickle, and the start and size of each of its buffers in `file`."""
+
+    pickled: bytes
+    file: blobs.File | None = None
+    spans: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Arrived:
+    """A batch that no longer needs its file."""
+
+    pickled: bytes
+    buffers: Sequence[memoryview] = ()
+
+    def load(self) -> Any:
+        return pickle.loads(self.pickled, buffers=self.buffers)
+
+
+def seal(value: object, folders: Sequence[Path] = ()) -> Sealed:
+    """Large buffers go to the first of `folders` that has room, or else through the pipe."""
+    large: list[memoryview] = []
+    stream = io.BytesIO()
+    _Pickler(stream, 5, buffer_callback=blobs.set_aside(large, _LARGE) if folders else None).dump(value)
+    if not large:
+        return Sealed(stream.getvalue())
+    spans = tuple(zip(blobs.offsets(large), (part.nbytes for part in large), strict=True))
+    for folder in folders:
+        path = folder / f"batch{os.getpid()}-{next(_numbers)}"
+        try:
+            with open(path, "xb") as file:
+                for (start, _), part in zip(spans, large, strict=True):
+                    file.seek(start)
+                    file.write(part)
+        except OSError:
+            path.unlink(missing_ok=True)
+        else:
+            return Sealed(stream.getvalue(), blobs.File(str(path), sum(spans[-1]), ""), spans)
+    return seal(value)
+
+
+def pickle_plain(value: object) -> bytes | None:
+    """None if it needs notebook code. Stock pickle would copy a whole tensor of indices with each of its elements."""
+    try:
+        pickled = seal(value).pickled
+    except (pickle.PicklingError, AttributeError):
+        return None
+    return None if b"__main__" in pickled or classes.__name__.encode() in pickled else pickled
+
+
+def receive(sealed: Sealed) -> Arrived:
+    if sealed.file is None:
+        return Arrived(sealed.pickled)
+    memory = None
+    # Windows cannot delete a file that is mapped, and any process may have only so many mappings.
+    with contextlib.suppress(OSError):
+        memory = None if sys.platform == "win32" else blobs.load(sealed.file, shipped=False)
+    if memory is None:
+        memory = memoryview(bytearray(Path(sealed.file.path).read_bytes()))
+    with contextlib.suppress(OSError):
+        os.unlink(sealed.file.path)
+    return Arrived(sealed.pickled, [memory[start : start + size] for start, size in sealed.spans])
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is torch.Tensor and _is_plain(obj):
+            # A clone is dense, and keeps a layout such as channels_last.
+            dense = obj if obj.is_contiguous() else obj.clone()
+            memory = blobs.buffer_at(dense.data_ptr(), dense.nbytes, owner=dense)
+            return _tensor, (memory, dense.dtype, tuple(dense.shape), dense.stride())
+        if issubclass(kind, type):
+            # By name, a class that has since been defined again would be taken for the new one.
+            return (classes.find, (key,)) if (key := classes.known_key(obj)) else NotImplemented
+        if issubclass(kind, torch.UntypedStorage | torch.TypedStorage):
+            return reduce_torch(obj, returning=kind is torch.UntypedStorage and obj.device.type == "cpu")
+        return (issubclass(kind, BaseException) and reducers.reduce_oddity(obj)) or NotImplemented
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return tensor.is_cpu and tensor.layout is torch.strided and not special and not vars(tensor) and tensor.numel() > 0
+
+
+def _tensor(memory: Any, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    flat = torch.frombuffer(memory, dtype=dtype)
+    # A small one gets memory of its own, which is aligned and can be resized.
+    return (flat if isinstance(memory, memoryview) else flat.clone()).as_strided_(shape, strides)

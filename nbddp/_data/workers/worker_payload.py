@@ -1,0 +1,120 @@
+"""A value for workers, in one pickle with the notebook's classes and globals that it needs.
+
+One pickle, so that an object that is both a global and an attribute stays one object.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..._introspect import notebook
+from ..._serialization import blobs, classes, explain
+from ..._serialization.payload import Payload, pack, unpack
+from ..._serialization.pickler import Hasher, Needs, Serialized, Style, made_by_multiprocessing, serialize
+
+Refer = Callable[[Any], object]
+
+
+@dataclass
+class Packed:
+    """`held` keeps the parcel's files in existence. `inherited` are the locks and queues that it refers to."""
+
+    payload: Payload
+    held: list[blobs.Blob]
+    inherited: list[Any] = field(default_factory=list)
+
+
+def pack_start(root: dict[str, Any]) -> Packed:
+    """All that a fresh interpreter needs. Raises SendError."""
+    inherited: dict[int, Any] = {}
+
+    def refer(obj: object) -> object:
+        if not made_by_multiprocessing(obj):
+            return None
+        inherited[id(obj)] = obj
+        return list(inherited).index(id(obj))
+
+    try:
+        try:
+            packed = _pack(root, None, lenient=True)
+        except explain.Unpicklable as problem:
+            if not made_by_multiprocessing(problem.culprit):
+                raise
+            packed = _pack(root, refer, lenient=True)
+    except _UnpicklableGlobal as problem:
+        raise explain.send_error(problem, classes.name_in(problem.key), to="child", reader=problem.reader) from None
+    except explain.Unpicklable as problem:
+        raise explain.send_error(problem, "", to="child") from None
+    packed.inherited = list(inherited.values())
+    return packed
+
+
+def pack_value(value: object, refer: Refer | None = None) -> Packed:
+    """`refer` gives a reference for what the workers have already. Raises Unpicklable."""
+    return _pack(value, refer, lenient=False)
+
+
+def load(payload: Payload, resolve: Refer | None = None) -> Any:
+    payload.prepare()
+    (_, value), _ = unpack(payload.entries[0], resolve)
+    return value
+
+
+class _UnpicklableGlobal(explain.Unpicklable):
+    def __init__(self, problem: explain.Unpicklable, key: str, reader: str | None) -> None:
+        super().__init__(problem.root, problem.culprit)
+        self.key, self.reader, self.__cause__ = key, reader, problem.__cause__
+
+
+@dataclass(frozen=True)
+class _Binding:
+    name: str
+    value: object
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bind, (self.name, self.value)
+
+
+def _bind(name: str, value: object) -> None:
+    notebook.namespace()[name] = value
+
+
+def _pack(value: object, refer: Refer | None, *, lenient: bool) -> Packed:
+    style = Style(refer=refer)
+    first: list[object] = []
+    seen: set[str] = set()
+    writes: set[str] = set()
+    problems: list[_UnpicklableGlobal] = []
+
+    def follow(needs: Needs) -> None:
+        writes.update(needs.writes)
+        for key in (*needs.classes, *needs.reads, *sorted(needs.names)):
+            needed = classes.value_of(key)
+            if key in seen or needed is notebook.MISSING:
+                continue
+            seen.add(key)
+            try:
+                follow(serialize(needed, style).needs)
+            except explain.Unpicklable as problem:
+                problems.append(_UnpicklableGlobal(problem, key, needs.reads.get(key)))
+            else:
+                first.append(needed if classes.is_key(key) else _Binding(key, needed))
+
+    def is_fatal(problem: _UnpicklableGlobal) -> bool:
+        # A new child sets a global itself by running the script again, or in worker_init_fn.
+        makes_its_own = problem.reader and (problem.key in writes or "__file__" in notebook.namespace())
+        return not (lenient and makes_its_own) or made_by_multiprocessing(problem.culprit)
+
+    try:
+        follow(serialize(value, style).needs)
+        if any(map(is_fatal, problems)):
+            raise next(filter(is_fatal, problems))
+    finally:
+        # Their tracebacks lead back here and on to the loader, whose workers would last until a collection.
+        problems.clear()
+    found: Serialized = serialize((first, value), style)
+    found.anchors = {}
+    entry, held = pack("", "", found, Hasher())
+    return Packed(Payload.of([entry], [found.needs]), held)

@@ -1,0 +1,1 @@
+"""Look at users' objects, code and variables without running any of it."""

@@ -1,0 +1,288 @@
+"""Which of the notebook's names a cell needs, from its syntax tree. Pure."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+import string
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import CodeType
+
+from . import bytecode, notebook
+
+FIXED_GPU = re.compile(r"cuda:\d+")
+# Magics whose argument is Python code.
+_CODE_MAGICS = frozenset({"capture", "prun", "time", "timeit"})
+_SHELL_CALLS = frozenset({"getoutput", "run_cell_magic", "run_line_magic", "system"})
+
+
+@dataclass
+class Reads:
+    # The names that may be read before they are assigned, each with those that are assigned by then.
+    names: dict[str, frozenset[str]] = field(default_factory=dict)
+    # Of those, the ones that the cell may well not need, so that it is no error if they cannot travel.
+    doubtful: set[str] = field(default_factory=set)
+    binds: set[str] = field(default_factory=set)
+    # The globals of the functions and classes that the cell defines, by the name of each; "" for lambdas.
+    deferred: dict[str, set[str]] = field(default_factory=dict)
+    attributes: set[str] = field(default_factory=set)
+    gpu_literals: set[str] = field(default_factory=set)
+
+
+def find_reads(source: str) -> Reads:
+    """`source` is plain Python: IPython's syntax has been turned into calls. Invalid code reads nothing."""
+    walker = _Walker()
+    walker.block(_parse(source))
+    walker.reads.doubtful |= walker.indirect & walker.reads.binds
+    walker.reads.doubtful -= walker.certain
+    return walker.reads
+
+
+class _Walker(ast.NodeVisitor):
+    """Walks in the order of execution. `_assigned` has the names that are assigned on every path so far."""
+
+    def __init__(self) -> None:
+        self.reads = Reads()
+        self.certain: set[str] = set()
+        self.indirect: set[str] = set()
+        self._assigned: frozenset[str] = frozenset()
+        self._after_star = False
+        self._in_class = False
+
+    def block(self, nodes: Iterable[ast.AST | None]) -> None:
+        for node in nodes:
+            if node is not None:
+                self.visit(node)
+
+    def _read(self, name: str, *, indirect: bool = False, doubtful: bool = False) -> None:
+        waiting, seen = [(name, indirect)], {name}
+        while waiting:
+            name, indirect = waiting.pop()
+            if name not in self._assigned:
+                earlier = self.reads.names.get(name)
+                self.reads.names[name] = self._assigned if earlier is None else earlier & self._assigned
+                unsure = doubtful or self._after_star
+                (self.reads.doubtful if unsure else self.indirect if indirect else self.certain).add(name)
+            # Whoever gets hold of a function may call it.
+            inner = self.reads.deferred.get(name, set()) - seen
+            seen |= inner
+            waiting += [(each, True) for each in sorted(inner)]
+
+    def _bind(self, name: str | None) -> None:
+        if name:
+            self._assigned |= {name}
+            if not self._in_class:
+                self.reads.binds.add(name)
+
+    def _paths(self, *paths: Iterable[ast.AST | None]) -> None:
+        """Exactly one of these runs."""
+        start, ends = self._assigned, []
+        for path in map(list, paths):
+            self._assigned = start
+            self.block(path)
+            if not path or not isinstance(path[-1], ast.Raise | ast.Break | ast.Continue):
+                ends.append(self._assigned)
+        self._assigned = frozenset.intersection(*ends) if ends else start
+
+    def _globals_of(self, node: ast.stmt | ast.expr) -> set[str]:
+        """What the functions inside `node` read when they are called."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                statement = ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.expr) else node
+                compiled = compile(ast.Module([statement], []), "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+        except (SyntaxError, ValueError):
+            return set()
+        found: set[str] = set()
+        for uses in (bytecode.uses(inner) for inner in compiled.co_consts if isinstance(inner, CodeType)):
+            found.update(uses.reads)
+            self.reads.binds |= uses.writes
+            self.reads.attributes |= uses.attributes
+            self.reads.gpu_literals.update(filter(FIXED_GPU.fullmatch, uses.strings))
+        return found
+
+    def visit_Name(self, node: ast.Name) -> None:
+        if not isinstance(node.ctx, ast.Store):
+            self._read(node.id)
+        if not isinstance(node.ctx, ast.Load):
+            self._bind(node.id)
+
+    def visit_Attribute(self, node: ast.Attribute) -> None:
+        self.reads.attributes.add(node.attr)
+        self.visit(node.value)
+
+    def visit_Constant(self, node: ast.Constant) -> None:
+        if isinstance(node.value, str) and FIXED_GPU.fullmatch(node.value):
+            self.reads.gpu_literals.add(node.value)
+
+    def visit_Assign(self, node: ast.Assign) -> None:
+        self.block([node.value, *node.targets])
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        if isinstance(node.target, ast.Name):
+            self._read(node.target.id)
+        self.block([node.value, node.target])
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
+        self.block([node.value, node.target if node.value else None, node.annotation])
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> None:
+        self.block([node.value, node.target])
+
+    def visit_If(self, node: ast.If) -> None:
+        self.visit(node.test)
+        self._paths(node.body, node.orelse)
+
+    def visit_IfExp(self, node: ast.IfExp) -> None:
+        self.visit(node.test)
+        self._paths([node.body], [node.orelse])
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> None:
+        self.visit(node.values[0])
+        self._paths(node.values[1:], [])
+
+    def visit_For(self, node: ast.For | ast.AsyncFor) -> None:
+        self.visit(node.iter)
+        self._loop([node.target, *node.body], node.orelse)
+
+    visit_AsyncFor = visit_For
+
+    def visit_While(self, node: ast.While) -> None:
+        self.visit(node.test)
+        self._loop(node.body, node.orelse)
+
+    def _loop(self, body: Iterable[ast.AST], orelse: list[ast.stmt]) -> None:
+        self._paths(body, [])
+        self._paths(orelse, [])
+
+    def visit_Try(self, node: ast.Try) -> None:
+        start = self._assigned
+        self._paths([*node.body, *node.orelse], *([handler, *handler.body] for handler in node.handlers))
+        end, self._assigned = self._assigned, start
+        self.block(node.finalbody)
+        self._assigned |= end
+
+    visit_TryStar = visit_Try  # type: ignore[assignment]
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> None:
+        self.block([node.type])
+        self._bind(node.name)
+
+    def visit_Match(self, node: ast.Match) -> None:
+        self.visit(node.subject)
+        self._paths(*([case.pattern, case.guard, *case.body] for case in node.cases), [])
+
+    def visit_MatchAs(self, node: ast.MatchAs | ast.MatchStar | ast.MatchMapping) -> None:
+        self.generic_visit(node)
+        self._bind(node.rest if isinstance(node, ast.MatchMapping) else node.name)
+
+    visit_MatchStar = visit_MatchMapping = visit_MatchAs
+
+    def visit_alias(self, node: ast.alias) -> None:
+        if node.name == "*":
+            self._after_star = True
+        else:
+            self._bind(node.asname or node.name.partition(".")[0])
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+        self.block([*node.decorator_list, node.args, node.returns])
+        self._define(node)
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
+        self.block([*node.decorator_list, *node.bases, *node.keywords])
+        outside = self._assigned, self._in_class
+        self._in_class = True
+        self.block(node.body)
+        self._assigned, self._in_class = outside
+        self._define(node)
+
+    def _define(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
+        self._bind(node.name)
+        if self._in_class:
+            return
+        body = node.body if isinstance(node, ast.ClassDef) else [node]
+        self.reads.deferred.setdefault(node.name, set()).update(*map(self._globals_of, body))
+        if node.decorator_list:
+            self._read(node.name, indirect=True, doubtful=True)
+
+    def visit_Lambda(self, node: ast.Lambda) -> None:
+        self.visit(node.args)
+        self._run_nested(node)
+
+    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp) -> None:
+        # From Python 3.12 most comprehensions have no code of their own, so they are walked, not compiled.
+        start, in_class = self._assigned, self._in_class
+        self.visit(node.generators[0].iter)
+        if in_class:
+            self._assigned &= self.reads.binds
+        for index, clause in enumerate(node.generators):
+            self.block([clause.iter if index else None])
+            self._in_class = True  # Its variables are its own, as a class's are.
+            self.visit(clause.target)
+            self._in_class = in_class
+            self.block(clause.ifs)
+        self.block([node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt])
+        self._assigned = start
+
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
+
+    def _run_nested(self, node: ast.expr) -> None:
+        names = self._globals_of(node)
+        self.reads.deferred.setdefault("", set()).update(names)
+        for name in sorted(names):
+            self._read(name, indirect=True)
+
+    def visit_Call(self, node: ast.Call) -> None:
+        self.generic_visit(node)
+        texts = [arg.value for arg in node.args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
+        call = node.func
+        if not (texts and isinstance(call, ast.Attribute) and call.attr in _SHELL_CALLS):
+            return
+        if ast.unparse(call.value) != "get_ipython()":
+            return
+        if call.attr.endswith("_magic") and texts[0] in _CODE_MAGICS:
+            line, *body = texts[1:]
+            statements = (
+                _parse(re.sub(r"^(\s*-[nrplsTD]\s*\S+|\s*-\S+)*\s*", "", line)) if texts[0] != "capture" else []
+            )
+            statements += [node for text in body for node in _parse(plain_python(text))]
+            self._paths(statements, *([[]] if texts[0] == "timeit" else []))
+            return
+        for expression in _expansions(texts[1] if call.attr.endswith("_magic") else texts[0]):
+            for inner in (inner for tree in _parse(expression) for inner in ast.walk(tree)):
+                if isinstance(inner, ast.Name):
+                    self._read(inner.id, doubtful=True)
+
+
+def plain_python(cell: str) -> str:
+    """The cell with its magics and shell commands turned into calls, if IPython is installed."""
+    if not re.search(r"[%!?]|^\s", cell):
+        return cell
+    try:
+        from IPython.core.inputtransformer2 import TransformerManager
+
+        return str(notebook.mended(TransformerManager()).transform_cell(cell))
+    except Exception:  # The ranks will report a bad cell, or an IPython that does not work.
+        return cell
+
+
+def _expansions(command: str) -> list[str]:
+    """The Python expressions in a shell command: `{expression}` and `$name`."""
+    found = re.findall(r"\$(\w+)", command)
+    with contextlib.suppress(ValueError):
+        found += [field for _, field, _, _ in string.Formatter().parse(command) if field]
+    return found
+
+
+def _parse(source: str) -> list[ast.stmt]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The ranks will give them.
+            return ast.parse(source).body
+    except (SyntaxError, ValueError):
+        return []

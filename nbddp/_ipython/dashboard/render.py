@@ -1,0 +1,228 @@
+"""A picture as HTML. Pure.
+
+Styles are inline and plain, so that the summary survives the sanitising of an untrusted notebook. Text takes
+the page's colour, and the few others suit light and dark themes alike. Whatever has a colour has a word too.
+"""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+
+from ..._monitor.aggregate import text
+from ..._monitor.doctor.case import Finding
+from ..._monitor.reports import LoopSnapshot, Picture, RankSnapshot, Section, WorkerSnapshot
+from ..._wording import counted, name_ranks
+from . import charts
+from .palette import AMBER, BLUE, GREEN, GREY, RED, TRACK
+
+# Beyond this many ranks, each host gets a row, and only ranks that need a look get their own.
+MOST_RANK_ROWS = 8
+MOST_WORKER_ROWS = 16
+_MOST_NOTABLE, _MOST_HOSTS, _MOST_FINDINGS = 4, 8, 6
+_ROW = "display:flex;flex-wrap:wrap;align-items:center;"
+_DIM = "opacity:0.75;"
+_SMALL = "font-size:12px;line-height:18px;"
+_SIGNS = {
+    "starting": ("◌", GREY),
+    "working": ("●", BLUE),
+    "idle": ("○", GREY),
+    "running": ("▶", BLUE),
+    "waits for data": ("◔", AMBER),
+    "waits for ranks": ("◑", GREY),
+    "done": ("✓", GREEN),
+    "stopped": ("■", AMBER),
+    "failed": ("✕", RED),
+    "dead": ("✕", RED),
+}
+_TROUBLE = ("failed", "dead")
+
+
+def html(picture: Picture, status: str) -> str:
+    rows = sum(len(loop.workers) for section in picture.sections for loop in section.loops.values())
+    parts = [] if picture.over else [_finding(each) for each in picture.findings[:_MOST_FINDINGS]]
+    parts += [_section(section, picture, rows) for section in picture.sections]
+    parts += [_processes(picture)] if picture.sections else []
+    if picture.curves:
+        drawn = "".join(charts.chart(curve, as_image=picture.over) for curve in picture.curves)
+        parts.append(f'<div style="display:flex;flex-wrap:wrap;margin-top:6px">{drawn}</div>')
+    if status:
+        parts.append(f'<div style="white-space:pre-wrap;margin-top:6px">{escape(status)}</div>')
+    style = "font-size:13px;line-height:20px;font-variant-numeric:tabular-nums;max-width:860px;white-space:normal"
+    # Those classes keep MathJax from taking a user's `$` for a formula.
+    return f'<div class="nbddp tex2jax_ignore mathjax_ignore" style="{style}">{"".join(parts)}</div>' if parts else ""
+
+
+def marked(markup: str, mark: str) -> str:
+    """So that `hiding` can hide it."""
+    return markup.replace('class="nbddp ', f'class="nbddp {mark} ', 1)
+
+
+def hiding(mark: str, markup: str) -> str:
+    return f"<style>.{mark}{{display:none}}.widget-html-content:has(>.nbddp){{width:100%}}</style>{markup}"
+
+
+def _finding(finding: Finding) -> str:
+    message = re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(finding.message)).replace("\n", "<br>")
+    style = f"border-left:3px solid {AMBER};background-color:rgba(217,130,43,0.12);padding:4px 10px;margin:4px 0"
+    return f'<div class="nbddp-finding" style="{style}"><b>⚠ {finding.code}</b>&ensp;{message}</div>'
+
+
+def _section(section: Section, picture: Picture, worker_rows: int) -> str:
+    note = escape(text.short(section.loops[min(section.loops)].note))
+    parts = [f'<div style="margin-top:6px"><b>{escape(text.title(section))}</b>&ensp;{_span(note, _DIM)}</div>']
+    few = len(picture.ranks) <= MOST_RANK_ROWS
+    singled = list(section.loops) if few else [rank for rank in _notable(picture, section) if rank in section.loops]
+    hosts = _by_host(picture, section.loops)
+    for host, ranks in hosts.items():
+        if not few:
+            parts.append(_many(host, {rank: section.loops[rank] for rank in ranks}, picture))
+        elif len(hosts) > 1:
+            parts.append(f'<div style="{_SMALL}{_DIM}">{escape(text.short(host))}</div>')
+        for rank in (rank for rank in ranks if rank in singled):
+            loop = section.loops[rank]
+            parts.append(_loop(f"rank {rank}" if picture.ranked else "", loop, picture.ranks[rank]))
+            # With no room for all workers, those of one rank stand for the rest.
+            first = rank == next((each for each in singled if picture.ranks[each].straggles), singled[0])
+            if worker_rows <= MOST_WORKER_ROWS or (first and len(loop.workers) <= MOST_WORKER_ROWS):
+                parts += [_worker(loop, number) for number in range(len(loop.workers))]
+            elif loop.workers:
+                parts.append(_workers_in_brief(loop.workers))
+    if picture.over and section.coverage:
+        parts.append(f'<div class="nbddp-coverage" style="{_SMALL}">{escape(section.coverage)}</div>')
+    return "".join(parts)
+
+
+def _loop(name: str, loop: LoopSnapshot, rank: RankSnapshot) -> str:
+    colour = GREEN if loop.state == "finished" else BLUE if loop.state == "running" and not rank.ending else GREY
+    if rank.ending in _TROUBLE and loop.state != "finished":
+        name, colour = f"<b>{name} ✕</b>", RED
+    elif rank.straggles and loop.state == "running":
+        name, colour = f"<b>{name} ▲</b>", AMBER
+    return _row("nbddp-rank", name, _bar(_share(loop), 10, colour), _facts(loop, text.pace(loop), text.waiting(loop)))
+
+
+def _facts(loop: LoopSnapshot, pace: str, waiting: str) -> list[tuple[str, int]]:
+    columns = (text.place(loop, " · "), pace, text.time_left(loop), waiting)
+    return list(zip(map(escape, columns), (230, 140, 90, 110), strict=True))
+
+
+def _worker(loop: LoopSnapshot, number: int) -> str:
+    worker = loop.workers[number]
+    due = len(range(number, loop.total, len(loop.workers))) if loop.total else 0
+    share = 1.0 if loop.state == "finished" else worker.batches / due if due else None
+    colour = RED if worker.state == "dead" else {"finished": GREEN, "left": GREY}.get(loop.state, BLUE)
+    batches = _dotted(counted(worker.batches, "batch", "batches"), text.rate(worker.batches, loop.seconds))
+    started = "" if worker.startup is None else f"start {worker.startup:.2f} s" if worker.startup else "warm"
+    cpu = "" if worker.cpu is None else f"CPU {worker.cpu:.0%}"
+    columns = (batches, started, cpu, text.memory(worker.memory), _signed(worker.state))
+    facts = list(zip(columns, (230, 85, 75, 70, 110), strict=True))
+    return _row("nbddp-worker", f"&ensp;worker {number}", _bar(share, 4, colour), facts, _SMALL + _DIM)
+
+
+def _workers_in_brief(workers: Sequence[WorkerSnapshot]) -> str:
+    signs = "".join(_SIGNS[worker.state][0] for worker in workers[:64])
+    return f'<div class="nbddp-workers" style="{_SMALL}{_DIM}">&ensp;{signs}&ensp;{text.states(workers)}</div>'
+
+
+def _many(host: str, loops: Mapping[int, LoopSnapshot], picture: Picture) -> str:
+    """One row for these ranks. Its bar has a piece for each."""
+    slowest = min(loops.values(), key=lambda loop: (loop.epoch or 0, _share(loop) or 0, loop.done))
+    pieces = []
+    for rank, loop in list(loops.items())[:: -(-len(loops) // 32)]:
+        own = picture.ranks[rank]
+        colour = RED if own.ending in _TROUBLE else AMBER if own.straggles else BLUE
+        pieces.append(_bar(_share(loop), 10, GREEN if loop.state == "finished" else colour, "flex:1;margin-right:1px"))
+    bar = f'<div style="display:flex;flex:1 1 100px;margin-right:11px">{"".join(pieces)}</div>'
+    speed = sum(loop.samples / loop.seconds for loop in loops.values() if loop.seconds)
+    wait = max(loops.values(), key=lambda loop: loop.waited / (loop.seconds or 1))
+    facts = _facts(slowest, text.rate(speed, 1, "samples"), text.waiting(wait))
+    workers = [worker for loop in loops.values() for worker in loop.workers]
+    words = _dotted(escape(text.short(host)), _ranks(loops), text.states(workers) if workers else "")
+    heading = f'<div style="{_SMALL}{_DIM}">{words}</div>'
+    return heading + _row("nbddp-host", counted(len(loops), "rank"), bar, facts)
+
+
+def _processes(picture: Picture) -> str:
+    """Each rank's state, memory and latest line."""
+    ranks = picture.ranks
+    few = len(ranks) <= MOST_RANK_ROWS
+    rows = []
+    if not few:
+        tally = collections.Counter(rank.state for rank in ranks.values())
+        most = [max(getattr(rank.vitals, kind) or 0 for rank in ranks.values()) for kind in ("memory", "gpu_memory")]
+        words = [f"{_signed(state)}: {count}" for state, count in sorted(tally.items())]
+        words += [_dotted(text.memory(most[0] or None, "RAM up to"), text.memory(most[1] or None, "GPU up to"))]
+        words += [f"<b>▲ stragglers: {count}</b>"] if (count := sum(rank.straggles for rank in ranks.values())) else []
+        rows.append(f"<div>{'&emsp;'.join(words)}</div>")
+    for number in ranks if few else _notable(picture, None):
+        rank = ranks[number]
+        state = f'<b style="color:{AMBER}">▲ straggler</b>' if rank.straggles else _signed(rank.state)
+        memory = _dotted(text.memory(rank.vitals.memory, "RAM"), text.memory(rank.vitals.gpu_memory, "GPU"))
+        cut = "flex:1 1 0;min-width:0;overflow:hidden;text-overflow:ellipsis;white-space:nowrap;font-family:monospace;"
+        cells = [_span(f"rank {number}" if picture.ranked else "", "width:80px;"), _span(state, "width:120px;")]
+        cells += [_span(memory, "margin-right:12px;"), _span(escape(text.short(rank.line)), cut + _DIM)]
+        rows.append(f'<div class="nbddp-process" style="{_ROW}">{"".join(cells)}</div>')
+    return f'<div style="{_SMALL}margin-top:6px;padding-top:4px;border-top:1px solid {TRACK}">{"".join(rows)}</div>'
+
+
+def _notable(picture: Picture, section: Section | None) -> list[int]:
+    """Those in trouble first, then stragglers. Where all is well, the first rank stands for the others."""
+
+    def concern(rank: int) -> int:
+        own, loop = picture.ranks[rank], section.loops.get(rank) if section else None
+        lost_worker = loop is not None and any(worker.state == "dead" for worker in loop.workers)
+        return 2 * (own.ending in _TROUBLE or lost_worker) + own.straggles
+
+    ranks = sorted(filter(concern, picture.ranks), key=concern, reverse=True)[:_MOST_NOTABLE]
+    return sorted(ranks) or [min(section.loops if section else picture.ranks)]
+
+
+def _by_host(picture: Picture, ranks: Iterable[int]) -> dict[str, list[int]]:
+    hosts = collections.defaultdict(list)
+    for rank in ranks:
+        hosts[picture.ranks[rank].host].append(rank)
+    if len(hosts) > _MOST_HOSTS:
+        return {counted(len(hosts), "host"): sorted(rank for own in hosts.values() for rank in own)}
+    return hosts if len({rank.host for rank in picture.ranks.values()}) > 1 else {"": [*next(iter(hosts.values()))]}
+
+
+def _ranks(ranks: Mapping[int, object]) -> str:
+    return name_ranks(ranks) if len(ranks) <= 3 or max(ranks) - min(ranks) == len(ranks) - 1 else ""
+
+
+def _share(loop: LoopSnapshot) -> float | None:
+    return 1.0 if loop.state == "finished" else loop.done / loop.total if loop.total else None
+
+
+def _signed(state: str) -> str:
+    sign, colour = _SIGNS[state]
+    return f'<span style="color:{colour}">{sign}</span> {state}'
+
+
+def _row(kind: str, name: str, bar: str, facts: list[tuple[str, int]], style: str = "") -> str:
+    """Each fact has its share of the width. Where the pane is narrow they close up, and go under the bar."""
+    cell = "box-sizing:border-box;padding-right:8px;white-space:nowrap"
+    cells = "".join(_span(markup, f"flex-grow:{share};flex-basis:0;{cell}") for markup, share in facts)
+    return (
+        f'<div class="{kind}" style="{_ROW}{style}">{_span(name, "width:80px")}{bar}'
+        f'<div style="{_ROW}width:{sum(share for _, share in facts)}px">{cells}</div></div>'
+    )
+
+
+def _dotted(*words: str) -> str:
+    return " · ".join(filter(None, words))
+
+
+def _span(markup: str, style: str) -> str:
+    return f'<span style="{style.rstrip(";")}">{markup}</span>'
+
+
+def _bar(share: float | None, height: int, colour: str, place: str = "flex:1 1 100px;margin-right:12px") -> str:
+    """With no `share`, the end is unknown, and the bar is only tinted."""
+    width = 100 if share is None else min(100, round(100 * share, 1))
+    fill = f"width:{width}%;height:100%;background-color:{colour}{';opacity:0.35' * (share is None)}"
+    track = f"{place};height:{height}px;border-radius:3px;overflow:hidden;background-color:{TRACK}"
+    return f'<div style="{track}"><div style="{fill}"></div></div>'

@@ -1,0 +1,55 @@
+"""What `%load_ext nbddp` and `%unload_ext nbddp` do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import _settings
+from .._controller import open_groups, view
+from .._controller.launch import starters
+from .._monitor.in_process import Local
+from .._multiprocessing import destination, pickling
+from .._process import temp_folders
+from .._serialization.environment import seeds
+from .activity import Activity
+from .dashboard.notebook_view import NotebookView
+from .magics import DdpMagics
+
+_loaded: dict[Any, tuple[DdpMagics, Activity, Local]] = {}
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Register the magics, call `enable()`, and warm the template in the background."""
+    if shell in _loaded:
+        return
+    if _settings.prewarm() and _settings.start_method() == "template":
+        starters.warm()
+    local = Local(lambda: view.factory(), in_kernel=True)
+    activity = Activity(shell, local.end_run)
+    magics = DdpMagics(shell, activity)
+    shell.register_magics(magics)
+    _loaded[shell] = magics, activity, local
+    pickling.enable()
+    local.install()
+    if hasattr(shell, "kernel"):
+        view.factory = NotebookView
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """Stop the ranks, and undo all that loading did."""
+    if shell not in _loaded:
+        return
+    magics, activity, local = _loaded.pop(shell)
+    local.uninstall()
+    activity.close()
+    for kind in ("line", "cell"):
+        shell.magics_manager.magics[kind].pop("ddp", None)
+    shell.magics_manager.registry.pop(type(magics).__name__, None)
+    open_groups.close_all()
+    view.factory = view.View
+    pickling.disable()
+    seeds.stop_counting()
+    starters.retire_template()
+    # A child that is still starting has yet to load its modules.
+    if not destination.has_children():
+        temp_folders.release()

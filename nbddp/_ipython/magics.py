@@ -1,0 +1,237 @@
+"""`%%ddp` and `%ddp`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import traceback
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+
+from .._controller import view
+from .._controller.stop_button import interrupt
+from .._controller.variables.name_rules import check_name
+from .._introspect import notebook
+from .._wording import listing
+from ..errors import NbddpError, OptionError, RankError
+from . import options, status
+from .activity import Activity
+
+if TYPE_CHECKING:
+    from .._controller.driver import Driver
+
+
+@magics_class
+class DdpMagics(Magics):
+    def __init__(self, shell: Any, activity: Activity) -> None:
+        super().__init__(shell)
+        self._activity = activity
+        self._group: Driver | None = None
+        # As the user gave them, so that `restart` can keep them.
+        self._options: dict[str, Any] = dict.fromkeys(options.START_OPTIONS)
+
+    @no_var_expand
+    @cell_magic("ddp")  # type: ignore[arg-type]
+    def run_on_ranks(self, line: str, cell: str) -> None:
+        """Run this cell on every rank, starting the ranks if there are none.
+
+        The names that the cell reads are sent from the kernel, and the ranks keep
+        their variables for the next %%ddp cell. torch.distributed is ready to use.
+
+            %%ddp -n 2 -o model
+            model = nbddp.wrap(model)
+            ...
+
+        Options:
+          -n N                 Number of ranks. Default: one for each GPU, else 2.
+          --devices 0,1|cpu    A GPU for each rank, counted within CUDA_VISIBLE_DEVICES.
+                               Repeat one to share it: 0,0.
+          --backend nccl|gloo  Default: nccl if each rank has its own GPU, else gloo.
+          -i a,b               Push these names first, replacing the ranks' values.
+          -o a,b               Pull these names from rank 0 afterwards, also after an interrupt.
+          --ranks 0,1          Run on these ranks only.
+          --timeout SECONDS    Stop the cell after this long. Default: no limit.
+          --output MODE        grouped: rank 0 live, the others at the end (default);
+                               live: all as it comes; rank0: only rank 0.
+
+        See %ddp? for several machines, and for stopping, pushing and pulling.
+        """
+        with _short_errors():
+            given = options.parse_cell(self._expanded(line))
+            pushed = _kernel_values(given.inputs)
+            for name in given.outputs:
+                check_name(name)
+            group = self._running(given)
+            # The first line is kept, so that line numbers are those of the cell. Another cell magic must come first.
+            code = cell if cell.lstrip().startswith("%%") or cell[:1] in " \t" else f"# %%ddp\n{cell}"
+            source = min(given.ranks or [0])
+            try:
+                group.execute(
+                    code,
+                    self._activity.label,
+                    ranks=given.ranks,
+                    timeout=given.timeout,
+                    output=given.output,
+                    pushed=pushed,
+                    epoch=self._activity.epoch(),
+                    is_cell=True,
+                )
+            except KeyboardInterrupt:
+                _pull_what_there_is(group, given.outputs, source)
+                raise
+            except RankError as error:
+                if given.outputs:
+                    error.args = (f"{error}\n{_not_pulled(given.outputs)}",)
+                raise
+            # A typo in one name must not keep the others from coming.
+            there = group.held_by(source, given.outputs)
+            for names in (there, [name for name in given.outputs if name not in there]):
+                if names:
+                    group.pull(names, source, bind=True, timeout=given.timeout)
+
+    @no_var_expand
+    @line_magic("ddp")  # type: ignore[arg-type]
+    def manage_ranks(self, line: str) -> None:
+        """Start, inspect and stop the ranks that %%ddp cells run on, and move values.
+
+        %ddp start [-n N] [--devices 0,1|cpu] [--backend nccl|gloo]
+            Start the ranks. By default there is one for each GPU, else 2.
+        %ddp start --hosts a,b [--launcher 'ssh {host}'] [--listen ADDRESS[:PORT]] [-n N ...]
+            Start N ranks on each of these machines, with torchrun.
+        %ddp start --nnodes M [--listen ADDRESS[:PORT]] [-n N ...]
+            Print the command to run on each of M machines, and wait for them.
+        %ddp status
+            Show each rank's host, pid, device, memory and state. So does a bare %ddp.
+        %ddp push a b
+            Send these names now, replacing the ranks' values.
+        %ddp pull a b [--rank R | --all]
+            Bring rank 0's values into the kernel; or rank R's; or a list by rank.
+        %ddp doctor
+            Show the last run's findings in full, and what each loader covered.
+        %ddp restart [options of start]
+            Replace the ranks with new ones. Their variables are lost.
+        %ddp stop
+            End the ranks. Their variables are lost.
+        %ddp check [-n N] [--devices 0,1|cpu] [--backend nccl|gloo]
+            Test this machine on ranks of its own, and name the fix for each failure.
+
+        See %%ddp? for running a cell.
+        """
+        with _short_errors():
+            command, given = options.parse_line(self._expanded(line))
+            if command == "start":
+                print(f"{self._running(given).placement}.")
+            elif command == "restart":
+                print(f"{self._restart(given).placement}.")
+            elif command == "stop":
+                self.stop()
+            elif command == "status":
+                print(status.table(self._group.session) if self._group else "No ranks are running.")
+            elif command == "doctor":
+                view.factory().diagnosis()
+            elif command == "check":
+                from .._check.supervisor import check
+
+                check(given.nprocs, given.devices, given.backend, in_notebook=True)
+            elif command == "push":
+                values = _kernel_values(given.names)
+                self._existing().push(values)
+            else:
+                self._existing().pull(given.names, None if given.all else given.rank or 0, bind=True)
+
+    def stop(self) -> None:
+        group, self._group = self._group, None
+        if group:
+            group.close()
+
+    def _existing(self) -> Driver:
+        if self._group is None:
+            raise OptionError("No ranks are running. Start them with `%ddp start` or a %%ddp cell.")
+        return self._group
+
+    def _expanded(self, line: str) -> str:
+        """As IPython would expand variables in a magic's line, with the locals of the magic's caller."""
+        assert self.shell
+        # IPython 7 and Colab's shell each put more frames between a magic and its caller.
+        between = ("nbddp", "IPython", "decorator", "google")
+        packages = (f.f_globals.get("__name__", "").partition(".")[0] for f, _ in traceback.walk_stack(sys._getframe()))
+        depth = next((n for n, package in enumerate(packages, 1) if package not in between), 0)
+        return options.expand_around_placeholder(line, functools.partial(self.shell.var_expand, depth=depth))
+
+    def _running(self, given: Namespace) -> Driver:
+        if self._group is None:
+            return self._start(_start_options(given))
+        session = self._group.session
+        session.catch_up()
+        if len(session.dead) == len(session.everyone):
+            view.factory().note("All ranks had died, so new ones start.")
+            return self._restart(given)
+        if options.contradicts(_start_options(given), self._options, session.placement):
+            raise OptionError(
+                f"The running group is {session.placement}. `%ddp restart` with these options replaces it, "
+                "and loses the ranks' variables."
+            )
+        return self._group
+
+    def _restart(self, given: Namespace) -> Driver:
+        return self._start(options.for_restart(_start_options(given), self._options))
+
+    def _start(self, chosen: dict[str, Any]) -> Driver:
+        # Not at the top, since it would double the time that loading the extension takes.
+        from .._controller.driver import Driver, choose_where
+
+        where = choose_where(**chosen)  # First, since bad options must not cost the running ranks.
+        self.stop()
+        self._group = Driver(where)
+        self._options = chosen
+        return self._group
+
+
+@contextlib.contextmanager
+def _short_errors() -> Iterator[None]:
+    try:
+        yield
+    except OptionError as error:
+        raise UsageError(str(error)) from None
+    except KeyboardInterrupt as error:
+        raise error if hasattr(error, "_render_traceback_") else interrupt() from None
+
+
+def _start_options(given: Namespace) -> dict[str, Any]:
+    return {name: getattr(given, name) for name in options.START_OPTIONS}
+
+
+def _kernel_values(names: list[str]) -> dict[str, object]:
+    for name in names:
+        check_name(name)
+        if notebook.lookup(name) is notebook.MISSING:
+            raise OptionError(f"The kernel has no variable `{name}`.")
+    return {name: notebook.lookup(name) for name in names}
+
+
+def _pull_what_there_is(group: Driver, names: list[str], rank: int) -> None:
+    """After an interrupt. The cell may not have come to assign them all."""
+    shown = view.factory()
+    there = group.held_by(rank, names)
+    try:
+        if there:
+            group.pull(there, rank, bind=True)
+            shown.note(f"Pulled {_quoted(there)} as of the interrupt.")
+    except NbddpError as error:
+        shown.note(str(error))
+        there = []
+    if rest := [name for name in names if name not in there]:
+        shown.note(_not_pulled(rest))
+
+
+def _not_pulled(names: list[str]) -> str:
+    return f"Nothing was pulled for {_quoted(names)}, so the kernel's copy is old. Use `%ddp pull {' '.join(names)}`."
+
+
+def _quoted(names: list[str]) -> str:
+    return listing(f"`{name}`" for name in names)

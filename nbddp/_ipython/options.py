@@ -1,0 +1,133 @@
+"""Parse the magics' lines. Pure."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import re
+import shlex
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from .._controller.launch.host_options import HOST, parse_hosts, parse_launcher, parse_listen
+from .._controller.launch.placement import Placement, parse_devices
+from .._controller.transcript import MODES
+from ..errors import OptionError
+
+COMMANDS = ("start", "status", "push", "pull", "doctor", "restart", "stop", "check")
+START_OPTIONS = ("nprocs", "devices", "backend", "hosts", "launcher", "nnodes", "listen")
+_LAUNCHER = re.compile(r"""--launcher(?:=|\s+)(?:'[^']*'|"[^"]*"|\\.|\S)+""")
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, magic: str) -> None:
+        super().__init__(prog=magic, add_help=False, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{self.prog}: {message}. See `{self.prog.split()[0]}?`.")
+
+    def words(self, line: str) -> list[str]:
+        try:
+            return shlex.split(line, comments=True)
+        except ValueError as error:
+            self.error(str(error).lower())
+
+    def with_local_options(self) -> _Parser:
+        self.add_argument("-n", dest="nprocs", type=int, metavar="N")
+        self.add_argument("--devices")
+        self.add_argument("--backend", choices=("nccl", "gloo"))
+        return self
+
+    def with_start_options(self) -> _Parser:
+        self.with_local_options()
+        self.add_argument("--hosts")
+        self.add_argument("--launcher")
+        self.add_argument("--nnodes", type=int, metavar="M")
+        self.add_argument("--listen")
+        return self
+
+
+def expand_around_placeholder(line: str, expand: Callable[[str], str]) -> str:
+    """Keep IPython's expansion of variables away from the launcher's {host}."""
+    shielded = _LAUNCHER.sub(lambda found: re.sub(r"\{\{host\}\}|\{host\}", "\0", found[0]), line)
+    return expand(shielded).replace("\0", HOST)
+
+
+@functools.cache
+def _cell_parser() -> _Parser:
+    """Building it would be a fifth of an empty cell's time."""
+    parser = _Parser("%%ddp").with_start_options()
+    parser.add_argument("-i", dest="inputs", nargs="+", action="extend", default=[])
+    parser.add_argument("-o", dest="outputs", nargs="+", action="extend", default=[])
+    parser.add_argument("--ranks", type=rank_list)
+    parser.add_argument("--timeout", type=float)
+    parser.add_argument("--output", choices=MODES, default="grouped")
+    return parser
+
+
+def parse_cell(line: str) -> argparse.Namespace:
+    options = _cell_parser().parse_args(_cell_parser().words(line))
+    options.inputs, options.outputs = _names(options.inputs), _names(options.outputs)
+    return options
+
+
+def parse_line(line: str) -> tuple[str, argparse.Namespace]:
+    command, *words = _Parser("%ddp").words(line) or ["status"]
+    if command not in COMMANDS:
+        cell = " To run a cell, write %%ddp." if command.startswith("-") else ""
+        raise OptionError(f"%ddp: {command!r} is none of {', '.join(COMMANDS)}.{cell} See `%ddp?`.")
+    parser = _Parser(f"%ddp {command}")
+    if command in ("start", "restart"):
+        parser.with_start_options()
+    if command == "check":
+        parser.with_local_options()
+    if command in ("push", "pull"):
+        parser.add_argument("names", nargs="+")
+    if command == "pull":
+        source = parser.add_mutually_exclusive_group()
+        source.add_argument("--rank", type=int)
+        source.add_argument("--all", action="store_true")
+    options = parser.parse_intermixed_args(words)
+    if "names" in options and not (names := _names(options.names)):
+        parser.error("give at least one name")
+    if "names" in options:
+        options.names = names
+    return command, options
+
+
+def contradicts(given: dict[str, Any], started_with: dict[str, Any], placement: Placement) -> bool:
+    """Whether these options ask for other ranks than the running ones."""
+    each = placement.on_each_host
+    asked = (given["nprocs"], parse_devices(given["devices"]), given["backend"], given["nnodes"])
+    actual = (each.size, each.gpus, each.backend, len(placement.hosts))
+    if any(wish not in (None, fact) for wish, fact in zip(asked, actual, strict=True)):
+        return True
+    for name, parse in (("hosts", parse_hosts), ("launcher", parse_launcher), ("listen", parse_listen)):
+        is_moot = not (placement.hosts if name == "listen" else started_with["hosts"])
+        if given[name] is not None and (is_moot or parse(given[name]) != parse(started_with[name])):
+            return True
+    return False
+
+
+def for_restart(given: dict[str, Any], started_with: dict[str, Any]) -> dict[str, Any]:
+    new = {name: value for name, value in given.items() if value is not None}
+    kept = dict(started_with)
+    # A list of GPUs and a count say the same thing, so a new one of either overrules the old other.
+    if parse_devices(new.get("devices")):
+        kept["nprocs"] = None
+    elif "nprocs" in new and len(parse_devices(kept["devices"]) or ()) not in (0, new["nprocs"]):
+        kept["devices"] = None
+    # The same goes for the two ways of getting nodes.
+    if "hosts" in new:
+        kept["nnodes"] = None
+    elif "nnodes" in new:
+        kept["hosts"] = kept["launcher"] = None
+    return kept | new
+
+
+def rank_list(text: str) -> list[int]:
+    return [int(word) for word in text.split(",")]
+
+
+def _names(words: list[str]) -> list[str]:
+    return list(dict.fromkeys(name for word in words for name in word.split(",") if name))

@@ -1,0 +1,1 @@
+"""In the kernel: put the ranks' reports together."""

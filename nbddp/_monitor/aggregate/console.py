@@ -1,0 +1,89 @@
+"""Show a run as plain text, in scripts and terminals."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ... import _settings
+from ..doctor.case import Finding, unheard
+
+if TYPE_CHECKING:
+    from .run import Run
+
+# Where a line cannot be redrawn, as in a log file, each new one waits twice as long, up to a limit.
+_FIRST_SECONDS, _MOST_SECONDS = 2.0, 60.0
+
+
+class ConsoleView:
+    def __init__(self) -> None:
+        self._mode = _settings.progress_mode()
+        _settings.doctor()  # A wrong value is refused here, rather than in each rank.
+        self._status = ""
+        self._run: Run | None = None
+        self._said: set[tuple[str, str]] = set()
+        self._pause = _FIRST_SECONDS
+        self._due = 0.0
+        # Whether the terminal's last line is ours, or else whether it is the start of one of the user's.
+        self._is_drawn = self._mid_line = False
+
+    def write(self, stream: str, text: str) -> None:
+        if self._is_drawn:
+            self._is_drawn = False
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        if text:
+            self._mid_line = not text.endswith("\n")
+            print(text, end="", file=getattr(sys, stream), flush=True)
+
+    def note(self, line: str) -> None:
+        """Something that the user must not miss, and that stays in the saved notebook."""
+        self.write("stderr", f"nbddp: {line}\n")
+
+    def status(self, text: str) -> None:
+        """What is being waited for just now, or "" when that is over."""
+        # A count that moves after the colon is not worth a new line.
+        if text and self._mode != "off" and text.partition(":")[0] != self._status.partition(":")[0]:
+            self.note(text)
+        self._status = text
+
+    def follow(self, run: Run) -> None:
+        self._run, self._due = run, time.monotonic() + self._pause
+
+    def refresh(self) -> None:
+        from . import text
+
+        if self._run is None:
+            return
+        self._say(self._run.examine())
+        in_terminal = sys.stderr is not None and sys.stderr.isatty()
+        if self._mode == "off" or self._mid_line or not (in_terminal or time.monotonic() >= self._due):
+            return
+        if not (line := text.headline(self._run.picture())):
+            return
+        if in_terminal:
+            self.write("stderr", "")
+            print(line[: shutil.get_terminal_size().columns - 1], end="", file=sys.stderr, flush=True)
+            self._is_drawn = True
+        else:
+            self.write("stderr", f"{line}\n")
+            self._pause = min(_MOST_SECONDS, 2 * self._pause)
+            self._due = time.monotonic() + self._pause
+
+    def summarize(self) -> None:
+        """The run is over or, in a script, the outermost loop."""
+        from . import text
+
+        self.write("stderr", "")
+        if self._run and self._mode != "off" and (lines := text.lines(replace(self._run.picture(), over=True))):
+            self.write("stderr", "\n" * self._mid_line + "".join(f"{line}\n" for line in lines))
+
+    def close(self) -> None:
+        self.summarize()
+        self._run = None
+
+    def _say(self, findings: tuple[Finding, ...]) -> None:
+        for finding in unheard(findings, self._said):
+            self.write("stderr", f"nbddp doctor, {finding}\n")

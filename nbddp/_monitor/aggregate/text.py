@@ -1,0 +1,142 @@
+"""Pictures as text, and the wording that the dashboard shares with it. Pure."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ..._wording import counted, name_ranks, size
+from ..reports import LoopSnapshot, Picture, Section, WorkerSnapshot
+
+if TYPE_CHECKING:
+    from ..doctor.case import Finding
+    from .curves import CurveSnapshot
+
+MOST_RANKS = 8
+_MOST_CHARACTERS = 160
+
+
+def short(words: str) -> str:
+    """The user's own words, on one line of bounded length."""
+    line = " ".join(words[: 2 * _MOST_CHARACTERS].split())
+    return line if len(line) <= _MOST_CHARACTERS else f"{line[: _MOST_CHARACTERS - 1]}…"
+
+
+def title(section: Section) -> str:
+    first = section.loops[min(section.loops)]
+    # The top level of a cell, as Python and IPython 7 name it.
+    return short(first.caption or re.sub(r"^<(module|cell line: \w+)>, ", "", section.title))
+
+
+def counts(loop: LoopSnapshot) -> str:
+    """As in "3/10 batches"."""
+    number = loop.done if loop.total is None else loop.total
+    unit = short(loop.unit) if loop.epoch is None else "batch" if number == 1 else "batches"
+    return f"{'' if loop.total is None else f'{loop.done:,}/'}{number:,} {unit}".strip()
+
+
+def place(loop: LoopSnapshot, separator: str = ", ") -> str:
+    """As in "epoch 2, 3/10 batches"."""
+    return counts(loop) if loop.epoch is None else f"epoch {loop.epoch:,}{separator}{counts(loop)}"
+
+
+def rate(amount: float, seconds: float, unit: str = "") -> str:
+    if not amount or not seconds:
+        return ""
+    speed = amount / seconds
+    figure = f"{speed / 1e6:,.1f}M" if speed >= 1e6 else f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
+    return f"{figure} {unit}".strip() + "/s"
+
+
+def pace(loop: LoopSnapshot) -> str:
+    if loop.epoch is None:
+        return rate(loop.done - loop.initial, loop.seconds, short(loop.unit))
+    return rate(loop.samples, loop.seconds, "samples")
+
+
+def time_left(loop: LoopSnapshot) -> str:
+    """Or the time taken, where the end is not known or has come."""
+    if loop.state == "running" and loop.total and loop.initial < loop.done <= loop.total:
+        # Starting the workers is not paid again for each batch.
+        spent = loop.seconds - max((worker.startup or 0 for worker in loop.workers), default=0)
+        return f"{clock(max(0, spent) * (loop.total - loop.done) / (loop.done - loop.initial))} left"
+    return f"{loop.seconds:.1f} s" if loop.seconds < 10 else clock(loop.seconds)
+
+
+def waiting(loop: LoopSnapshot) -> str:
+    return f"{min(1, loop.waited / loop.seconds):.0%} data wait" if loop.epoch is not None and loop.seconds else ""
+
+
+def states(workers: Sequence[WorkerSnapshot]) -> str:
+    """As in "8 workers: 6 working, 2 idle"."""
+    tally = collections.Counter(worker.state for worker in workers)
+    return f"{counted(len(workers), 'worker')}: " + ", ".join(f"{n} {state}" for state, n in sorted(tally.items()))
+
+
+def memory(nbytes: int | None, kind: str = "") -> str:
+    return "" if nbytes is None else f"{kind} {size(nbytes)}".strip()
+
+
+def number(value: float) -> str:
+    if math.isnan(value):
+        return "NaN"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def curve(each: CurveSnapshot) -> str:
+    """As in "loss 0.25 at step 99"."""
+    broken = "" if each.broken_at is None else f" (NaN or infinite first at step {number(each.broken_at)})"
+    return f"{short(each.name)} {number(each.latest)} at step {number(each.step)}{broken}"
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+def lines(picture: Picture) -> list[str]:
+    """A line for each rank's loops. Once the run is over they have no times, so that it reads the same each time."""
+    found = []
+    for section in picture.sections:
+        groups: dict[str, list[int]] = collections.defaultdict(list)
+        many = len(section.loops) > MOST_RANKS
+        for rank, loop in section.loops.items():
+            shares = ", ".join(f"{worker.batches:,}" for worker in loop.workers)
+            facts = [title(section), place(loop) + (f" (by worker: {shares})" if shares and not many else "")]
+            facts += [short(loop.note)] if not many else []
+            facts += [pace(loop), time_left(loop), waiting(loop)] if not (picture.over or many) else []
+            facts += ["straggler"] if picture.ranks[rank].straggles else []
+            groups[_joined(facts) + ("" if many else f"\n{rank}")].append(rank)
+        for facts_in_words, ranks in list(groups.items())[:MOST_RANKS]:
+            who = name_ranks(ranks) if len(ranks) <= MOST_RANKS or len(groups) == 1 else counted(len(ranks), "rank")
+            found.append(f"{who}: " * picture.ranked + facts_in_words.partition("\n")[0])
+        if picture.over and section.coverage:
+            found.append(f"{title(section)}: {section.coverage}")
+    return found + [curve(each) for each in picture.curves]
+
+
+def headline(picture: Picture) -> str:
+    """All in one line: the slowest rank of each running loop, and the latest values."""
+    parts = []
+    for section in picture.sections:
+        if running := {rank: loop for rank, loop in section.loops.items() if loop.state == "running"}:
+            rank = min(running, key=lambda each: (running[each].epoch or 0, running[each].done))
+            loop = running[rank]
+            who = f"rank {rank}: " if picture.ranked and len(running) == 1 else ""
+            parts.append(who + _joined([title(section), place(loop), time_left(loop), short(loop.note)]))
+    parts += [f"{short(each.name)} {number(each.latest)}" for each in picture.curves]
+    return " | ".join(parts)
+
+
+def diagnosis(findings: Sequence[Finding], coverage: Mapping[str, str], blind: Sequence[str]) -> str:
+    """What `%ddp doctor` prints."""
+    parts = [f"{each.code} ({name_ranks(each.ranks)})\n{each.message}" for each in findings]
+    parts = parts or ["The doctor found nothing wrong in the last run."]
+    return "\n\n".join(filter(None, [*parts, "\n".join([*(f"{a}: {b}" for a, b in coverage.items()), *blind])]))
+
+
+def _joined(facts: Iterable[str]) -> str:
+    return ", ".join(filter(None, facts))

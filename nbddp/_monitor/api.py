@@ -1,0 +1,90 @@
+"""`progress`, `log`, `history` and `findings`."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, Generic, TypeVar
+
+from .. import distributed
+from . import current, in_process, metric_log
+from .aggregate import run
+from .collect.bars import Bar
+from .doctor.case import Finding
+
+_T = TypeVar("_T")
+
+
+def progress(iterable: Iterable[_T], desc: str | None = None, total: int | None = None) -> Iterable[_T]:
+    """A bar for a loop over `iterable`, under the words `desc`. Over a loader, it shows each worker too.
+
+    `total` is for an iterable that has no length.
+    """
+    if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
+        hint = f" For a count, write progress(range({iterable}))." if isinstance(iterable, int) else ""
+        raise TypeError(f"progress() takes something to loop over, not {iterable!r:.40}.{hint}")
+    if total is not None and not (isinstance(total, numbers.Integral) and int(total) >= 0):
+        raise ValueError(f"total must be a whole number, 0 or more, but is {total!r}.")
+    return _Progress(iterable, "" if desc is None else str(desc), None if total is None else int(total))
+
+
+def log(*, step: float | None = None, **metrics: Any) -> None:
+    """Record numbers or one-element tensors, and draw a live curve for each name. It never waits for the GPU.
+
+    Without `step`, steps count from 0, and a new one begins when a name comes again.
+    """
+    if metrics and (seen := in_process.observation()):
+        seen.journal.add(step, metrics)
+        seen.appear()
+
+
+def history() -> list[dict[str, Any]]:
+    """A dict with `rank`, `step` and the metrics for each `log` call of the last run that logged, in order of step.
+
+    In a rank, it has that rank's calls in this cell.
+    """
+    seen = current.observation()
+    if seen and seen.shows_all:
+        seen.journal.settle(wait=True)
+        return metric_log.records({distributed.rank(): seen.journal.pages})
+    in_process.catch_up()
+    return run.last_logged.records() if run.last_logged else []
+
+
+def findings() -> list[Finding]:
+    """What the doctor found in the last run. Each has `code`, `message` and `ranks`."""
+    in_process.catch_up()
+    return list(run.last.findings) if run.last else []
+
+
+class _Progress(Generic[_T]):
+    def __init__(self, iterable: Iterable[_T], desc: str, total: int | None) -> None:
+        self._iterable, self._desc, self._total = iterable, desc, total
+
+    def __len__(self) -> int:
+        if self._total is None and not isinstance(self._iterable, Sized):
+            raise TypeError(f"A {type(self._iterable).__name__} has no length. Give progress() a `total`.")
+        return len(self._iterable) if self._total is None else self._total  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[_T]:
+        __tracebackhide__ = True
+        seen = in_process.observation()
+        if seen is None:
+            yield from self._iterable
+            return
+        bar = Bar(self._iterable, self._desc, self._total)
+        if not bar.is_for_a_loader:
+            with contextlib.suppress(TypeError, NotImplementedError):
+                bar.total = len(self)
+        with in_process.looping():
+            bar.show(seen)
+            try:
+                for item in current.requesting(self._iterable):
+                    yield item
+                    bar.done += 1
+                    if now := current.observation():
+                        bar.show(now)
+                bar.close(exhausted=True)
+            finally:
+                bar.close()

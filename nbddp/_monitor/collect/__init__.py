@@ -1,0 +1,1 @@
+"""In the process that trains: watch loaders, loops and optimizers."""

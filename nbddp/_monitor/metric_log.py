@@ -1,0 +1,179 @@
+"""Logged values, kept as columns of numbers: a million steps of one metric take 16 MB."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import numbers
+import sys
+import threading
+from array import array
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+# The names in a call, each with whether its value was an integer.
+Form = tuple[tuple[str, bool], ...]
+# For each form, its calls one after another: the step, then the values.
+Pages = dict[Form, "array[float]"]
+
+_SLOTS = 4096
+# A NaN that no calculation gives, and so marks a slot that the GPU has yet to fill.
+_EMPTY = 0x7FF8_0BAD_0BAD_0BAD
+
+
+class MetricLog:
+    """One process's calls of `log` in one run."""
+
+    def __init__(self) -> None:
+        self.pages: Pages = collections.defaultdict(lambda: array("d"))
+        self._told: dict[Form, int] = {}
+        self._step: float = 0
+        self._in_step: set[str] = set()
+        # Rows that are not written yet, since they or earlier ones hold values that are on their way from a GPU.
+        self._waiting: collections.deque[tuple[Form, list[Any]]] = collections.deque()
+        self._lock = threading.RLock()
+
+    def add(self, step: Any, metrics: Mapping[str, Any]) -> None:
+        if "rank" in metrics:
+            raise ValueError("log() adds `rank` to each record itself. Give this value another name.")
+        if step is not None and (_number_kind(step) is None or not math.isfinite(step := float(step))):
+            raise TypeError(f"step must be a finite number, but is {step!r}.")
+        form: Form = ()
+        row, is_plain = [step], True
+        for name, value in metrics.items():
+            # A loss takes the short way. After a training step, each call costs several times what it does when warm.
+            if getattr(value, "ndim", 1) == 0 and hasattr(value, "is_cuda") and not _is_remote(value):
+                value = value.item()
+            kind: type | None = type(value)
+            if kind is not float and kind is not int:
+                kind, is_plain = _number_kind(value), False
+            if kind is None:
+                raise TypeError(f"log() takes numbers and tensors of one element, but `{name}` is {_in_words(value)}.")
+            form += ((name, kind is int),)
+            row.append(value)
+        with self._lock:
+            # A step lasts until one of its names comes again, so a metric that is logged once an epoch takes none.
+            if step is None:
+                step = self._step + (not self._in_step.isdisjoint(metrics))
+            if step > self._step:
+                self._step, self._in_step = step, set()
+            # An earlier step, such as an epoch's number, does not set the count back.
+            self._in_step.update(metrics if step == self._step else ())
+            row[0] = step
+            if is_plain and not self._waiting:
+                self.pages[form].fromlist(row)
+            else:
+                self._waiting.append((form, list(map(self._fetch, row))))
+                self.settle()
+
+    def settle(self, wait: bool = False) -> None:
+        """Write the rows whose values have come. From any thread, unless it is to `wait` for all."""
+        with self._lock:
+            if wait and self._waiting:
+                _Slots.wait()
+            while self._waiting:
+                form, row = self._waiting[0]
+                row[:] = [_Slots.read(value) if type(value) is _Slot else value for value in row]
+                if _Slot in map(type, row):
+                    return
+                self.pages[form].extend(row)
+                self._waiting.popleft()
+
+    def news(self) -> Pages:
+        """What was written since the last call."""
+        with self._lock:
+            self.settle()
+            new = {form: page[self._told.get(form, 0) :] for form, page in self.pages.items()}
+            self._told = {form: len(page) for form, page in self.pages.items()}
+        return {form: page for form, page in new.items() if page}
+
+    def _fetch(self, value: Any) -> Any:
+        if not (hasattr(value, "detach") and _is_remote(value)):
+            return float(value.item() if hasattr(value, "item") else value)
+        if _Slots.is_full():
+            self.settle(wait=True)
+        return _Slots.send(value)
+
+
+class _Slot(int):
+    """Where a value will arrive."""
+
+
+class _Slots:
+    """A ring of pinned memory that GPUs copy into. Whether a value has come shows without any call to CUDA.
+
+    Such a call would make training wait or, from another thread, break the capture of a CUDA graph.
+    """
+
+    _ring: Any = None
+    _bits: Any = None
+    _next = 0
+    _devices: frozenset[Any] = frozenset()
+
+    @classmethod
+    def is_full(cls) -> bool:
+        return cls._next % _SLOTS == _SLOTS - 1
+
+    @classmethod
+    def send(cls, value: Any) -> _Slot:
+        import torch
+
+        if cls._ring is None:
+            with torch.inference_mode(False):
+                cls._ring = torch.zeros(_SLOTS, dtype=torch.float64, device="cpu", pin_memory=True)
+            cls._bits = cls._ring.view(torch.int64).numpy()
+        slot, cls._next = _Slot(cls._next % _SLOTS), cls._next + 1
+        cls._devices |= {value.device}
+        cls._bits[slot] = _EMPTY
+        cls._ring[int(slot)].copy_(value.detach().reshape(()).to(torch.float64), non_blocking=True)
+        return slot
+
+    @classmethod
+    def read(cls, slot: _Slot) -> _Slot | float:
+        return slot if cls._bits[slot] == _EMPTY else float(cls._bits[slot].view("float64"))
+
+    @classmethod
+    def wait(cls) -> None:
+        for device in cls._devices:
+            sys.modules["torch"].cuda.synchronize(device)
+
+
+def records(pages: Mapping[int, Pages]) -> list[dict[str, Any]]:
+    """Each rank's pages as dicts, by step and then by rank."""
+    found = [
+        record for rank in sorted(pages) for form, page in pages[rank].items() for record in _rows(rank, form, page)
+    ]
+    return sorted(found, key=lambda record: record["step"])
+
+
+def _rows(rank: int, form: Form, page: array[float]) -> Iterator[dict[str, Any]]:
+    for step, *values in zip(*[iter(page)] * (len(form) + 1), strict=False):
+        metrics = {name: int(value) if whole else value for (name, whole), value in zip(form, values, strict=True)}
+        yield {"rank": rank, "step": int(step) if step.is_integer() else step, **metrics}
+
+
+def _is_remote(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    return bool(tensor.is_cuda) and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def _number_kind(value: Any) -> type | None:
+    """`int` or `float`, or None for what is not one number."""
+    cls: type = type(value)
+    kind = _kind_of_type(cls, getattr(value, "dtype", None))
+    return kind if math.prod(getattr(value, "shape", ())) == 1 else None
+
+
+@functools.lru_cache(maxsize=64)
+def _kind_of_type(cls: type, dtype: object) -> type | None:
+    if issubclass(cls, numbers.Real):
+        return int if issubclass(cls, numbers.Integral) else float
+    words = str(dtype) if hasattr(cls, "item") else ""
+    return float if "float" in words else int if "int" in words or "bool" in words else None
+
+
+def _in_words(value: Any) -> str:
+    if hasattr(value, "shape") and math.prod(value.shape) != 1:
+        return f"of shape {tuple(value.shape)}. Take its `.mean()`"
+    return "None" if value is None else f"of type {type(value).__name__}"

@@ -1,0 +1,111 @@
+"""What a process is doing at one moment, and the picture that the kernel makes of all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from .doctor.evidence import Evidence, Key
+
+if TYPE_CHECKING:
+    from .aggregate.curves import CurveSnapshot
+    from .doctor.case import Finding
+    from .metric_log import Pages
+
+
+@dataclass(frozen=True)
+class WorkerSnapshot:
+    """One of a loader's workers, in the present pass."""
+
+    batches: int
+    # "starting", "working", "idle", "done" or "dead".
+    state: str
+    # The seconds that it took to start.
+    startup: float | None = None
+    # In cores.
+    cpu: float | None = None
+    memory: int | None = None
+
+
+@dataclass(frozen=True)
+class LoopSnapshot:
+    """A loader or a bar, on one rank."""
+
+    key: Key
+    done: int
+    total: int | None
+    seconds: float = 0.0
+    # "running", "finished", or "left" before its end.
+    state: str = "running"
+    # A loader's passes in this run, from 1. A bar has none.
+    epoch: int | None = None
+    samples: int = 0
+    # The seconds spent waiting for the loader.
+    waited: float = 0.0
+    workers: tuple[WorkerSnapshot, ...] = ()
+    # The user's own words.
+    caption: str = ""
+    note: str = ""
+    unit: str = ""
+    # What `done` was when `seconds` was 0.
+    initial: int = 0
+
+
+@dataclass(frozen=True)
+class Vitals:
+    # "running", "waits for data" or "waits for ranks".
+    state: str = "running"
+    memory: int | None = None
+    gpu_memory: int | None = None
+    # The share of the last seconds spent in backward passes and collectives, where a rank waits for the others.
+    syncing: float | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """All that one process has to say of the run so far. `pages` has only what was logged since the last one."""
+
+    loops: tuple[LoopSnapshot, ...] = ()
+    vitals: Vitals = Vitals()
+    pages: Pages = field(default_factory=dict)
+    evidence: Evidence | None = None
+
+
+@dataclass(frozen=True)
+class RankSnapshot:
+    host: str = ""
+    vitals: Vitals = Vitals()
+    # Once its part of the run is over: "done", "failed", "stopped" or "dead".
+    ending: str | None = None
+    line: str = ""
+    straggles: bool = False
+
+    @property
+    def state(self) -> str:
+        return self.ending or self.vitals.state
+
+
+@dataclass(frozen=True)
+class Section:
+    """One loop, on all ranks that run it."""
+
+    title: str
+    loops: Mapping[int, LoopSnapshot]
+    coverage: str = ""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """What there is to show. Without `ranked`, the only process is the kernel."""
+
+    ranks: Mapping[int, RankSnapshot] = field(default_factory=dict)
+    sections: tuple[Section, ...] = ()
+    curves: tuple[CurveSnapshot, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    ranked: bool = True
+    over: bool = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.sections or self.curves)

@@ -1,0 +1,1 @@
+"""Make the stock tools work with notebook definitions: multiprocessing, executors and torch's DataLoader."""

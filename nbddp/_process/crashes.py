@@ -1,0 +1,94 @@
+"""What can be known about why a process ended."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._wording import size
+
+# The first that exists is the narrowest count that covers this process.
+_KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat")
+# Windows has no signals. It gives a crashed process an exit code from here on, which is known by its hexadecimal form.
+_WINDOWS_CRASHES = 0xC0000000
+
+_kills_at_mark = 0
+
+
+@dataclass(frozen=True)
+class CrashReport:
+    """What a dead rank left behind on its machine."""
+
+    # Its stack if it crashed, and the last line that it was seen at.
+    crash: str = ""
+    line: str = ""
+    # The output that it had not sent.
+    stdout: str = ""
+    stderr: str = ""
+    hints: tuple[str, ...] = ()
+
+
+def crash_report(file: Callable[[str], Path], exitcode: int | None) -> CrashReport:
+    """`file` is that of the rank's RankSpec. Call this before its workers are ended, which makes noise of its own."""
+    sent = [*map(int, read_end(file("sent")).split()), 0, 0]
+    stdout, stderr = read_end(file("stdout"), 4000, sent[0]), read_end(file("stderr"), 4000, sent[1])
+    return CrashReport(read_end(file("crash")), read_end(file("line")).strip(), stdout, stderr, tuple(hints(exitcode)))
+
+
+def mark() -> None:
+    """Start the period in which a kill for lack of memory is blamed for a SIGKILL."""
+    global _kills_at_mark
+    _kills_at_mark = _memory_kills()
+
+
+def ending(exitcode: int | None) -> str:
+    """As in "was killed by SIGSEGV"."""
+    if exitcode is None:
+        return "ended"
+    if exitcode >= _WINDOWS_CRASHES:
+        return f"crashed with status 0x{exitcode:X}"
+    return f"was killed by {_signal_name(exitcode)}" if exitcode < 0 else f"exited with code {exitcode}"
+
+
+def hints(exitcode: int | None) -> list[str]:
+    name = _signal_name(exitcode) if exitcode and exitcode < 0 else None
+    if name == "SIGKILL" and _memory_kills() > _kills_at_mark:
+        return ["The system ran out of memory and killed a process. Use fewer ranks or workers, or smaller batches."]
+    if name == "SIGBUS" and os.path.isdir("/dev/shm"):
+        usage = shutil.disk_usage("/dev/shm")
+        return [
+            f"A bus error usually means that shared memory is full: /dev/shm has {size(usage.total)} in all. "
+            "Enlarge it (`docker run --shm-size=8g`), or use fewer workers."
+        ]
+    return []
+
+
+def read_end(path: Path, most: int = 2**16, start: int = 0) -> str:
+    """The end of a file that a process left behind, or nothing."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(start, path.stat().st_size - most))
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _signal_name(exitcode: int) -> str:
+    try:
+        return signal.Signals(-exitcode).name
+    except ValueError:
+        return f"signal {-exitcode}"
+
+
+def _memory_kills() -> int:
+    for path in _KILL_COUNTERS:
+        with contextlib.suppress(OSError):
+            if found := re.search(r"^oom_kill (\d+)", Path(path).read_text(), re.MULTILINE):
+                return int(found[1])
+    return 0

@@ -1,0 +1,173 @@
+"""The template: a clean interpreter with torch imported, which forks the ranks.
+
+    kernel ── Fork ──> template ── RankSpec ──> a spare, which is a fork that has done nothing yet
+
+It must stay fit to fork. So it has one thread, runs no tensor code, and never asks CUDA anything:
+even `torch.cuda.is_available()` would spoil CUDA for every later child.
+
+Forking takes longer than all else in a rank's start, so the template forks spares while it has nothing to do.
+All that can differ between two starts comes with the RankSpec, so a spare is as good as a new fork at any age.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import NoReturn
+
+from .._protocol.channel import Channel
+from .._protocol.messages import Exited, Fork, Forked, RankSpec
+
+_FEWEST_SPARES, _MOST_SPARES = 2, 8
+# Ranks that have just started need the processor more than the next spares do.
+_QUIET_SECONDS = 0.1
+
+
+def main(descriptor: str, entry: str) -> None:
+    """`entry` is the module with the `warm_up` and the `run` of a rank."""
+    gc.disable()  # As for the imports of every entry point.
+    startup = importlib.import_module(entry)
+    startup.warm_up()
+    # Or each rank would spend its last tenth of a second taking torch's operators out of their registry.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+    # A rank refreshes every finder, and the imports have left one for each of hundreds of folders.
+    sys.path_importer_cache.clear()
+    gc.freeze()
+    gc.enable()
+    with contextlib.suppress(EOFError, OSError):
+        _Template(Channel(socket.socket(fileno=int(descriptor))), startup.run).serve()
+    os._exit(0)
+
+
+class _Template:
+    def __init__(self, kernel: Channel, run: Callable[[RankSpec], None]) -> None:
+        self._run = run
+        from .page_faults import Pages
+
+        self._kernel, self._pages = kernel, Pages()
+        self._ranks: set[int] = set()
+        # By pid. A spare exits when its channel closes, and so never outlives the template.
+        self._spares: dict[int, Channel] = {}
+        self._wanted = _FEWEST_SPARES
+        self._retired = False
+        self._woken, self._wake = os.pipe()
+        os.set_blocking(self._wake, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._wake)
+
+    def serve(self) -> None:
+        while self._ranks or not self._retired:
+            patience = _QUIET_SECONDS if len(self._spares) < self._wanted else None
+            ready = select.select([self._kernel.fileno(), self._woken], [], [], patience)[0]
+            if self._woken in ready:
+                os.read(self._woken, 4096)
+                self._reap()
+            elif not ready:
+                self._restock()
+            elif isinstance(request := self._kernel.receive(), Fork):
+                self._kernel.send(self._start(request))
+            else:
+                self._retired, self._wanted = True, 0
+                self._drop_spares()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if pid in self._ranks:
+                    self._ranks.remove(pid)
+                    self._kernel.send(Exited(pid, os.waitstatus_to_exitcode(status)))
+                elif pid in self._spares:
+                    self._spares.pop(pid).close()
+                    # Whatever ended it, such as a lack of memory, would end the next one too.
+                    self._wanted = len(self._spares)
+
+    def _restock(self) -> None:
+        try:
+            while len(self._spares) < self._wanted and not _has_mail(self._kernel):
+                self._fork()
+        except OSError:
+            self._wanted = len(self._spares)
+
+    def _start(self, request: Fork) -> Forked:
+        self._preload(request.preload)
+        size = int(request.spec.environment["LOCAL_WORLD_SIZE"])
+        self._wanted = 0 if self._retired else min(max(size, _FEWEST_SPARES), _MOST_SPARES)
+        while self._spares:
+            with contextlib.suppress(OSError):  # It has died, and is yet to be reaped.
+                return self._promote(next(iter(self._spares)), request.spec)
+        try:
+            return self._promote(self._fork(), request.spec)
+        except OSError as error:
+            return Forked(None, str(error))
+
+    def _promote(self, pid: int, spec: RankSpec) -> Forked:
+        with contextlib.closing(self._spares.pop(pid)) as channel:
+            channel.send(spec)
+        self._ranks.add(pid)
+        return Forked(pid)
+
+    def _preload(self, names: tuple[str, ...]) -> None:
+        for name in names:
+            if name not in sys.modules:
+                with contextlib.suppress(Exception):
+                    importlib.import_module(name)
+                    self._drop_spares()
+
+    def _drop_spares(self) -> None:
+        while self._spares:
+            self._spares.popitem()[1].close()
+
+    def _fork(self) -> int:
+        # A collection in a child would touch, and so copy, every object of the template's.
+        gc.freeze()
+        ours, theirs = socket.socketpair()
+        # Every fork closes the channels that it inherits, which leaves it only its own end of this one.
+        channel = Channel(ours)
+        with theirs:
+            try:
+                pid = os.fork()
+            except OSError:
+                channel.close()
+                raise
+            if not pid:
+                self._live(Channel(theirs))
+        self._spares[pid] = channel
+        return pid
+
+    def _live(self, template: Channel) -> NoReturn:
+        """In the fork."""
+        try:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.close(self._woken)
+            os.close(self._wake)
+            self._pages.fault_in(lambda: _has_mail(template))
+            try:
+                spec = template.receive()
+            except EOFError:
+                os._exit(0)
+            assert isinstance(spec, RankSpec)
+            template.close()
+            os.setsid()
+            atexit.register(self._pages.note)
+            self._run(spec)
+        except BaseException:
+            traceback.print_exc()
+            sys.stderr.flush()
+        os._exit(1)
+
+
+def _has_mail(channel: Channel) -> bool:
+    return bool(select.select([channel.fileno()], [], [], 0)[0])

@@ -1,0 +1,459 @@
+"""Everything that is said between processes.
+
+    kernel ── Fork, Retire ──> template ── Forked, Exited ──> kernel
+    kernel ── Request(serial, job) ──> rank ── Text, Display, Clear, Progress, then Done ──> kernel
+    kernel ── Where ──> rank ── Position ──> kernel
+
+To stop a request:
+
+    kernel ── Pause ──> rank ── NextBoundary, Paused ──> kernel       only for the stop button
+    kernel ── Abort ──> rank                                          the main thread is held
+    kernel ── Preserve ──> rank ── Preserved ──> kernel               only if a collective can never finish
+    kernel ── Release ──> rank                                        it raises KeyboardInterrupt
+
+A rank's main thread does the jobs, one at a time and in order. A second thread reads the channel, so
+all but requests is heard whatever the main thread is doing. Users' values are inside parcels, as
+bytes: receiving a message never runs users' code.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from .._data.cell_state import Cell
+    from .._introspect.cell_sources import Source
+    from .._monitor.reports import Report
+    from .._process.temp_folders import TempFolders
+    from .._serialization.environment.kernel_state import Changes
+    from .._serialization.object_ids import ObjectId
+    from .._serialization.payload import Payload
+
+# The key under which a function and its arguments are delivered. No variable can have it.
+CALL = "<call>"
+
+# --- Starting ---
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    """All that a new rank needs in order to reach the kernel. It travels by pipe, never as an argument."""
+
+    rank: int
+    address: tuple[str, int]
+    key: bytes = field(repr=False)
+    # multiprocessing's own key, which proxies of the kernel's managers need.
+    authkey: bytes = field(repr=False)
+    environment: dict[str, str] = field(repr=False)
+    folders: TempFolders
+    # Whether the kernel is on another machine.
+    is_remote: bool = False
+
+    def file(self, kind: str) -> Path:
+        """A file that can be read after the rank's death.
+
+        "stdout" and "stderr" have its output, and "sent" how much of each the kernel has had.
+        "crash" has its stack if it crashed, and "line" the last line that it was seen at.
+        """
+        return self.folders.disk / f"rank{self.rank}.{kind}"
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Kernel to template: import `preload`, then fork one rank."""
+
+    spec: RankSpec
+    preload: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Retire:
+    """Kernel to template: exit once no rank of yours is left."""
+
+
+@dataclass(frozen=True)
+class Forked:
+    """Template to kernel, for each Fork in order: the new rank's pid, or why there is none."""
+
+    pid: int | None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Exited:
+    """Template to kernel: a rank has ended."""
+
+    pid: int
+    exitcode: int | None
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Rank to kernel, first of all. Rank 0 gives the port of the rendezvous store."""
+
+    rank: int
+    host: str
+    store_port: int | None
+    device_error: str | None
+
+
+# --- Jobs ---
+
+
+@dataclass(frozen=True)
+class Join:
+    """Form the default process group. Answer with lines for the user."""
+
+    store_port: int
+    backend: str
+
+
+@dataclass(frozen=True)
+class Follow:
+    """Follow what changed in the kernel's environment, settings, seed and modules."""
+
+    changes: Changes
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Answer with an Inspection of these keys and objects."""
+
+    keys: tuple[str, ...]
+    tokens: tuple[ObjectId, ...]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Which keys were changed since their delivery, their digests, and which objects are gone."""
+
+    changed: frozenset[str]
+    digests: dict[str, str]
+    missing: frozenset[ObjectId]
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """Load and bind the parcel's values, and unbind `drop`, until a Settle says whether that stands."""
+
+    payload: Payload
+    drop: tuple[str, ...]
+    # All the keys that the request involves, sent now or not.
+    needed: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Keep the last delivery, or undo it because it did not reach every rank."""
+
+    keep: bool
+
+
+@dataclass(frozen=True)
+class Execute:
+    """Run a cell. For the names in `contested`, even assigning the same object must be reported."""
+
+    code: str
+    source: Source
+    contested: frozenset[str]
+    show_result: bool
+    cell: Cell | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """Call what was delivered as CALL, and answer with a parcel of its result."""
+
+    shared_names: frozenset[str]
+    cell: Cell | None = None
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Answer with Fetched. With `carry` off, only note the objects so that they can be referred to later."""
+
+    names: tuple[str, ...]
+    version: str | None
+    carry: bool
+    # Functions under these names are the same in the kernel, and go back by name.
+    shared_names: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """The values that the rank has of the names asked for, and the globals that their code reads."""
+
+    payload: Payload | None
+    absent: frozenset[str]
+    reads: frozenset[str]
+    # Equal on ranks whose values have the same structure.
+    shape: str
+
+
+@dataclass(frozen=True)
+class Recover:
+    """Rebuild the process groups and level the replicas. Answer with lines for the user."""
+
+    generation: int
+    # The request that went wrong, and whether DistributedDataParallel said that it had skipped an all-reduce.
+    failed: int
+    unreduced: bool
+
+
+Job = Join | Follow | Inspect | Deliver | Settle | Execute | Call | Fetch | Recover
+
+
+@dataclass(frozen=True)
+class Request:
+    """Kernel to rank: do `job`. With `aside`, do it on a new thread, since the main one is stuck."""
+
+    serial: int
+    job: Job
+    aside: bool = False
+
+
+@dataclass(frozen=True)
+class Where:
+    """Kernel to rank: answer with a Position."""
+
+    poll: int
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Kernel to rank: close the user's files and exit."""
+
+
+# --- Stopping ---
+
+
+class Boundary(NamedTuple):
+    """A place in a cell's loops: the optimizer steps so far, and which request for a batch since the last of them."""
+
+    steps: int
+    requests: int
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Kernel to rank: hold at the first step boundary from `target` on, and say Paused there.
+
+    Without a target, answer with NextBoundary, and pass no boundary until a target comes.
+    """
+
+    serial: int
+    target: Boundary | None = None
+
+
+@dataclass(frozen=True)
+class NextBoundary:
+    """Rank to kernel: the earliest at which it can hold, or None if no loop of its is advancing."""
+
+    serial: int
+    boundary: Boundary | None
+
+
+@dataclass(frozen=True)
+class Paused:
+    """Rank to kernel: it holds at this boundary."""
+
+    serial: int
+    boundary: Boundary
+
+
+@dataclass(frozen=True)
+class Abort:
+    """Kernel to rank: if you are still in that request after `delay` seconds, hold there until a Release."""
+
+    serial: int
+    delay: float
+
+
+@dataclass(frozen=True)
+class Preserve:
+    """Kernel to rank: the collectives are about to be aborted. Copy what that would spoil, and say Preserved."""
+
+    serial: int
+
+
+@dataclass(frozen=True)
+class Preserved:
+    """Rank to kernel: it is ready for the abort."""
+
+    serial: int
+    # Whether its GPU waits in a collective. Aborted, that sends garbage to the peers.
+    in_flight: bool
+    # Not where gloo runs on libuv.
+    can_close_gloo: bool
+
+
+@dataclass(frozen=True)
+class Release:
+    """Kernel to rank: leave that request with a KeyboardInterrupt, after aborting your collectives if `abort`.
+
+    It is `late` for a rank that had not said Preserved, and so may have computed with its peers' garbage.
+    """
+
+    serial: int
+    abort: bool = False
+    late: bool = False
+
+
+class Phase(Enum):
+    """How far a rank's main thread has come with an Abort."""
+
+    RUNNING = auto()
+    SIGNALLED = auto()  # It has yet to come back from C code, or to finish what an interrupt would ruin.
+    HELD = auto()
+    INTERRUPTED = auto()  # The user's handlers run.
+
+
+# --- Answers ---
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception in a rank."""
+
+    headline: str
+    traceback: str
+    when: float
+    # "own", "send" for a SendError, "aborted" if we caused it, "peer" if a connection broke.
+    kind: str
+    exception: Payload | None
+    frames: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """A rank's use of one process group: how many collectives it has issued, and those not yet over."""
+
+    members: tuple[int, ...]
+    issued: int
+    pending: tuple[str, ...] = ()
+    # Whether `pending` may lack some, which then show only as a lead over the other members.
+    partial: bool = False
+    # How many of the last `pending` its GPU has not come to.
+    queued: int = 0
+    # The elements in the first of `pending`, as in "4 Float", if all ranks must have the same.
+    size: str = ""
+    # The group's timeout in seconds, if a collective on the GPU has taken longer.
+    exceeded: float | None = None
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a rank is."""
+
+    poll: int
+    line: str = ""
+    collectives: dict[str, Collectives] = field(default_factory=dict)
+    # Whether the main thread is inside a call that waits for other ranks.
+    waiting: bool = False
+    # "send" or "recv", and the ranks of which any one could end that wait.
+    exchange: tuple[str, tuple[int, ...]] | None = None
+    # The same for the sends and receives that it has started and not seen the end of.
+    offers: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    # Counts its sends and receives, so that one long wait can be told from many short ones.
+    exchanges: int = 0
+    # The exception that an `except` or `finally` block is running for.
+    handling: str | None = None
+    # Whether it is finishing something that an interrupt would ruin, such as a checkpoint.
+    shielded: bool = False
+    phase: Phase = Phase.RUNNING
+    # Whether its GPU has work left.
+    busy: bool = False
+
+    @property
+    def progress(self) -> object:
+        """Changes whenever it issues or finishes anything."""
+        return self.collectives, self.exchange, self.exchanges
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Rank to kernel: the request has failed. Done follows once the GPU has finished what is queued."""
+
+    serial: int
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Damage:
+    """What a fault did to a rank's GPU and to the values on it."""
+
+    # Whether a fatal CUDA error has put it beyond use.
+    device_lost: bool = False
+    # The optimizer steps that an abort released onto garbage, and that were taken back.
+    undone: int = 0
+    # The models for which that failed, in words.
+    spoiled: tuple[str, ...] = ()
+    # Whether time or memory ran out before all that was at risk had been copied.
+    unprotected: bool = False
+
+
+@dataclass(frozen=True)
+class Done:
+    """Rank to kernel: the request is over."""
+
+    serial: int
+    value: Any = None
+    failure: Failure | None = None
+    # The names that were bound or deleted, and whether each value could hold notebook code.
+    assigned: dict[str, bool] = field(default_factory=dict)
+    collectives: dict[str, Collectives] = field(default_factory=dict)
+    # The user's own modules that the rank has imported: path and modification time, by name.
+    modules: dict[str, tuple[str, int | None]] = field(default_factory=dict)
+    exited: bool = False
+    # The epoch that each nbddp.DataLoader has reached, if the request used it.
+    epochs: dict[str, int] = field(default_factory=dict)
+    # The step boundary at which the interrupt ended its loop, if it did.
+    boundary: Boundary | None = None
+    damage: Damage = Damage()
+
+
+@dataclass(frozen=True)
+class Text:
+    """Rank to kernel: output on "stdout" or "stderr"."""
+
+    stream: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Display:
+    """Rank to kernel: rich output, as IPython publishes it."""
+
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+    display_id: str | None = None
+    update: bool = False
+
+
+@dataclass(frozen=True)
+class Clear:
+    """Rank to kernel: `clear_output` was called."""
+
+    wait: bool
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Rank to kernel: its loops, its logged values, and what the doctor needs to know."""
+
+    report: Report
+
+
+@dataclass(frozen=True)
+class Log:
+    """Rank to kernel: a line of the debug log, or with `is_warning` one that the user is to see once."""
+
+    text: str
+    when: float
+    is_warning: bool = False
+
+
+Output = Text | Display | Clear

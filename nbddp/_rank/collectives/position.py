@@ -1,0 +1,197 @@
+"""Where this rank is: at which line, and in which collective."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import threading
+import weakref
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+
+from ..._compat import torch_distributed
+from ..._compat.torch_distributed import Operation
+from ..._protocol.messages import Collectives, Phase, Position
+from .. import failures, gpu, main_thread
+from .process_groups import ProcessGroups
+
+_NEW_GROUP = "new_group"
+_MONITORED = "monitored_barrier"
+
+Exchange = tuple[str, tuple[int, ...]]
+
+
+class PositionTracker:
+    def __init__(self, groups: ProcessGroups) -> None:
+        self._groups = groups
+        self._uncounted: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._started: weakref.WeakKeyDictionary[Any, Exchange] = weakref.WeakKeyDictionary()
+        self._barriers: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._in_barrier: str | None = None
+        self._exchanges = 0
+        for name in ("send", "recv", "recv_anysource", "monitored_barrier"):
+            setattr(dist.ProcessGroup, name, self._watch(name, getattr(dist.ProcessGroup, name)))
+
+    def collectives(self, unfinished: list[Operation] | None = None) -> dict[str, Collectives]:
+        """By group and backend. Without `unfinished`, it has only the counts."""
+        pending = self._pending(unfinished or [])
+        # A lead over the others may be the work of another thread, unless the main one is seen to wait.
+        partial = (
+            unfinished is not None
+            and not torch_distributed.records_gloo()
+            and (self._is_waiting(unfinished) or not _users_threads())
+        )
+        exceeded = {each.group: each.exceeded for each in unfinished or () if each.exceeded}
+        found = {}
+        # The main thread may be making or destroying a group.
+        with contextlib.suppress(RuntimeError, ValueError, KeyError):
+            for name, group in torch_distributed.process_groups().items():
+                members = tuple(dist.get_process_group_ranks(group))
+                for kind, backend in torch_distributed.backends(group).items():
+                    uncounted = self._uncounted[self._groups.formed_at, name] if kind == "gloo" else 0
+                    own = pending.get((name, kind), [])
+                    found[f"{name} {kind}"] = Collectives(
+                        members,
+                        torch_distributed.sequence_number(backend) - uncounted,
+                        tuple(each.name for each in own) or self._seen_on_stack(group, kind, partial),
+                        partial=partial and kind == "gloo",
+                        queued=sum(not each.started for each in own),
+                        size=own[0].size if own else "",
+                        exceeded=exceeded.get(name),
+                    )
+                if barriers := self._barriers[self._groups.formed_at, name]:
+                    found[f"{_MONITORED} {name}"] = Collectives(
+                        members, barriers, (_MONITORED,) * (self._in_barrier == name)
+                    )
+            # Every rank must make every group, which makes that a collective of sorts.
+            everyone = tuple(range(dist.get_world_size()))
+            making = self._groups.creation.is_under_way
+            found[_NEW_GROUP] = Collectives(everyone, torch_distributed.groups_created(), (_NEW_GROUP,) * making)
+        return found
+
+    def position(self, poll: int, phase: Phase, shielded: bool) -> Position:
+        frame = main_thread.main_frame()
+        error = main_thread.handling()
+        position = Position(
+            poll=poll,
+            line=main_thread.users_line(frame),
+            handling=failures.headline(error) if isinstance(error, Exception) else None,
+            shielded=shielded,
+            phase=phase,
+        )
+        # A call to CUDA from this thread would break the capture of a graph, so an ordinary poll makes none.
+        is_stopping = phase is not Phase.RUNNING
+        if is_stopping and gpu.is_lost():
+            # What it has issued will never run. Without counts, it is behind in every group.
+            return position
+        unfinished = self._groups.unfinished()
+        on_gpu = _transfers_on_gpu(unfinished)
+        return dataclasses.replace(
+            position,
+            collectives=self.collectives(unfinished),
+            waiting=self._is_waiting(unfinished),
+            exchange=_as_one(on_gpu) or self._exchange(frame, unfinished),
+            offers=self._offers() + on_gpu,
+            exchanges=self._exchanges,
+            busy=(is_stopping and gpu.is_busy()) or any(each.backend == "nccl" for each in unfinished),
+        )
+
+    def _is_waiting(self, unfinished: list[Operation]) -> bool:
+        frame = main_thread.main_frame()
+        module, function = next(main_thread.places(frame), ("", ""))
+        if any(each.backend == "nccl" and each.started for each in unfinished):
+            # Wherever the host is, all that it launches queues up behind a collective that its stream waits for.
+            return gpu.is_busy() or function == "synchronize"
+        in_call = module.startswith("torch.distributed.") or self._in_barrier or self._groups.creation.is_under_way
+        if in_call or self._exchange(frame, unfinished):
+            return True
+        may_wait = module.startswith(torch_distributed.WAITING_MODULES) or _calls_wait(frame)
+        return may_wait and bool(self._pending(unfinished) or not torch_distributed.records_gloo())
+
+    def _offers(self) -> tuple[Exchange, ...]:
+        with contextlib.suppress(RuntimeError):  # The main thread is adding one.
+            return tuple(exchange for work, exchange in list(self._started.items()) if not work.is_completed())
+        return ()
+
+    def _exchange(self, frame: FrameType | None, unfinished: list[Operation]) -> Exchange | None:
+        """The send or receive of gloo's that the main thread waits in."""
+        module, function = next(main_thread.places(frame), ("", ""))
+        if module.startswith("torch.distributed.") and function in ("send", "recv"):
+            return _as_one(self._offers()[-1:])
+        if _calls_wait(frame) and not self._pending(unfinished) and not torch_distributed.collective_in(frame):
+            return _as_one(self._offers())
+        return None
+
+    def _pending(self, unfinished: list[Operation]) -> dict[tuple[str, str], list[Operation]]:
+        """The collectives, by group and backend."""
+        # What the user's other threads do, such as an asynchronous checkpoint, may rightly outlast a cell.
+        others = _users_threads() if unfinished else set()
+        pending = collections.defaultdict(list)
+        for each in unfinished:
+            if not each.transfers and each.thread not in others:
+                pending[each.group, each.backend].append(each)
+        return pending
+
+    def _seen_on_stack(self, group: Any, kind: str, partial: bool) -> tuple[str, ...]:
+        """Where torch keeps no record, the collective that the main thread waits in."""
+        frame = main_thread.main_frame() if partial and kind == "gloo" and not self._groups.uses_nccl else None
+        call = torch_distributed.collective_in(frame) if _calls_wait(frame) else None
+        return (call[1],) if call and call[0] is group else ()
+
+    def _watch(self, name: str, stock: Any) -> Any:
+        """gloo's sends and receives advance a group's sequence number, but not equally on all its ranks."""
+
+        @functools.wraps(stock)
+        def watched(group: Any, *args: Any, **kwargs: Any) -> Any:
+            self._exchanges += 1
+            key = (self._groups.formed_at, group.group_name)
+            if name == _MONITORED:
+                self._barriers[key] += 1
+                self._in_barrier = group.group_name
+            backends = torch_distributed.backends(group)
+            if "nccl" in backends and name != _MONITORED and args[0][0].is_cuda:
+                return stock(group, *args, **kwargs)  # The flight recorder has these.
+            before = torch_distributed.sequence_number(backends["gloo"])
+            try:
+                work = stock(group, *args, **kwargs)
+            finally:
+                self._in_barrier = None
+                self._uncounted[key] += torch_distributed.sequence_number(backends["gloo"]) - before
+            with contextlib.suppress(KeyError, IndexError, TypeError):
+                members = dist.get_process_group_ranks(group)
+                peers = [members[args[1]]] if name in ("send", "recv") else set(members) - {dist.get_rank()}
+                self._started[work] = (name.partition("_")[0], tuple(peers))
+            return work
+
+        return watched
+
+
+def _as_one(offers: tuple[Exchange, ...]) -> Exchange | None:
+    if not offers:
+        return None
+    return " or ".join(sorted({op for op, _ in offers})), tuple(sorted({rank for _, peers in offers for rank in peers}))
+
+
+def _transfers_on_gpu(unfinished: list[Operation]) -> tuple[Exchange, ...]:
+    """NCCL's sends and receives that the GPU has come to."""
+    return tuple(
+        (kind, (dist.get_global_rank(torch_distributed.process_groups()[each.group], peer),))
+        for each in unfinished
+        if each.started
+        for kind, peer in each.transfers
+    )
+
+
+def _users_threads() -> set[int | None]:
+    """Without autograd's, which Python knows only as dummies, and which work for the main one."""
+    threads = [each for each in threading.enumerate() if each is not threading.main_thread()]
+    return {each.ident for each in threads if type(each).__name__ != "_DummyThread" and each.name[:6] != "nbddp-"}
+
+
+def _calls_wait(frame: FrameType | None) -> bool:
+    """Whether the innermost Python line calls `.wait(`, which is then C code, as a Work's is."""
+    return ".wait(" in main_thread.text(frame)

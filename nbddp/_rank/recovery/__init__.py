@@ -1,0 +1,1 @@
+"""Bring a rank's process groups and models back after a fault."""

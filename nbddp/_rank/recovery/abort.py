@@ -1,0 +1,112 @@
+"""A rank's part in ending a request early: when its main thread may go on, and aborting collectives without harm."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from ..._protocol.messages import Damage, Phase, Preserve, Preserved, Release
+from .. import gpu
+from ..collectives import process_groups
+from ..collectives.process_groups import ProcessGroups
+from ..interrupts import Interrupter
+from . import spoiled
+from .queued_steps import BeforeAbort, QueuedSteps
+from .replicas import Replicas
+
+# For the main thread to finish the call that it is in, and so to launch nothing more.
+_HOLD_SECONDS = 3.0
+
+
+class Releaser:
+    """The kernel's Preserve and Release are carried out in order, on a thread of their own."""
+
+    def __init__(
+        self, groups: ProcessGroups, steps: QueuedSteps, replicas: Replicas, send: Callable[[object], None]
+    ) -> None:
+        self._groups, self._steps, self._replicas, self._send = groups, steps, replicas, send
+        self.interrupter = Interrupter(lambda serial: self._released >= serial and self.is_settled())
+        self._messages: queue.Queue[Preserve | Release] = queue.Queue()
+        self._released = 0
+        self._awaits_abort = False
+        self._before: BeforeAbort | None = None
+        self._thread: threading.Thread | None = None
+        # Of this request.
+        self.damage = Damage()
+
+    def hear(self, message: Preserve | Release) -> None:
+        self._messages.put(message)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, name="nbddp-release", daemon=True)
+            self._thread.start()
+
+    def begin(self) -> None:
+        """In the main thread, before a request. What concerns the last one comes first."""
+        self._messages.join()
+        # A rank that was done by the time of the abort is not told of it.
+        self._awaits_abort, self._before, self.damage = False, None, Damage()
+
+    def is_settled(self) -> bool:
+        """Whether the GPU has finished, and nothing on it waits to be put back."""
+        # In this order, since an abort makes the GPU finish.
+        has_finished = not gpu.is_busy() and not self._groups.in_flight()
+        return has_finished and not self._awaits_abort
+
+    def prepare_save(self, value: object) -> None:
+        """A save that an abort has released goes on once the weights are back. It may be the one in a `finally`."""
+        if self._awaits_abort and threading.current_thread() is threading.main_thread():
+            self.interrupter.hold(lambda: not self._awaits_abort)
+        spoiled.refuse(value, "What torch.save was given")
+
+    def _work(self) -> None:
+        while True:
+            message = self._messages.get()
+            try:
+                self._preserve(message) if isinstance(message, Preserve) else self._release(message)
+            except Exception:
+                if not gpu.is_lost():  # Then there is nothing to put back.
+                    traceback.print_exc()
+            finally:
+                self._messages.task_done()
+
+    def _preserve(self, message: Preserve) -> None:
+        self._awaits_abort, in_flight = True, False
+        try:
+            if in_flight := self._groups.in_flight():
+                self.interrupter.interrupt_again()
+                self._before = self._steps.preserve()
+        finally:
+            self._send(Preserved(message.serial, in_flight, process_groups.CAN_CLOSE_GLOO))
+
+    def _release(self, message: Release) -> None:
+        try:
+            if message.abort:
+                self._abort(message.late)
+        finally:
+            self._released, self._before = message.serial, None
+            self._awaits_abort &= not message.abort
+
+    def _abort(self, is_late: bool) -> None:
+        # Also what was launched since the Preserve, and what that failed to copy.
+        is_unprotected = self._before is None and self._groups.in_flight()
+        self._groups.release()
+        if not (is_late or is_unprotected or self._before):
+            return
+        self.interrupter.interrupt_again()
+        deadline = time.monotonic() + _HOLD_SECONDS
+        while self.interrupter.phase is Phase.SIGNALLED and time.monotonic() < deadline:
+            time.sleep(0.005)
+        gpu.wait()
+        if is_late or self._before is None:
+            self._steps.distrust()
+            return
+        try:
+            undone = self._steps.restore(self._before)
+        except Exception:
+            self._steps.distrust()
+            raise
+        self._replicas.note_undone(undone)
+        self.damage = Damage(undone=max(undone.values(), default=0), unprotected=not self._before.snapshot.is_whole)

@@ -1,0 +1,77 @@
+"""Copy tensors off a GPU whose stream is stuck, and put them back later."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterable
+
+import torch
+
+from ..._process import machine
+
+_SECONDS = 20.0
+# torch hands out the streams of a pool of this size in turn.
+_STREAMS = 32
+
+
+class Snapshot:
+    """Whole storages as bytes. That needs no memory on the GPU and no kernel, whose loading could wait for the GPU."""
+
+    def __init__(self) -> None:
+        # The tensor over the storage on the GPU and its copy, by address.
+        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.is_whole = False
+
+    @classmethod
+    def take(cls, tensors: Iterable[torch.Tensor]) -> Snapshot:
+        """In their order, for as long as time and the host's memory allow."""
+        growing, snapshot = cls(), cls()
+        thread = threading.Thread(target=growing._fill, args=(tensors,), name="nbddp-snapshot", daemon=True)
+        thread.start()
+        thread.join(_SECONDS)
+        # A copy that ends later may have been let through by the abort.
+        snapshot.is_whole, snapshot._copies = growing.is_whole, growing._copies.copy()
+        return snapshot
+
+    def has(self, tensors: Iterable[torch.Tensor]) -> bool:
+        return all(not tensor.numel() or tensor.untyped_storage().data_ptr() in self._copies for tensor in tensors)
+
+    def differs(self, tensor: torch.Tensor) -> bool:
+        """Whether it has been written to since it was copied."""
+        pair = self._copies.get(tensor.untyped_storage().data_ptr())
+        return pair is not None and not torch.equal(pair[0].cpu(), pair[1])
+
+    def restore(self, without: Iterable[torch.Tensor]) -> None:
+        for address in self._copies.keys() - {tensor.untyped_storage().data_ptr() for tensor in without}:
+            on_gpu, copy = self._copies[address]
+            # FSDP frees and grows storages in place.
+            if (storage := on_gpu.untyped_storage()).data_ptr() == address and storage.nbytes() == len(copy):
+                on_gpu.copy_(copy)
+
+    def _fill(self, tensors: Iterable[torch.Tensor]) -> None:
+        deadline = time.monotonic() + _SECONDS
+        # The other ranks on this machine are doing the same.
+        room = 0.8 * machine.free_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        streams: dict[torch.device, torch.cuda.Stream] = {}
+        # Whatever goes wrong, the ranks must be released. The user is then told what is missing.
+        with contextlib.suppress(Exception):
+            for tensor in tensors:
+                storage = tensor.untyped_storage()
+                if storage.data_ptr() in self._copies or not storage.nbytes():
+                    continue
+                if (room := room - storage.nbytes()) < 0 or time.monotonic() > deadline:
+                    return
+                if tensor.device not in streams:
+                    streams[tensor.device] = _idle_stream(tensor.device)
+                with torch.cuda.stream(streams[tensor.device]):
+                    on_gpu = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+                    self._copies[storage.data_ptr()] = (on_gpu, on_gpu.cpu())
+            self.is_whole = True
+
+
+def _idle_stream(device: torch.device) -> torch.cuda.Stream:
+    """NCCL's streams come from the same pool."""
+    return next(stream for _ in range(_STREAMS) if (stream := torch.cuda.Stream(device)).query())

@@ -1,0 +1,141 @@
+"""A rank's life: from its RankSpec to the server's loop."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import importlib.util
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import threading
+import types
+from typing import Any
+
+import threadpoolctl
+import torch
+
+from .. import distributed
+from .._compat import torch_compile
+from .._introspect import user_modules
+from .._multiprocessing import pickling
+from .._process import temp_folders
+from .._protocol.channel import dial
+from .._protocol.messages import Hello, RankSpec
+from . import failures, output
+from .collectives import process_groups
+from .server import Server
+
+# The last is what sockets encode host names with.
+_LATE_IMPORTS = ("nbddp._serialization.tensors", "nbddp._serialization.arrays", "numpy.random", "encodings.idna")
+
+
+def main() -> None:
+    """The entry point of a rank that starts as a fresh interpreter."""
+    run(pickle.load(sys.stdin.buffer))
+
+
+def warm_up() -> None:
+    """Pay in the template for what each rank would otherwise pay for at its first step."""
+    for name in (*torch_compile.SLOW_IMPORTS, *_LATE_IMPORTS):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    process_groups.find_backends()
+    # Any change after a fork makes OpenBLAS start all its threads, which spin for a while. One thread needs none.
+    _limit_blas(1)
+    _notebook()
+    user_modules.imported_files()
+
+
+def run(spec: RankSpec) -> None:
+    for name in os.environ.keys() - spec.environment.keys():
+        del os.environ[name]
+    os.environ.update(spec.environment.items() - os.environ.items())
+    output.redirect(spec)
+    faulthandler.enable(open(spec.file("crash"), "w"))  # noqa: SIM115 (open for life)
+    temp_folders.adopt(spec.folders)
+    _configure_multiprocessing(spec)
+    _limit_threads()
+    shell, complaint = _notebook()
+    # One rank speaks for its machine, where all have the same IPython.
+    if complaint and os.environ["LOCAL_RANK"] == "0":
+        print(complaint, file=sys.stderr)
+    pickling.enable()
+
+    channel = dial(spec.address, spec.key)
+    port = process_groups.store_port() if spec.rank == 0 else None
+    channel.send(Hello(spec.rank, socket.gethostname(), port, _claim_device()))
+    Server(spec, channel, shell).serve()
+
+
+@functools.cache
+def _notebook() -> tuple[Any, str | None]:
+    """Make an empty `__main__` and, if IPython is installed, a shell on it. Returns the shell, or what to tell."""
+    # The old module must live on: its code is what is running.
+    sys.modules["_nbddp_start"] = sys.modules["__main__"]
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+    sys.argv[:] = [""]
+    if importlib.util.find_spec("IPython") is None:
+        return None, None
+    try:
+        from .shell import RankShell
+
+        return RankShell.create(main), None
+    except Exception as error:
+        return None, (
+            f"nbddp: The ranks cannot use IPython ({failures.headline(error)}), so they run plain Python, "
+            "without magics, `!`, `await` or rich output. Install IPython 7.34 or later, and restart the kernel."
+        )
+
+
+@functools.cache
+def _blas_libraries() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def _limit_blas(threads: int) -> None:
+    if not os.environ.keys() & {"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"}:
+        for library in _blas_libraries():
+            if library.num_threads != threads:
+                library.set_num_threads(threads)
+
+
+def _limit_threads() -> None:
+    # The libraries read these variables when the template imported them, before the share was known.
+    with contextlib.suppress(ValueError):
+        torch.set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"])))
+    _limit_blas(torch.get_num_threads())
+
+
+def _configure_multiprocessing(spec: RankSpec) -> None:
+    process: Any = multiprocessing.current_process()
+    process.authkey = spec.authkey
+    # Its sockets go in a folder that is removed even if the rank is killed, if their paths then still fit.
+    if len(str(spec.folders.disk)) < 80:
+        process._config["tempdir"] = str(spec.folders.disk)
+
+
+def _claim_device() -> str | None:
+    """Make this rank's GPU current in all its threads. Returns the reason if that fails."""
+    device = distributed.device()
+    if device.type != "cuda":
+        return None
+    try:
+        torch.cuda.set_device(device)
+    except (RuntimeError, AssertionError) as error:
+        return str(error)
+
+    # Otherwise a backward pass runs in a thread of autograd's, which no interrupt reaches. One GPU needs only one.
+    torch.autograd.set_multithreading_enabled(False)
+
+    def on_first_call(*_: object) -> None:
+        sys.setprofile(None)
+        with contextlib.suppress(RuntimeError):  # In a forked worker.
+            torch.cuda.set_device(device)
+
+    # CUDA's current device is a property of each thread, and a new one starts on GPU 0.
+    threading.setprofile(on_first_call)
+    return None

@@ -1,0 +1,166 @@
+"""The kernel's state that is in no variable: environment, folder, torch's settings, seed, logging and modules.
+
+Only changes are sent, so a setting made in the ranks stays until the kernel's own changes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import operator
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..._introspect import user_modules
+from . import logging_setup, seeds
+
+# In the order in which they are set. The newer precision switches come last, since the older set them too.
+_BACKEND_SETTINGS = (
+    "cudnn.enabled",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "cudnn.allow_tf32",
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "mkldnn.enabled",
+    "mkldnn.deterministic",
+    "fp32_precision",
+    "cuda.matmul.fp32_precision",
+    "cudnn.fp32_precision",
+    "cudnn.conv.fp32_precision",
+    "cudnn.rnn.fp32_precision",
+    "mkldnn.matmul.fp32_precision",
+)
+
+
+@dataclass(frozen=True)
+class KernelState:
+    """The state at one moment."""
+
+    environment: dict[str, str] = field(default_factory=dict, repr=False)
+    folder: str | None = None
+    path: tuple[str, ...] = ()
+    torch: dict[str, object] = field(default_factory=dict)
+    # The seed, and how often one has been set: running `torch.manual_seed(0)` again is a change too.
+    seeding: tuple[int, int] | None = None
+    logging: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What ranks must do to follow. None stands for a variable that was removed, or for no change."""
+
+    environment: dict[str, str | None] = field(default_factory=dict, repr=False)
+    folder: str | None = None
+    path: tuple[str, ...] | None = None
+    torch: dict[str, object] = field(default_factory=dict)
+    seed: int | None = None
+    logging: tuple[Any, ...] = ()
+    reloads: user_modules.Reloads | None = None
+    # On another machine: the folder with the copies of the user's modules, if those have changed.
+    mirror: str | None = None
+
+
+def capture(without: frozenset[str]) -> KernelState:
+    """This process's state, less the environment variables that ranks have their own values of."""
+    environment = {name: value for name, value in os.environ.items() if name not in without}
+    settings = {name: _read(get) for name, (get, _) in _settings().items()}
+    path = tuple(map(str, sys.path))
+    return KernelState(environment, working_folder(), path, settings, seeds.current(), logging_setup.capture())
+
+
+def capture_for_workers() -> KernelState:
+    """What the stock loader's workers would pick up by starting anew."""
+    return KernelState(
+        dict(os.environ), working_folder(), tuple(map(str, sys.path)), {"dtype": _settings()["dtype"][0]()}
+    )
+
+
+def changes(old: KernelState, new: KernelState, reloads: user_modules.Reloads | None = None) -> Changes:
+    environment: dict[str, str | None] = dict.fromkeys(old.environment.keys() - new.environment.keys())
+    environment.update(new.environment.items() - old.environment.items())
+    return Changes(
+        environment,
+        new.folder if new.folder != old.folder else None,
+        new.path if new.path != old.path else None,
+        {name: value for name, value in new.torch.items() if value != old.torch.get(name) and value is not None},
+        new.seeding[0] if new.seeding and new.seeding != old.seeding else None,
+        tuple(setting for setting in new.logging if setting not in old.logging),
+        reloads,
+    )
+
+
+def follow(changes: Changes, rank: int) -> None:
+    for name, value in changes.environment.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    if changes.folder:
+        os.chdir(changes.folder)
+    if changes.path is not None:
+        sys.path[:] = changes.path
+        importlib.invalidate_caches()
+    for name, setting in changes.torch.items():
+        get, put = _settings()[name]
+        if _read(get) != setting:
+            put(setting)
+    if changes.seed is not None:
+        seeds.derive(changes.seed, rank)
+    for each in changes.logging:
+        logging_setup.follow(each)
+    if changes.mirror:
+        user_modules.relocate(changes.mirror)
+    if changes.reloads:
+        user_modules.reload(changes.reloads)
+
+
+def working_folder() -> str | None:
+    """None if it has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+def _read(get: Callable[[], object]) -> object:
+    # Older versions lack some settings, and newer ones refuse the old getters once the new setters were used.
+    with contextlib.suppress(AttributeError, RuntimeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return get()
+    return None
+
+
+@functools.cache
+def _settings() -> dict[str, tuple[Callable[[], object], Callable[[Any], None]]]:
+    import torch
+
+    def put_backend(path: str, value: object) -> None:
+        owner, _, name = f"backends.{path}".rpartition(".")
+        setattr(operator.attrgetter(owner)(torch), name, value)
+
+    def put_hook_id(next_id: int) -> None:
+        handles.next_id = max(handles.next_id, next_id)
+
+    handles = torch.utils.hooks.RemovableHandle
+    table: dict[str, tuple[Callable[[], object], Callable[[Any], None]]] = {
+        # A module keeps its hooks by number, and a new hook must not take the number of one that was sent.
+        "hook id": (lambda: handles.next_id, put_hook_id),
+        "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+        "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        "deterministic": (
+            torch.get_deterministic_debug_mode,
+            lambda mode: torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1),
+        ),
+    }
+    for path in _BACKEND_SETTINGS:
+        table[path] = (
+            functools.partial(operator.attrgetter(path), torch.backends),
+            functools.partial(put_backend, path),
+        )
+    return table

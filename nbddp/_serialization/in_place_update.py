@@ -1,0 +1,99 @@
+"""Load a value that was changed in place *into* the objects that the receiver already has.
+
+After `model.eval()` in the kernel, a new model in the ranks would leave their wrapper and optimizer
+with the old one. So the old objects stand in while the pickle loads, and take on its contents.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .functions import Reduction
+from .object_ids import ObjectId
+
+CONTAINERS = (dict, list, set)
+
+_undo: list[Callable[[], object]] = []
+
+
+@dataclass(frozen=True)
+class Old:
+    """Pickles as a reference to the receiver's object."""
+
+    token: ObjectId
+
+
+@dataclass(frozen=True)
+class Refill:
+    """The reference for a list, dict or set, which pickle lets no reducer see."""
+
+    old: Old
+    contents: Any
+
+    def __reduce__(self) -> Reduction:
+        return _refill, (self.old, self.contents)
+
+
+def can_renew(obj: Any) -> bool:
+    """Whether it is a plain tensor, or an instance that pickles as its attributes."""
+    torch = sys.modules.get("torch")
+    if torch and type(obj) in (torch.Tensor, torch.nn.Parameter):
+        return bool(obj.layout is torch.strided and obj.is_leaf and not obj.is_quantized and not obj.is_meta)
+    kind: Any = type(obj)
+    is_plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    return is_plain and kind.__new__ is object.__new__ and hasattr(obj, "__dict__")
+
+
+def renewing(old: Old, reduction: Reduction) -> Reduction:
+    """The reduction of an object that `can_renew`, with the old object in place of a new one."""
+    make, arguments, *rest = reduction
+    if make is copyreg.__newobj__:  # type: ignore[attr-defined]
+        return _emptied, (old, *arguments), *rest
+    return _tensor, (old, make, arguments), *rest
+
+
+def settle(keep: bool) -> None:
+    """Let what was loaded since the last call stand, or put the old contents back."""
+    while _undo:
+        undo = _undo.pop()
+        if not keep:
+            undo()
+
+
+def _refill(old: Any, contents: Any) -> Any:
+    def fill(items: Any) -> None:
+        old.clear()
+        (old.extend if isinstance(old, list) else old.update)(items)
+
+    before = old.copy()
+    _undo.append(lambda: fill(before))
+    fill(contents)
+    return old
+
+
+def _emptied(old: Any, kind: type) -> Any:
+    # What __getstate__ leaves out, such as an optimizer's hooks, is the receiver's own.
+    state = old.__getstate__() if hasattr(old, "__getstate__") else vars(old)
+    own = {name: value for name, value in vars(old).items() if isinstance(state, dict) and name not in state}
+    _refill(vars(old), own)
+    if type(old) is not kind:
+        old.__class__ = kind
+    return old
+
+
+def _tensor(old: Any, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def fill(data: Any, requires_grad: bool) -> None:
+        old.requires_grad_(False).data = data
+        old.requires_grad_(requires_grad)
+
+    new, before = make(*arguments), (old.data, old.requires_grad)
+    if (new.device, new.shape, new.dtype) != (old.device, old.shape, old.dtype):
+        old.grad = None
+    _undo.append(lambda: fill(*before))
+    fill(new.data, new.requires_grad)
+    _refill(vars(old), vars(new))
+    return old

@@ -1,0 +1,118 @@
+"""`Group` and `launch`: the Python face of a set of ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from ._controller.driver import Driver, check_timeout, choose_where
+from ._controller.launch.host_options import Hosts
+from ._controller.launch.placement import Devices
+
+_T = TypeVar("_T")
+
+
+class Group:
+    """Ranks that last, with their variables and their process group, until `close()`.
+
+    `nprocs` defaults to one rank for each visible GPU, or 2 without any. `devices` is "cpu" or GPU
+    numbers, one for each rank and counted within CUDA_VISIBLE_DEVICES. `backend` is "nccl" or "gloo".
+
+    For several machines, give `hosts`, on which `launcher` (by default "ssh {host}") starts torchrun, or
+    `nnodes`, to join them by hand. `nprocs` and `devices` then hold for each machine. The nodes dial the
+    kernel at `listen`, "ADDRESS" or "ADDRESS:PORT", which defaults to any of its addresses.
+    """
+
+    __module__ = "nbddp"
+
+    def __init__(
+        self,
+        nprocs: int | None = None,
+        *,
+        devices: Devices = None,
+        backend: str | None = None,
+        hosts: Hosts = None,
+        launcher: str | None = None,
+        nnodes: int | None = None,
+        listen: str | None = None,
+    ) -> None:
+        where = choose_where(nprocs, devices, backend, hosts=hosts, launcher=launcher, nnodes=nnodes, listen=listen)
+        self._driver = Driver(where)
+
+    @property
+    def pids(self) -> list[int]:
+        """The ranks' process ids, by rank. Each is that on the rank's own machine."""
+        return [member.pid for member in self._driver.session.crew.members if member.pid]
+
+    def run(
+        self,
+        fn: Callable[..., _T],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        ranks: Iterable[int] | None = None,
+        timeout: float | None = None,
+    ) -> list[_T]:
+        """Call `fn(*args, **kwargs)` on every rank, or on `ranks`, and return the results in rank order."""
+        return self._driver.call(_checked_call(fn, args, kwargs), ranks=ranks, timeout=timeout)
+
+    def execute(self, source: str, *, ranks: Iterable[int] | None = None, timeout: float | None = None) -> None:
+        """Run `source` as a cell on every rank, or on `ranks`. The names that it reads are sent first."""
+        if not isinstance(source, str):
+            raise TypeError(f"execute() takes source code as a str, not a {type(source).__name__}. See run().")
+        # A rank's IPython drops blank lines at the start, and an error would then quote the line before its own.
+        self._driver.execute(re.sub(r"\A\s*\n", "", source), "<source>", ranks=ranks, timeout=timeout)
+
+    def push(self, /, **values: Any) -> None:
+        """Give every rank a copy of each value under its keyword, in place of what the rank has."""
+        self._driver.push(values)
+
+    def pull(self, name: str, rank: int | None = 0) -> Any:
+        """A copy of that rank's variable, or a list by rank if `rank` is None. Models come unwrapped, on the CPU."""
+        return self._driver.pull([name], rank, bind=False)[name]
+
+    def close(self) -> None:
+        """End the ranks and all that they started. Closing again does nothing."""
+        self._driver.close()
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("cannot pickle a Group")
+
+    def __repr__(self) -> str:
+        return f"<nbddp.Group: {self._driver.placement}{', closed' if self._driver.closed else ''}>"
+
+
+def launch(
+    fn: Callable[..., _T],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    nprocs: int | None = None,
+    devices: Devices = None,
+    backend: str | None = None,
+    timeout: float | None = None,
+) -> list[_T]:
+    """Call `fn(*args, **kwargs)` on fresh ranks, and return the results as a list by rank.
+
+    The default process group is ready when `fn` starts. The other options are those of `Group`.
+    """
+    call = _checked_call(fn, args, kwargs)
+    check_timeout(timeout)
+    with contextlib.closing(Driver(choose_where(nprocs, devices, backend), lasting=False)) as driver:
+        return driver.call(call, ranks=None, timeout=timeout)
+
+
+def _checked_call(fn: object, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, but is a {type(fn).__name__}. Pass the function, not its result.")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple or a list, but is a {type(args).__name__}. For one, write (x,).")
+    return {"fn": fn, "args": tuple(args), "kwargs": dict(kwargs or {})}

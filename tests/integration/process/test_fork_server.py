@@ -1,0 +1,97 @@
+"""Ranks that were forked ahead of need are as good as new ones, and never in the way."""
+
+import os
+import signal
+
+import psutil
+import pytest
+from harness import eventually, has_ended, is_spare
+
+import nbddp
+from nbddp._controller.launch import starters
+
+
+def template():
+    return psutil.Process(starters.warm()._process.pid)
+
+
+def spares(count=2):
+    """Waits until there are that many."""
+    assert eventually(lambda: sum(map(is_spare, template().children())) >= count, seconds=120)
+    return list(filter(is_spare, template().children()))
+
+
+def gone(processes):
+    return eventually(lambda: all(map(has_ended, processes)))
+
+
+@pytest.fixture(autouse=True)
+def _from_the_template(monkeypatch):
+    monkeypatch.setenv("NBDDP_START", "template")
+    # So that no later launch has the template import a package, after which it forks new spares.
+    nbddp.launch(os.getpid)
+
+
+def test_a_spare_has_the_state_of_its_launch_and_not_of_its_fork(tmp_path, monkeypatch):
+    def look():
+        import threadpoolctl
+        import torch
+        import written_late
+
+        blas = {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+        state = os.environ.get("COMES"), "HOME" in os.environ, os.getcwd(), written_late.WORD, os.getsid(0)
+        return os.getpid(), state, blas == {torch.get_num_threads()}, torch.rand(1).item()
+
+    waiting = {spare.pid for spare in spares()}
+    (tmp_path / "written_late.py").write_text("WORD = 'new'")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COMES", "late")
+    monkeypatch.delenv("HOME")
+    results = nbddp.launch(look)
+    assert {pid for pid, *_ in results} <= waiting
+    assert all(state == ("late", False, str(tmp_path), "new", pid) and fair for pid, state, fair, _ in results)
+    assert results[0][-1] != results[1][-1]
+
+
+def test_numpy_gets_its_share_of_threads_in_a_lone_rank():
+    def threads():
+        import threadpoolctl
+
+        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+
+    ((found,),) = nbddp.launch(threads, nprocs=1)
+    assert found > 1 or len(os.sched_getaffinity(0)) == 1 or "OMP_NUM_THREADS" in os.environ
+
+
+def test_only_gloos_threads_are_given_slack():
+    def slack():
+        return open("/proc/self/timerslack_ns").read()
+
+    assert nbddp.launch(slack) == [slack()] * 2
+
+
+def test_spares_that_were_killed_are_done_without():
+    waiting = spares()
+    for spare in waiting:
+        spare.kill()
+    assert gone(waiting)
+    assert nbddp.launch(nbddp.reduce, (1,), nprocs=3) == [3, 3, 3]
+    assert len(spares(3)) >= 3
+
+
+def test_a_spare_takes_the_page_faults_of_earlier_ranks_while_it_waits():
+    def copied(process):
+        return process.memory_full_info().uss > 8 * 2**20
+
+    nbddp.launch(os.getpid, nprocs=len(spares()))
+    assert eventually(lambda: all(map(copied, spares())))
+
+
+@pytest.mark.parametrize("ending", ["retired", "killed"])
+def test_spares_end_with_the_template_and_running_ranks_do_not(ending):
+    with nbddp.Group(2) as group:
+        waiting = spares()
+        starters.retire_template() if ending == "retired" else template().send_signal(signal.SIGKILL)
+        assert gone(waiting)
+        assert group.run(nbddp.reduce, (1,)) == [2, 2]
