@@ -7,10 +7,14 @@ PARALLEL ?= -n 3 --dist loadfile
 COMPILE := -c 'import compileall, sysconfig; compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2, workers=0)'
 PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test lab lint notebooks bench versions colab
+.PHONY: demo quick test lab lint notebooks bench versions colab
 
 demo: $(VENV)/.demo
 	$(BIN)/python notebooks/run.py notebooks/01_quickstart.ipynb
+
+# The tests that start no process.
+quick: $(VENV)/.test
+	$(BIN)/pytest -q tests/unit
 
 # The tests start hundreds of interpreters. Under PYTHONDONTWRITEBYTECODE, each would compile the package again.
 test: $(VENV)/.test

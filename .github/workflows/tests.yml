@@ -69,5 +69,6 @@ jobs:
         run: python -m pip install --editable ".[test]"
       - name: Test
         run: >-
-          python -m pytest tests/integration/test_portable.py tests/unit/test_public_names.py tests/unit/controller/test_placement.py
-          tests/unit/controller/test_name_rules.py tests/unit/controller/test_fault_rules.py tests/unit/introspect/test_reads.py tests/unit/data/test_loader_plans.py
+          python -m pytest tests/integration/test_portable.py tests/integration/test_light_import.py
+          tests/unit/test_public_names.py tests/unit/controller/test_placement.py tests/unit/controller/test_name_rules.py
+          tests/unit/controller/test_fault_rules.py tests/unit/introspect/test_reads.py tests/unit/data/test_loader_plans.py

@@ -1,5 +1,3 @@
-from harness import run_python
-
 import nbddp
 
 PUBLIC = {
@@ -19,8 +17,3 @@ def test_the_public_names_are_these_and_all_resolve():
 def test_the_errors_form_the_documented_tree():
     assert nbddp.SendError.__bases__ == nbddp.RankError.__bases__ == (nbddp.NbddpError,)
     assert nbddp.RankDied.__bases__ == nbddp.RankTimeout.__bases__ == (nbddp.RankError,)
-
-
-def test_enabling_imports_nothing_heavy(tmp_path):
-    code = "import nbddp, sys; nbddp.enable(); print({'torch', 'IPython', 'ipywidgets'} & sys.modules.keys())"
-    assert run_python(tmp_path, code) == "set()\n"

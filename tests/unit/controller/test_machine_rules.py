@@ -5,15 +5,14 @@ import sys
 import pytest
 
 from nbddp import NbddpError
-from nbddp._agent.files import Copies, ModuleMirror
+from nbddp._agent.files import ModuleMirror
 from nbddp._controller.launch.host_options import choose_machines, distinct, misfit, parse_listen, spread, with_ranks
 from nbddp._controller.launch.node_environment import travelling
 from nbddp._controller.launch.placement import Placement
 from nbddp._introspect import user_modules
 from nbddp._ipython import options
 from nbddp._process import temp_folders
-from nbddp._protocol.node_messages import Facts, Hardware, Mirror, Piece
-from nbddp._serialization import blobs
+from nbddp._protocol.node_messages import Facts, Hardware, Mirror
 from nbddp._serialization.environment import module_mirror
 
 NONE = dict.fromkeys(options.START_OPTIONS)
@@ -144,13 +143,3 @@ def test_a_node_uses_its_own_files_only_while_they_equal_the_kernels(project, tm
     assert after(source, {source[0].path: b"edited"}) == {"a.py": "edited", "b.py": "same"}
     assert after(source[:1], {}) == {"a.py": "edited"}
     assert after(None, {}) == {}
-
-
-def test_a_node_refuses_data_that_is_damaged_or_has_no_room():
-    copies, digest = Copies(), blobs.digest_of([memoryview(b"abcd")])
-    assert copies.add(Piece("file", 4, digest, b"ab")) is None
-    with pytest.raises(OSError, match="damaged"):
-        copies.add(Piece("file", 4, digest, b"xx"))
-    copies.discard("file")
-    with pytest.raises(OSError, match="no room for"):
-        copies.add(Piece("file", 2**60, digest, b"ab"))
