@@ -1,4 +1,4 @@
-"""What compiled code refers to."""
+"""The one walker over code: the functions of a class, and the names that code uses. It runs none of that code."""
 
 from __future__ import annotations
 
@@ -7,7 +7,12 @@ import sys
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType
+
+from . import objects
+from .notebook import module_of
+
+_READS = ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS")
 
 
 @dataclass(frozen=True)
@@ -24,26 +29,50 @@ _cache: weakref.WeakKeyDictionary[CodeType, Uses] = weakref.WeakKeyDictionary()
 
 
 def uses(code: CodeType) -> Uses:
-    if code in _cache:
-        return _cache[code]
-    reads: dict[str, None] = {}
-    writes: set[str] = set()
-    attributes = set(code.co_names)
-    strings = {constant for constant in code.co_consts if isinstance(constant, str)}
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"):
-            reads[instruction.argval] = None
-        elif instruction.opname == "STORE_GLOBAL":
-            writes.add(instruction.argval)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            inner = uses(constant)
-            reads.update(dict.fromkeys(inner.reads))
-            writes |= inner.writes
-            attributes |= inner.attributes
-            strings |= inner.strings
-    found = _cache[code] = Uses(tuple(reads), frozenset(writes), frozenset(attributes), frozenset(strings))
+    if (found := _cache.get(code)) is None:
+        codes = nested(code)
+        steps = [step for each in codes for step in dis.get_instructions(each)]
+        found = _cache[code] = Uses(
+            tuple(dict.fromkeys(step.argval for step in steps if step.opname in _READS)),
+            frozenset(step.argval for step in steps if step.opname == "STORE_GLOBAL"),
+            frozenset(name for each in codes for name in each.co_names),
+            frozenset(constant for each in codes for constant in each.co_consts if type(constant) is str),
+        )
     return found
+
+
+def nested(code: CodeType) -> list[CodeType]:
+    """The code, and that of the functions, classes and comprehensions in it."""
+    return [code, *(each for inner in code.co_consts if type(inner) is CodeType for each in nested(inner))]
+
+
+def methods(cls: type, *, skip: str | tuple[str, ...] = ()) -> list[FunctionType]:
+    """The plain methods of a class and its bases, unwrapped. Not of bases whose module's name starts with `skip`."""
+    bases = [base for base in objects.mro(cls) if not module_of(base).startswith(skip)]
+    return [
+        unwrapped(each) for base in bases for each in objects.variables(base).values() if type(each) is FunctionType
+    ]
+
+
+def definitions(cls: type, name: str) -> list[FunctionType]:
+    """The function behind that method or property, in the class and in each base that has one."""
+    found = (function_behind(objects.variables(base).get(name)) for base in objects.mro(cls))
+    return [function for function in found if function]
+
+
+def function_behind(member: object) -> FunctionType | None:
+    """A function itself, or the one that a method, property, partial or cache calls."""
+    if type(member) is FunctionType:
+        return member
+    return next((inner for _, inner in objects.links(member) if type(inner) is FunctionType), None)
+
+
+def unwrapped(function: FunctionType) -> FunctionType:
+    """The innermost function under its decorators."""
+    seen = [function]
+    while (inner := function_behind(vars(seen[-1]).get("__wrapped__"))) and inner not in seen:
+        seen.append(inner)
+    return seen[-1]
 
 
 def submodules(packages: Iterable[str], attributes: Iterable[str]) -> tuple[str, ...]:
@@ -52,7 +81,7 @@ def submodules(packages: Iterable[str], attributes: Iterable[str]) -> tuple[str,
     `import sklearn.metrics` binds only `sklearn`, and importing that alone would not bring `metrics`.
     """
     attributes = sorted(attributes)
-    found = [name for name in sorted(packages) if hasattr(sys.modules.get(name), "__path__")]
+    found = [name for name in sorted(packages) if "__path__" in objects.variables(sys.modules.get(name))]
     roots = len(found)
     for package in found:
         found += [name for attribute in attributes if (name := f"{package}.{attribute}") in sys.modules]

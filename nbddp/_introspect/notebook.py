@@ -7,6 +7,8 @@ import tokenize
 from types import SimpleNamespace
 from typing import Any
 
+from .._fail_soft import raise_if_from_handler
+
 MISSING: Any = object()
 
 # IPython gives each of its shells its own.
@@ -38,8 +40,12 @@ def own_name(obj: object) -> str | None:
 
 def module_of(obj: object) -> str:
     """The name of a class's or function's module, or "". Some have None there, and Cython's types a descriptor."""
-    name = getattr(obj, "__module__", None)
-    return name if isinstance(name, str) else ""
+    try:
+        name = vars(type)["__module__"].__get__(obj) if issubclass(type(obj), type) else obj.__module__
+    except Exception as error:
+        raise_if_from_handler(error)
+        return ""
+    return name if issubclass(type(name), str) else ""
 
 
 def found_by_name(obj: object) -> bool:
