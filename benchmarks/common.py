@@ -5,14 +5,13 @@ import contextlib
 import functools
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from harness import ROOT, Notebook
+from harness import ROOT, Notebook, output_of
 
 # pip has compiled the peers. A checkout would otherwise be compiled at each import, if Python may not cache it.
 compileall.compile_dir(ROOT / "nbddp", quiet=1)
@@ -44,7 +43,7 @@ def kernel(**env):
 def gpus():
     """How many GPUs a benchmark on two ranks uses: 2, 1 that they share, or 0."""
     code = "import torch; print(torch.cuda.device_count())"
-    return min(2, int(subprocess.check_output([sys.executable, "-c", code])))
+    return min(2, int(output_of([sys.executable, "-c", code])))
 
 
 def devices():
@@ -56,11 +55,14 @@ def backend():
     return "nccl" if gpus() == 2 else "gloo"
 
 
+def torchrun_command(script, ranks=2):
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
+    return [*command, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(script)]
+
+
 def torchrun(script, ranks=2):
     """Run a script under torchrun, and return what it printed."""
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(script)]
-    return subprocess.run(command, env=os.environ | ON_LOOPBACK, check=True, capture_output=True, text=True).stdout
+    return output_of(torchrun_command(script, ranks), env=os.environ | ON_LOOPBACK)
 
 
 def seconds(action, *arguments):

@@ -45,7 +45,7 @@ def with_own_group():
     torch.distributed.destroy_process_group()
 """
 # notebook_launcher forks the kernel. Without these, each of its ranks would spend seconds on the imports that
-# DistributedDataParallel and the optimizer make at first use, and which nbddp's template has made.
+# DistributedDataParallel and the optimizer make at first use, and which nbddp's fork server has made.
 ACCELERATE_AT_ITS_BEST = """
 import contextlib, torch._dynamo
 with contextlib.suppress(ImportError):

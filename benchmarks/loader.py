@@ -2,7 +2,6 @@
 
 import ast
 import os
-import subprocess
 import sys
 import tempfile
 import textwrap
@@ -12,6 +11,7 @@ from common import ON_LOOPBACK, backend, check, devices, gpus, kernel, run_parts
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import fashion
+from harness import output_of
 
 DATA = f"""{fashion.DATASET}
 import time, warnings
@@ -141,9 +141,7 @@ def job():
         for turn in range(3):
             times["torchrun"].append(seconds(torchrun, scripts[0]))
             if not turn:  # It takes longer than all the rest together.
-                times["mp.spawn"].append(
-                    seconds(lambda: subprocess.run([sys.executable, scripts[1]], env=env, check=True))
-                )
+                times["mp.spawn"].append(seconds(lambda: output_of([sys.executable, scripts[1]], env=env)))
             for name, ours in (("%%ddp, stock loader", False), ("%%ddp, nbddp.DataLoader", True)):
                 times[name].append(seconds(notebook.run, f"%%ddp -n 2 --devices {devices()}\n{JOB}\njob(ours={ours})"))
                 notebook.run("%ddp stop")

@@ -1,5 +1,6 @@
 """Run every benchmark, or those that are named. One that fails does not keep the others from running."""
 
+import contextlib
 import os
 import platform
 import subprocess
@@ -8,8 +9,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from common import backend, devices
+from harness import started
 
 HERE = Path(__file__).parent
+SECONDS_FOR_EACH = 3600
 
 
 def main(names):
@@ -22,7 +25,9 @@ def main(names):
     failed = []
     for name in names or known:
         print(f"\n== {name} ==", flush=True)
-        if subprocess.run([sys.executable, HERE / f"{name}.py"]).returncode:
+        with started([sys.executable, HERE / f"{name}.py"]) as process, contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(SECONDS_FOR_EACH)
+        if process.returncode:
             failed.append(name)
     if failed:
         sys.exit(f"These did not run to their end: {', '.join(failed)}.")

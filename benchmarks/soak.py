@@ -1,6 +1,8 @@
 """Inject seeded faults at random moments into one training run, and check everything after each.
 
-Usage: soak.py [faults] [ranks]
+Usage: soak.py [faults] [ranks] [kind ...]
+
+The kinds are the keys of FAULTS. `double` and `triple` press stop that often, and `raise+press` just after an error.
 
 On GPUs each step also queues 20 ms of work, so that the hosts are far ahead when a fault strikes. For the simulated
 ones, run `python -m tests.simulated_gpu python benchmarks/soak.py`.
@@ -12,6 +14,7 @@ import time
 
 import psutil
 from common import check, kernel, show
+from harness import PATIENCE, eventually
 
 TRAINING = """
 import multiprocessing, os, signal, xxhash
@@ -72,33 +75,53 @@ optimizer = torch.optim.Adam(model.parameters(), 1e-4)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
 average = Average(model)
 """
-ERRORS = {
-    **dict.fromkeys(("raise", "exit", "worker"), "RankError"),
-    **dict.fromkeys(("timeout", "deadlock"), "RankTimeout"),
-    "interrupt": "KeyboardInterrupt",
+# By fault: how often it is drawn, and what the cell raises.
+FAULTS = {
+    "raise": (6, {"RankError"}),
+    "exit": (2, {"RankError"}),
+    "worker": (1, {"RankError"}),
+    "timeout": (2, {"RankTimeout"}),
+    "deadlock": (1, {"RankTimeout"}),
+    "interrupt": (6, {"KeyboardInterrupt"}),
+    "double": (3, {"KeyboardInterrupt"}),
+    "triple": (3, {"KeyboardInterrupt"}),
+    "raise+press": (3, {"RankError", "KeyboardInterrupt"}),
 }
-WEIGHTS = {"raise": 6, "interrupt": 6, "exit": 2, "timeout": 2, "worker": 1, "deadlock": 1}
+PRESSES = {"interrupt": 1, "double": 2, "triple": 3}
+BETWEEN_PRESSES = 0.05
+# Their last press can come when nbddp is done, while IPython shows the error. IPython then drops or replaces that.
+MAY_HIT_IPYTHON = ("double", "triple", "raise+press")
 WARM_UP = 20
 
 
 def inject(notebook, fault, victim, delay):
-    """Returns the seconds from the fault to the prompt, where the fault has a moment."""
+    """Returns the cell's result, and the seconds from the fault to the prompt where the fault has a moment."""
     limit = f"--timeout {0.5 + delay}" if fault == "timeout" else ""
     # Only the stop button promises to keep the user's own state equal.
-    fresh = "average = Average(model)\n" * (fault == "interrupt")
-    cell = notebook.start(f"%%ddp {limit}\n{fresh}train({fault!r}, {victim}, {delay})")
+    fresh = "average = Average(model)\n" * (fault in PRESSES)
+    (note := notebook.folder / "struck").unlink(missing_ok=True)
+    cell = notebook.start(f"%%ddp {limit}\n{fresh}train({fault.removesuffix('+press')!r}, {victim}, {delay})")
     struck = None
-    if fault == "interrupt":
+    if fault in PRESSES:
         cell.wait_for("training")
         time.sleep(delay)
         struck = time.time()
         notebook.interrupt()
-    result = cell.finish()
+        for _ in range(PRESSES[fault] - 1):
+            time.sleep(BETWEEN_PRESSES)
+            notebook.interrupt()
+    elif fault == "raise+press":
+        assert eventually(note.exists, PATIENCE), cell.finish().traceback
+        # Anywhere in the 0.6 s that the stop and the recovery take.
+        time.sleep(6 * delay)
+        notebook.interrupt()
+    assert cell.is_over_within(PATIENCE), f"{fault} hung:\n{cell.result.displays}"
     ended = time.time()
-    assert result.error == ERRORS[fault] and "keep their variables" in result.traceback, result.traceback
-    if fault in ("raise", "exit", "worker"):
-        struck = float((notebook.folder / "struck").read_text())
-    return struck and ended - struck
+    if fault not in MAY_HIT_IPYTHON:
+        cell.finish()
+    if note.exists():
+        struck = float(note.read_text())
+    return cell.result, struck and ended - struck
 
 
 def usage(notebook):
@@ -113,20 +136,28 @@ def usage(notebook):
     }
 
 
-def main(faults=200, ranks=2):
+def main(faults=200, ranks=2, *kinds):
+    faults, ranks, kinds = int(faults), int(ranks), kinds or tuple(FAULTS)
+    if unknown := [kind for kind in kinds if kind not in FAULTS]:
+        sys.exit(f"There is no fault {unknown[0]!r}. Choose from: {', '.join(FAULTS)}.")
     rng = random.Random(0)
-    waits = {}
+    waits, cut_off = {}, 0
     with kernel() as notebook:
         notebook.run(TRAINING)
         devices = "" if notebook.value("torch.cuda.device_count()") >= ranks else "--devices cpu"
         notebook.run(f"%%ddp -n {ranks} {devices}{SET_UP}")
         identities, steps = notebook.by_rank("(os.getpid(), id(model), id(optimizer))"), 0
         for number in range(1, faults + 1):
-            (fault,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
-            waits.setdefault(fault, []).append(inject(notebook, fault, rng.randrange(ranks), rng.uniform(0.001, 0.1)))
+            (fault,) = rng.choices(kinds, [FAULTS[kind][0] for kind in kinds])
+            result, wait = inject(notebook, fault, rng.randrange(ranks), rng.uniform(0.001, 0.1))
+            waits.setdefault(fault, []).append(wait)
+            if result.error not in FAULTS[fault][1] or "keep their variables" not in result.traceback:
+                print(f"fault {number}, {fault}, showed:\n{result.stderr}{result.traceback}", flush=True)
+                assert fault in MAY_HIT_IPYTHON and result.error in (None, "KeyboardInterrupt")
+                cut_off += 1
             first, *others = notebook.by_rank("state()")
             assert all(other == first for other in others), f"replicas differ after fault {number}, {fault}"
-            assert fault != "interrupt" or len(set(notebook.by_rank("average.digest()"))) == 1, f"averages, {number}"
+            assert fault not in PRESSES or len(set(notebook.by_rank("average.digest()"))) == 1, f"averages, {number}"
             assert first[0] > steps and first[-1], f"state was lost in fault {number}, {fault}"
             assert notebook.by_rank("(os.getpid(), id(model), id(optimizer))") == identities
             steps = first[0]
@@ -136,10 +167,19 @@ def main(faults=200, ranks=2):
         "no hang, no lost state, no NaN, equal replicas after each:",
         {fault: len(each) for fault, each in waits.items()},
     )
-    check("exception, median seconds", show("exception to prompt", waits["raise"] + waits["exit"]), 2)
-    check("interrupt, median seconds", show("interrupt to prompt", waits["interrupt"]), 2)
-    show("dead worker to prompt", waits["worker"])
+    print(f"cells whose error a late press cut off: {cut_off}")
+    for label, group, target in (
+        ("exception", ("raise", "exit"), 2),
+        ("interrupt", ("interrupt",), 2),
+        ("repeated presses", ("double", "triple"), 2),
+        ("error and a press", ("raise+press",), 2),
+        ("dead worker", ("worker",), None),
+    ):
+        if seconds := [wait for fault in group for wait in waits.get(fault, ())]:
+            median = show(f"{label} to prompt", seconds)
+            if target:
+                check(f"{label}, median seconds", median, target)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

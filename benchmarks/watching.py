@@ -1,13 +1,15 @@
 """What the dashboard and the doctor cost: one training loop in %%ddp and under torchrun, in turns."""
 
-import concurrent.futures
 import contextlib
 import os
+import select
 import statistics
+import subprocess
 import tempfile
 from pathlib import Path
 
-from common import backend, devices, in_turns, kernel, ratio, show, torchrun
+from common import ON_LOOPBACK, backend, devices, in_turns, kernel, ratio, show, torchrun_command
+from harness import PATIENCE, started
 
 # A machine's speed drifts, so the model is fitted to the step's length anew for each block.
 BLOCKS, ROUNDS = 10, 15
@@ -57,24 +59,27 @@ with open(f"{folder}/orders{{rank}}") as orders, open(f"{folder}/answers{{rank}}
 @contextlib.contextmanager
 def under_torchrun():
     """Gives a function that has both ranks evaluate an expression, and returns rank 0's value as text."""
-    with tempfile.TemporaryDirectory() as folder, concurrent.futures.ThreadPoolExecutor() as pool:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         script = Path(folder, "train.py")
         script.write_text(SCRIPT.format(backend=backend(), setup=SETUP, folder=folder))
         paths = [Path(folder, f"{kind}{rank}") for rank in (0, 1) for kind in ("orders", "answers")]
         for path in paths:
             os.mkfifo(path)
-        job = pool.submit(torchrun, script)
-        with contextlib.ExitStack() as stack:
-            pipes = [stack.enter_context(path.open(mode)) for path, mode in zip(paths, "wrwr", strict=True)]
+        stack.enter_context(started(torchrun_command(script), env=os.environ | ON_LOOPBACK, stderr=subprocess.DEVNULL))
+        # Opened for both reading and writing, a pipe does not wait for a rank that may never come.
+        pipes = [stack.enter_context(path.open("r+b", buffering=0)) for path in paths]
 
-            def ask(expression):
-                for orders in pipes[::2]:
-                    print(expression, file=orders, flush=True)
-                first, _ = (answers.readline() for answers in pipes[1::2])
-                return first
+        def answer_from(pipe):
+            assert select.select([pipe], [], [], PATIENCE)[0], "a rank under torchrun did not answer"
+            return pipe.readline().decode()
 
-            yield ask
-        job.result()
+        def ask(expression):
+            for orders in pipes[::2]:
+                orders.write(f"{expression}\n".encode())
+            first, _ = map(answer_from, pipes[1::2])
+            return first
+
+        yield ask
 
 
 def refitted(width, steps):

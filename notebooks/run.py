@@ -6,6 +6,8 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
+CELL_SECONDS = 900
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -14,7 +16,9 @@ def main() -> None:
     options = parser.parse_args()
     for path in options.paths:
         notebook = nbformat.read(path, as_version=4)
-        client = NotebookClient(notebook, record_timing=False, store_widget_state=False, coalesce_streams=True)
+        client = NotebookClient(
+            notebook, timeout=CELL_SECONDS, record_timing=False, store_widget_state=False, coalesce_streams=True
+        )
         client.execute(cwd=str(path.parent))
         for cell in notebook.cells:
             # A status line that came and went leaves an output with nothing in it.

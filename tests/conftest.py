@@ -7,8 +7,9 @@ import sys
 from importlib.metadata import version
 
 import pytest
+import pytest_timeout
 import simulated_gpu
-from harness import SHARED_KERNELS, VISIBLE_GPUS, Notebook, need, strays
+from harness import PATIENCE, SHARED_KERNELS, VISIBLE_GPUS, Notebook, need, strays
 from hypothesis import settings
 from packaging.version import Version
 
@@ -39,12 +40,21 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(f"{reason} torch {least}"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item):
+    """Give the fixtures' teardown a time limit of its own, since pytest-timeout drops that of a test that fails."""
+    limit = pytest_timeout.get_env_settings(item.config)
+    if limit.timeout:
+        item.config.hook.pytest_timeout_cancel_timer(item=item)
+        item.config.hook.pytest_timeout_set_timer(item=item, settings=limit)
+
+
 @functools.cache
 def _gpus():
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     env |= {} if VISIBLE_GPUS == "all" else {"CUDA_VISIBLE_DEVICES": VISIBLE_GPUS}
     code = "import torch; print(torch.cuda.device_count())"
-    count = int(subprocess.check_output([sys.executable, "-c", code], env=env))
+    count = int(subprocess.check_output([sys.executable, "-c", code], env=env, timeout=PATIENCE))
     return [str(gpu) for gpu in range(count)] if VISIBLE_GPUS == "all" else VISIBLE_GPUS.split(",")[:count]
 
 
@@ -95,11 +105,15 @@ def notebook(_shared_kernels, gpu_environment, tmp_path, request):
         SHARED_KERNELS[key].run("%load_ext nbddp")
     kernel = SHARED_KERNELS[key]
     kernel.folder = tmp_path
-    kernel.run(f"__import__('os').chdir({str(tmp_path)!r})\nimport nbddp, torch, numpy as np")
-    failed_before = request.session.testsfailed
-    yield kernel
-    if request.session.testsfailed > failed_before:
-        SHARED_KERNELS.pop(key).close()
-    else:
-        # %reset collects twice. Going through all of torch's objects each time took longer than most tests do.
-        kernel.run("%ddp stop\n%reset -f\n__import__('gc').freeze()")
+    failed_before, is_clean = request.session.testsfailed, False
+    try:
+        kernel.run(f"__import__('os').chdir({str(tmp_path)!r})\nimport nbddp, torch, numpy as np")
+        yield kernel
+        if request.session.testsfailed == failed_before:
+            # %reset collects twice. Going through all of torch's objects each time took longer than most tests do.
+            kernel.run("%ddp stop\n%reset -f\n__import__('gc').freeze()")
+            is_clean = True
+    finally:
+        # After any failure, also one of the lines above, the next test gets a new kernel.
+        if not is_clean:
+            SHARED_KERNELS.pop(key).close()

@@ -20,7 +20,10 @@ from jupyter_client.manager import KernelManager
 ROOT = Path(__file__).parents[1]
 # In the environment of every process that this test process starts, however it is orphaned later.
 MARK = "NBDDP_TEST_OWNER"
+# Seconds for anything that should happen at once, even on a busy machine.
 PATIENCE = 120
+# Seconds for a whole cell or program. The benchmarks need that many; in a test, pytest's own limit comes first.
+LONGEST_RUN = 1800
 # By the GPUs that they see.
 SHARED_KERNELS = {}
 _HELPERS = ("nbddp._process.reaper", "nbddp._process.fork_server", "resource_tracker", "multiprocessing.forkserver")
@@ -68,6 +71,7 @@ class Running:
         self._id = client.execute(textwrap.dedent(code).strip("\n"), allow_stdin=False, stop_on_error=False)
         self._by_display_id = {}
         self._over = False
+        self._deadline = time.monotonic() + LONGEST_RUN
         self.result = Result()
 
     def wait_until(self, condition):
@@ -96,6 +100,8 @@ class Running:
         return self.result
 
     def _take_message(self, seconds=PATIENCE):
+        # A cell that hangs can still send status lines for ever.
+        assert time.monotonic() < self._deadline, f"the cell did not end:\n{self.result.displays}"
         message = self._client.get_iopub_msg(timeout=seconds)
         if message["parent_header"].get("msg_id") != self._id:
             return
@@ -121,11 +127,20 @@ class Notebook:
 
     def __init__(self, folder, env=None):
         self.folder = folder
-        self.manager = KernelManager()
-        self.manager.start_kernel(cwd=str(folder), env={**os.environ, **(env or {})})
-        self.client = self.manager.client()
-        self.client.start_channels()
-        self.client.wait_for_ready(timeout=PATIENCE)
+        # Jupyter picks free ports, and the kernel binds them a second later. It dies if one was taken in between.
+        for tries_left in (2, 1, 0):
+            self.manager = KernelManager()
+            self.manager.start_kernel(cwd=str(folder), env={**os.environ, **(env or {})})
+            self.client = self.manager.client()
+            self.client.start_channels()
+            try:
+                self.client.wait_for_ready(timeout=PATIENCE)
+                return
+            except RuntimeError:
+                died = not self.manager.is_alive()
+                self.close()
+                if not (died and tries_left):
+                    raise
 
     @property
     def pid(self):
@@ -175,11 +190,34 @@ def shown(result):
 def run_python(folder, code, *, env=None, python=sys.executable, name="script.py", prefix=()):
     """Run a script in a new interpreter, and return what it printed."""
     (folder / name).write_text(textwrap.dedent(code))
-    done = subprocess.run(
-        [*prefix, str(python), name], cwd=folder, env={**os.environ, **(env or {})}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
-    return done.stdout
+    return output_of([*prefix, str(python), name], cwd=folder, env={**os.environ, **(env or {})})
+
+
+def output_of(command, **options):
+    """Run a command that must succeed, and return what it printed."""
+    with started(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options) as process:
+        stdout, stderr = process.communicate(timeout=LONGEST_RUN)
+    assert process.returncode == 0, f"{stdout}\n{stderr}"
+    return stdout
+
+
+@contextlib.contextmanager
+def started(command, *, grace=10, **options):
+    """In place of `with Popen(...)`, which waits without a limit at its end.
+
+    A process that still runs then gets SIGTERM. After `grace` seconds it is killed, with all that it has started.
+    """
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(grace)
+            if process.poll() is None:
+                for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        each.kill()
 
 
 def our_processes():
@@ -200,8 +238,12 @@ def has_ended(process):
         return True
 
 
+def is_listening(pid):
+    return any(each.pid == pid and each.status == psutil.CONN_LISTEN for each in psutil.net_connections())
+
+
 def is_spare(process):
-    """Whether this child of a template is yet to become a rank, and so to lead a session of its own."""
+    """Whether this child of a fork server is yet to become a rank, and so to lead a session of its own."""
     try:
         forked = any("nbddp._process.fork_server" in word for word in process.cmdline())
         return forked and os.getsid(process.pid) == process.ppid()
@@ -247,7 +289,7 @@ def need(present, what):
 
 def small_mounts(tmp_path, **sizes):
     """A command prefix under which these folders are that small."""
-    need(subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode == 0, "root")
+    need(subprocess.run(["unshare", "--mount", "true"], capture_output=True, timeout=PATIENCE).returncode == 0, "root")
     places = {"shm": "/dev/shm", "temp": tmp_path / "temp"}
     (tmp_path / "temp").mkdir()
     mounts = "".join(f"mount -t tmpfs -o size={size} none {places[name]} && " for name, size in sizes.items())

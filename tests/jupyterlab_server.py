@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 
-from harness import eventually, need
+from harness import eventually, is_listening, need, started
 
 
 class Lab:
@@ -67,15 +67,15 @@ def jupyterlab(folder):
     command += ["--LabApp.news_url=", "--LabApp.extension_manager=readonly", "--ServerApp.port_retries=0"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    with subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.DEVNULL) as server:
-        try:
-            (info,) = eventually(lambda: [path for path in state.glob("jpserver-*.json") if path.stat().st_size], 90)
-            port = json.loads(info.read_text())["port"]
-            with sync_playwright() as playwright:
-                browser = playwright.chromium.launch(executable_path=chromium, args=flags)
-                page = browser.new_page(viewport={"width": 1200, "height": 900})
-                page.set_default_timeout(90_000)
+    # JupyterLab does not always end on SIGTERM.
+    with started(command, cwd=folder, env=env, stderr=subprocess.DEVNULL) as server:
+        (info,) = eventually(lambda: [path for path in state.glob("jpserver-*.json") if path.stat().st_size], 90)
+        port = json.loads(info.read_text())["port"]
+        # It writes that file before it listens.
+        assert eventually(lambda: is_listening(server.pid), 90)
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=chromium, args=flags)
+            page = browser.new_page(viewport={"width": 1200, "height": 900})
+            page.set_default_timeout(90_000)
 
-                yield Lab(page, f"http://127.0.0.1:{port}", token)
-        finally:
-            server.terminate()
+            yield Lab(page, f"http://127.0.0.1:{port}", token)

@@ -9,7 +9,7 @@ import textwrap
 import uuid
 
 import psutil
-from harness import Notebook, need, our_processes
+from harness import PATIENCE, Notebook, need, our_processes, output_of
 
 LOAD = "%load_ext nbddp\nimport os, time, nbddp, torch, numpy as np"
 TRAINING = """
@@ -61,7 +61,7 @@ def script(path, text):
 
 
 def _ip(*words):
-    subprocess.run(["ip", *words], check=True, capture_output=True)
+    return output_of(["ip", *words])
 
 
 class Network:
@@ -80,7 +80,7 @@ class Network:
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             for name in (self.hub, *self.hosts):
-                made = subprocess.run(["ip", "netns", "add", name], capture_output=True, text=True)
+                made = subprocess.run(["ip", "netns", "add", name], capture_output=True, text=True, timeout=PATIENCE)
                 need(made.returncode == 0, f"network namespaces ({made.stderr.strip()})")
                 stack.callback(_ip, "netns", "delete", name)
                 _ip("-n", name, "link", "set", "lo", "up")
@@ -143,10 +143,7 @@ class Network:
 
     def received(self, host):
         """The bytes that have come to a host."""
-        done = subprocess.run(
-            ["ip", "netns", "exec", host, "cat", "/sys/class/net/wire/statistics/rx_bytes"], capture_output=True
-        )
-        return int(done.stdout)
+        return int(_ip("netns", "exec", host, "cat", "/sys/class/net/wire/statistics/rx_bytes"))
 
     def processes(self, host):
         """Those of this test's that run on a host."""

@@ -4,16 +4,21 @@ on:
   push:
     branches: [main]
   pull_request:
+  # Mondays, for torch-nightly alone.
+  schedule:
+    - cron: "17 5 * * 1"
+  workflow_dispatch:
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: true
 
 jobs:
   linux:
+    if: github.event_name != 'schedule'
     runs-on: ubuntu-latest
     timeout-minutes: 45
     strategy:
@@ -54,6 +59,7 @@ jobs:
 
   # Most of the suite forks, sends POSIX signals or reads /proc. These files do none of that.
   other-systems:
+    if: github.event_name != 'schedule'
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     strategy:
@@ -72,3 +78,29 @@ jobs:
           python -m pytest tests/integration/test_portable.py tests/integration/test_light_import.py
           tests/unit/test_public_names.py tests/unit/controller/test_placement.py tests/unit/controller/test_name_rules.py
           tests/unit/controller/test_fault_rules.py tests/unit/introspect/test_reads.py tests/unit/data/test_loader_plans.py
+
+  # Shows which patch or private name the next torch breaks, before it is released.
+  torch-nightly:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    env:
+      # With CI=true a test fails where it would skip, and the CPU wheel cannot run simulated GPUs.
+      CI: "false"
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - name: Install
+        run: |
+          sudo apt-get update -qq
+          sudo apt-get install -y -qq --no-install-recommends dataset-fashion-mnist
+          python -m pip install --pre torch torchvision --index-url https://download.pytorch.org/whl/nightly/cpu
+          python -m pip install --editable '.[test]'
+          python -c "import torch; print(torch.__version__); assert 'dev' in torch.__version__"
+      - name: Train
+        run: python -m pytest tests/integration/test_main_job.py
+      - name: Patches and private names
+        if: ${{ !cancelled() }}
+        run: python -m pytest tests/compat

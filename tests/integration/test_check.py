@@ -8,7 +8,7 @@ import sys
 
 import psutil
 import pytest
-from harness import ROOT, small_mounts
+from harness import LONGEST_RUN, PATIENCE, ROOT, small_mounts, started
 
 from nbddp._check.fixes import Setting, fix_for
 from nbddp._check.results import Facts
@@ -27,7 +27,7 @@ def failing_at(stage):
 
 
 def command(*words, prefix=(), env=None):
-    return subprocess.run([*prefix, *NBDDP, *words], env=env, capture_output=True, text=True)
+    return subprocess.run([*prefix, *NBDDP, *words], env=env, capture_output=True, text=True, timeout=LONGEST_RUN)
 
 
 @pytest.mark.gpu(2)
@@ -88,10 +88,10 @@ def test_gpus_that_torch_cannot_see_are_a_failure(tmp_path):
 
 @pytest.mark.parametrize(("number", "exitcode"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["Ctrl-C", "kill"])
 def test_the_command_can_be_ended_at_once(number, exitcode):
-    with subprocess.Popen([*NBDDP, "check"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with started([*NBDDP, "check"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         assert process.stdout.read(len("versions")) == "versions"
         process.send_signal(number)
-        assert (process.communicate()[1], process.returncode) == ("", exitcode)
+        assert (process.communicate(timeout=PATIENCE)[1], process.returncode) == ("", exitcode)
 
 
 def test_the_command_line_names_both_commands_and_refuses_bad_options():

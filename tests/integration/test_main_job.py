@@ -142,13 +142,13 @@ def test_an_install_outside_the_checkout_runs_a_job(tmp_path, form):
         need((ROOT / ".git").exists(), "a git checkout")
         source = f"git+{ROOT.as_uri()}"
     else:
-        subprocess.run([*pip, "wheel", *offline, "-w", tmp_path, ROOT], check=True)
+        subprocess.run([*pip, "wheel", *offline, "-w", tmp_path, ROOT], check=True, timeout=300)
         (source,) = tmp_path.glob("nbddp-*.whl")
     # A new environment that borrows only the dependencies, which take minutes to install.
     venv.create(tmp_path / "env", symlinks=True)
     python = tmp_path / "env/bin/python"
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "dependencies.pth").write_text(str(Path(pytest.__file__).parents[1]))
-    subprocess.run([*pip, "install", *offline, "--target", packages, source], check=True)
+    subprocess.run([*pip, "install", *offline, "--target", packages, source], check=True, timeout=300)
     assert (packages / "nbddp/py.typed").exists()
     assert run_python(tmp_path, JOB, python=python, env={"PYTHONPATH": ""}) == "[3, 3]\n"

@@ -91,7 +91,7 @@ def test_a_message_goes_in_pieces(monkeypatch):
     data, got = bytearray(range(256)) * 1000, queue.SimpleQueue()
     one, other = socket.socketpair()
     with one, other:
-        threading.Thread(target=lambda: got.put(channel.Channel(other).receive())).start()
+        threading.Thread(target=lambda: got.put(channel.Channel(other).receive()), daemon=True).start()
         channel.Channel(one).send(pickle.PickleBuffer(data))
         assert got.get(timeout=30) == data
 

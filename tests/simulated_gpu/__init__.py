@@ -58,7 +58,7 @@ def _built():
     sources = b"".join(path.read_bytes() for path in sorted(_HERE.glob("*.*")))
     folder = _BUILDS / hashlib.sha256(sources + f"{version('torch')} {_TORCH}".encode()).hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
+    with FileLock(folder / "lock", timeout=1800):
         if not (folder / "finished").exists():
             _build(folder)
             (folder / "finished").touch()
@@ -68,7 +68,9 @@ def _built():
 def _build(folder):
     def link(name, *arguments):
         flags = ["-std=c++20", "-shared", "-fPIC", *_SKIPPED_HEADERS, *(f"-isystem{each}" for each in _INCLUDES)]
-        subprocess.run(["g++", *flags, "-o", name, f"-Wl,-soname,{name}", *arguments], cwd=folder, check=True)
+        subprocess.run(
+            ["g++", *flags, "-o", name, f"-Wl,-soname,{name}", *arguments], cwd=folder, check=True, timeout=600
+        )
 
     (folder / "unsupported.cpp").write_text(_unsupported())
     link("libcuda.so.1", "-O2", _HERE / "runtime.cpp", _HERE / "nccl.cpp", "unsupported.cpp")
@@ -86,7 +88,7 @@ def _build(folder):
 def _unsupported():
     """A failing stand-in for each function that torch may call. Those that the sources define take their place."""
     libraries = [_TORCH / f"lib/lib{name}.so" for name in ("c10_cuda", "torch_cuda", "torch_python")]
-    imports = subprocess.check_output(["nm", "--dynamic", "--undefined-only", *libraries], text=True)
+    imports = subprocess.check_output(["nm", "--dynamic", "--undefined-only", *libraries], text=True, timeout=600)
     names = re.findall(r" U ((?:cuda|nccl)[A-Z]\w+|__cudaLaunchKernel|__cudaGetKernel)\b", imports)
     # NVML's are looked up by name.
     names += re.findall(r"(?<=\0)nvml[A-Z]\w+(?=\0)", libraries[0].read_text("latin-1"), re.ASCII)

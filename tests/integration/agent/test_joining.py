@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import MARK, ROOT, eventually, need, our_processes
+from harness import MARK, PATIENCE, ROOT, eventually, is_listening, need, our_processes, output_of, started
 from node_networks import LOAD, TRAINING, script
 
 import nbddp
@@ -89,12 +89,11 @@ def test_joining_by_hand_counts_the_nodes_and_refuses_a_wrong_key(new_kernel, tm
     assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
 
     def refused(source, text=""):
-        done = subprocess.run([*command, source], input=text, capture_output=True, text=True)
+        done = subprocess.run([*command, source], input=text, capture_output=True, text=True, timeout=PATIENCE)
         assert done.returncode == 1 and "Traceback" not in done.stderr
         return done.stderr
 
-    with subprocess.Popen([*command, path]) as first, contextlib.ExitStack() as stack:
-        stack.callback(first.terminate)
+    with started([*command, path]) as first, contextlib.ExitStack() as stack:
         running.wait_for_status(f"1 of 2 nodes joined: {socket.gethostname()}")
         assert "ticket was refused" in refused("-", dataclasses.replace(ticket, key=bytes(32)).encode())
         assert "is not a ticket" in refused("-", "hello")
@@ -102,8 +101,7 @@ def test_joining_by_hand_counts_the_nodes_and_refuses_a_wrong_key(new_kernel, tm
         Path(shutil.copy(path, tmp_path / "public")).chmod(0o644)
         assert "chmod 600" in refused(tmp_path / "public")
         with open(path) as piped:
-            second = stack.enter_context(subprocess.Popen([*command, "-"], stdin=piped))
-        stack.callback(second.terminate)
+            second = stack.enter_context(started([*command, "-"], stdin=piped))
         running.wait_for_status("Starting the ranks")
         assert "all of its nodes already" in refused("-", ticket.encode())
         result = running.finish()
@@ -114,7 +112,7 @@ def test_joining_by_hand_counts_the_nodes_and_refuses_a_wrong_key(new_kernel, tm
         visible = repr([result.messages, [(each.cmdline(), each.environ()) for each in our_processes()]])
         assert ticket.encode() not in visible and ticket.key.hex() not in visible and not path.parent.exists()
         notebook.run("%ddp stop")
-        assert (first.wait(), second.wait()) == (0, 0)
+        assert (first.wait(PATIENCE), second.wait(PATIENCE)) == (0, 0)
 
     running = notebook.start(f"%ddp start --nnodes 3 --listen {LOOPBACK}").wait_for_status("0 of 3 nodes joined")
     notebook.interrupt()
@@ -128,7 +126,7 @@ def ssh(tmp_path, monkeypatch, no_process_left_behind):
     if os.geteuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)
     for name in ("host", "user"):
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / name], check=True)
+        output_of(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / name])
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
     (tmp_path / "known").write_text(f"[{LOOPBACK}]:{port} {(tmp_path / 'host.pub').read_text()}")
@@ -145,13 +143,9 @@ def ssh(tmp_path, monkeypatch, no_process_left_behind):
     (tmp_path / "bin").mkdir()
     script(tmp_path / "bin/ssh", f'exec {shutil.which("ssh")} -F {tmp_path}/ssh_config "$@"\n')
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    with subprocess.Popen([SSHD, "-D", "-E", tmp_path / "log", "-f", tmp_path / "sshd_config"]) as server:
-        try:
-            listens = eventually(lambda: any(each.pid == server.pid for each in psutil.net_connections()))
-            assert listens, (tmp_path / "log").read_text()
-            yield
-        finally:
-            server.terminate()
+    with started([SSHD, "-D", "-E", tmp_path / "log", "-f", tmp_path / "sshd_config"]) as server:
+        assert eventually(lambda: is_listening(server.pid)), (tmp_path / "log").read_text()
+        yield
 
 
 def test_ssh_is_the_default_and_its_connection_is_not_needed_afterwards(ssh):
@@ -195,7 +189,7 @@ def test_a_host_without_nbddp_is_named_with_the_pythons_that_were_tried(tmp_path
 
 def test_a_host_with_other_nbddp_source_is_refused(tmp_path):
     shutil.copytree(ROOT / "nbddp", tmp_path / "nbddp")
-    (tmp_path / "nbddp/_words.py").write_text((ROOT / "nbddp/_words.py").read_text() + "# Edited.\n")
+    (tmp_path / "nbddp/_wording.py").write_text((ROOT / "nbddp/_wording.py").read_text() + "# Edited.\n")
     text = refusal(launcher_with(tmp_path, f"cd {tmp_path}"))
     assert text.startswith("gpu1 has nbddp ") and text.count("from source") == 2
 

@@ -100,11 +100,13 @@ def test_groups_launched_at_once_both_run_whatever_port_is_taken(monkeypatch):
     results = []
     with socket.create_server(("127.0.0.1", 0)) as taken:
         monkeypatch.setenv("MASTER_PORT", str(taken.getsockname()[1]))
-        threads = [threading.Thread(target=lambda: results.append(nbddp.launch(nbddp.reduce, (1,)))) for _ in "ab"]
+        threads = [
+            threading.Thread(target=lambda: results.append(nbddp.launch(nbddp.reduce, (1,))), daemon=True) for _ in "ab"
+        ]
         for thread in threads:
             thread.start()
         for thread in threads:
-            thread.join()
+            thread.join(120)
     assert results == [[2, 2]] * 2
 
 

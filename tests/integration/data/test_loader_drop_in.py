@@ -177,11 +177,11 @@ def test_two_iterators_at_once_and_leaving_early(dataset, num_workers):
 def test_threads_can_each_run_a_pass():
     loader, results = DataLoader(Numbers(200), 2, num_workers=2), []
     flat(loader)
-    threads = [threading.Thread(target=lambda: results.append(flat(loader))) for _ in range(3)]
+    threads = [threading.Thread(target=lambda: results.append(flat(loader)), daemon=True) for _ in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:
-        thread.join()
+        thread.join(120)
     assert results == [list(range(200))] * 3
 
 

@@ -180,7 +180,7 @@ def test_busy_workers_end_with_a_process_that_is_killed(tmp_path):
     assert eventually((tmp_path / "hanging").exists, 100)
     started = {child.pid for child in script.children()}
     script.kill()
-    script.wait()
+    script.wait(60)
     assert len(started) >= 3 and eventually(lambda: not started & {process.pid for process in our_processes()})
 
 

@@ -237,7 +237,7 @@ def test_a_fork_that_uses_the_loader_starts_its_own_workers():
     batches = iter(loader)
     child = FORK.Process(target=lambda: sys.exit(flat(loader) != list(range(20))))
     child.start()
-    child.join()
+    child.join(120)
     assert child.exitcode == 0 and flat(batches) == list(range(20))
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import run_python
+from harness import PATIENCE, run_python, started
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 GATE = """
@@ -284,7 +284,9 @@ if __name__ == "__main__":
 
 def test_a_script_gets_text(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True, timeout=PATIENCE
+    )
     assert done.stdout == "end\n4\n" and "\r" not in done.stderr
     assert {
         "rank 0: range, epoch 1, 4/4 batches",
@@ -300,7 +302,7 @@ def test_terminal_ipython_redraws_one_line(tmp_path):
     code = f"get_ipython().run_cell('%load_ext nbddp'); get_ipython().run_cell({cell!r});"
     ours, theirs = pty.openpty()
     env = {**os.environ, "IPYTHONDIR": str(tmp_path), "COLUMNS": "100"}
-    with subprocess.Popen([sys.executable, "-m", "IPython", "-c", code], cwd=tmp_path, stderr=theirs, env=env):
+    with started([sys.executable, "-m", "IPython", "-c", code], cwd=tmp_path, stderr=theirs, env=env) as ipython:
         os.close(theirs)
         with open(ours, "rb", buffering=0) as terminal:
             seen = b""
@@ -309,6 +311,7 @@ def test_terminal_ipython_redraws_one_line(tmp_path):
             (tmp_path / "go").touch()
             while b"\r\x1b[Krank 0: mine, 4/4\r\n" not in seen:
                 seen += terminal.read(1000)
+        ipython.wait(PATIENCE)
     assert seen.count(b"\n") == 1
 
 

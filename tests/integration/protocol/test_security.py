@@ -59,7 +59,7 @@ def test_a_rank_does_not_trust_a_listener_that_echoes_its_proof():
             peer.sendall(peer.recv(64, socket.MSG_WAITALL)[32:])
 
     with socket.create_server((LOOPBACK, 0)) as server:
-        threading.Thread(target=impostor, args=(server,)).start()
+        threading.Thread(target=impostor, args=(server,), daemon=True).start()
         with pytest.raises(ConnectionError):
             dial(server.getsockname(), KEY)
 

@@ -139,14 +139,14 @@ def test_looking_through_the_heap_breaks_no_tuple_that_another_thread_is_buildin
         found.extend(heap.instances(Sought) for _ in range(5))
         done.set()
 
-    interval, thread = sys.getswitchinterval(), threading.Thread(target=look)
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=look, daemon=True)
     sys.setswitchinterval(1e-5)
     thread.start()
     try:
         while not done.is_set():
             assert len(tuple(number for number in range(1000))) == 1000
     finally:
-        thread.join()
+        thread.join(120)
         sys.setswitchinterval(interval)
     assert found == [[sought]] * 5
 
