@@ -1,4 +1,4 @@
-"""Which of the notebook's names a cell needs, from its syntax tree. Pure."""
+"""Which of the notebook's names a cell needs, from its syntax tree."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType
 
-from . import bytecode, notebook
+from .._compat import ipython_syntax
+from . import bytecode
 
 FIXED_GPU = re.compile(r"cuda:\d+")
 # Magics whose argument is Python code.
@@ -23,7 +24,7 @@ _SHELL_CALLS = frozenset({"getoutput", "run_cell_magic", "run_line_magic", "syst
 class Reads:
     # The names that may be read before they are assigned, each with those that are assigned by then.
     names: dict[str, frozenset[str]] = field(default_factory=dict)
-    # Of those, the ones that the cell may well not need, so that it is no error if they cannot travel.
+    # Of those, the ones that the cell may well not need, so that it is no error if they cannot be sent.
     doubtful: set[str] = field(default_factory=set)
     binds: set[str] = field(default_factory=set)
     # The globals of the functions and classes that the cell defines, by the name of each; "" for lambdas.
@@ -34,14 +35,14 @@ class Reads:
 
 def find_reads(source: str) -> Reads:
     """`source` is plain Python: IPython's syntax has been turned into calls. Invalid code reads nothing."""
-    walker = _Walker()
-    walker.block(_parse(source))
-    walker.reads.doubtful |= walker.indirect & walker.reads.binds
-    walker.reads.doubtful -= walker.certain
-    return walker.reads
+    finder = _ReadFinder()
+    finder.block(_parse(source))
+    finder.reads.doubtful |= finder.indirect & finder.reads.binds
+    finder.reads.doubtful -= finder.certain
+    return finder.reads
 
 
-class _Walker(ast.NodeVisitor):
+class _ReadFinder(ast.NodeVisitor):
     """Walks in the order of execution. `_assigned` has the names that are assigned on every path so far."""
 
     def __init__(self) -> None:
@@ -266,7 +267,8 @@ def plain_python(cell: str) -> str:
     try:
         from IPython.core.inputtransformer2 import TransformerManager
 
-        return str(notebook.mended(TransformerManager()).transform_cell(cell))
+        ipython_syntax.accept_shell_assignments(manager := TransformerManager())
+        return str(manager.transform_cell(cell))
     except Exception:  # The ranks will report a bad cell, or an IPython that does not work.
         return cell
 

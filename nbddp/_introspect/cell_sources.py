@@ -1,4 +1,4 @@
-"""The text of cells, which exists only in `linecache` and has to travel with the code."""
+"""The text of cells, which exists only in `linecache` and has to be sent along with their code."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The user's own modules: notice that the kernel has reloaded one, and reload it in a rank."""
+"""The user's own modules: notice that the kernel has reloaded one, and reload it in a rank.
+
+`sys.modules` can hold anything, and a lazy module imports or raises for any attribute. So only their `vars` are read.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,18 @@ import site
 import sys
 import sysconfig
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
-from . import notebook
+from .. import _log
+from .._compat import ipython_autoreload
+from .._fail_soft import fail_soft
+from . import bytecode, notebook, objects
+
+# The path and modification time of modules, by name.
+Files = dict[str, tuple[str, int | None]]
 
 
 @dataclass(frozen=True)
@@ -25,9 +35,9 @@ class Reloads:
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _Version:
     spec: object
-    stamp: int | None
+    mtime: int | None
     code: list[object]
 
 
@@ -35,33 +45,32 @@ class Watcher:
     """Finds the modules that this process has reloaded since the last look."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, _Seen] = {}
+        self._seen: dict[str, _Version] = {}
         self._edited: dict[str, int | None] = {}
         self.look()
 
     def look(self) -> list[str]:
         reloaded = []
-        for name, module in _own_modules().items():
-            old, stamp = self._seen.get(name), _stamp(module.__file__)
-            if old and old.spec is module.__spec__ and old.stamp == stamp:
-                continue
-            new = _Seen(module.__spec__, stamp, _code_in(module))
-            # importlib.reload makes a new spec. %autoreload may instead patch functions where they are.
-            if old and old.spec is new.spec and list(map(id, old.code)) == list(map(id, new.code)):
-                continue
-            self._seen[name] = new
-            if old:
-                reloaded.append(name)
+        for name, (_, mtime) in imported_files().items():
+            with fail_soft(f"tell whether `{name}` was reloaded"):
+                contents = objects.variables(sys.modules.get(name))
+                old, spec = self._seen.get(name), contents.get("__spec__")
+                if old and old.spec is spec and old.mtime == mtime:
+                    continue
+                new = _Version(spec, mtime, _code_in(name, list(contents.values())))
+                # importlib.reload makes a new spec. %autoreload may instead patch functions where they are.
+                if old and (old.spec is spec or spec is None) and list(map(id, old.code)) == list(map(id, new.code)):
+                    continue
+                self._seen[name] = new
+                if old:
+                    reloaded.append(name)
         return reloaded
 
-    def edited(self, files: dict[str, tuple[str, int | None]]) -> list[str]:
+    def edited(self, files: Files) -> list[str]:
         """Those of the ranks' modules that were edited, if %autoreload would have reloaded them here."""
-        if not getattr(_autoreloader(), "check_all", False):
-            return []
         found = []
-        for name, (path, stamp) in files.items():
-            now = _stamp(path)
-            if name not in sys.modules and now != self._edited.get(name, stamp):
+        for name, (path, mtime) in files.items() if ipython_autoreload.reloads_all(notebook.shell()) else ():
+            if name not in sys.modules and (now := _mtime(path)) not in (None, self._edited.get(name, mtime)):
                 self._edited[name] = now
                 found.append(name)
         return found
@@ -69,99 +78,78 @@ class Watcher:
 
 def is_own_file(path: str) -> bool:
     """Whether the file is the user's, rather than Python's, nbddp's or an installed package's."""
-    return not path.startswith((*_installed(), "<"))
+    return not path.startswith(_foreign_prefixes())
+
+
+def own_file(module: object) -> str | None:
+    """The file of a module of the user's, else None."""
+    contents = vars(module) if type(module) is ModuleType else objects.variables(module)
+    path, spec = contents.get("__file__"), contents.get("__spec__")
+    if type(path) is not str and type(spec) is ModuleSpec and spec.has_location:
+        path = spec.origin
+    return path if type(path) is str and is_own_file(path) else None
 
 
 def reloads(names: list[str]) -> Reloads | None:
-    return Reloads(tuple(names), _autoreload_magics() is not None) if names else None
+    return Reloads(tuple(names), ipython_autoreload.is_loaded(notebook.shell())) if names else None
 
 
-def imported_files() -> dict[str, tuple[str, int | None]]:
-    """The path and modification time of each of the user's modules in this process."""
-    return {name: (str(module.__file__), _stamp(module.__file__)) for name, module in _own_modules().items()}
+def imported_files() -> Files:
+    """Those of the user's modules in this process."""
+    with fail_soft("list your imported modules"):
+        paths = {name: own_file(sys.modules.get(name)) for name in _own_names(len(sys.modules))}
+        return {name: (path, _mtime(path)) for name, path in paths.items() if path}
+    return {}
 
 
 def reload(request: Reloads) -> None:
     importlib.invalidate_caches()
     for name in request.names:
-        if name not in sys.modules:
-            continue
-        if request.upgrade:
-            _superreload()(sys.modules[name], importlib.reload, _old_objects)
-        else:
-            importlib.reload(sys.modules[name])
+        if issubclass(type(module := sys.modules.get(name, notebook.MISSING)), ModuleType):
+            _log.debug("reloading %s", name)
+            try:
+                (ipython_autoreload.superreload if request.upgrade else importlib.reload)(module)
+            except ModuleNotFoundError as error:
+                if error.name != name:
+                    raise
+                _log.warn_once(f"Could not reload `{name}`, whose file is gone. Its earlier code stays in use.")
 
 
 def relocate(mirror: str) -> None:
-    """Point imported packages at their copies in `mirror`. A node makes one when its own files fall behind."""
+    """Point imported packages at their copies in `mirror`. A node makes one when its own files are out of date."""
     importlib.invalidate_caches()
-    for name, module in list(sys.modules.items()):
-        is_package = type(module) is ModuleType and "__path__" in vars(module)
-        if is_package and os.path.isdir(copy := os.path.join(mirror, *name.split("."))):
+    for name, module in _plain_modules().items():
+        if "__path__" in vars(module) and os.path.isdir(copy := os.path.join(mirror, *name.split("."))):
             module.__path__ = [copy]
 
 
-_old_objects: dict[Any, Any] = {}
-_own_names: list[str] = []
-_modules_when_listed = 0
+def _plain_modules() -> dict[str, ModuleType]:
+    return {name: each for name, each in sys.modules.copy().items() if type(each) is ModuleType and type(name) is str}
 
 
-def _own_modules() -> dict[str, ModuleType]:
-    global _own_names, _modules_when_listed
-    if len(sys.modules) != _modules_when_listed:
-        _modules_when_listed = len(sys.modules)
-        _own_names = [name for name, module in list(sys.modules.items()) if _is_own(name, module)]
-    return {name: sys.modules[name] for name in _own_names if name in sys.modules}
-
-
-def _is_own(name: str, module: object) -> bool:
-    # Not getattr: lazy modules import something for any attribute that they lack.
-    path = vars(module).get("__file__") if type(module) is ModuleType else None
-    return isinstance(path, str) and is_own_file(path) and not name.endswith("main__")
+@functools.lru_cache(maxsize=1)
+def _own_names(modules_imported: int) -> list[str]:
+    """The argument is only the cache's key: looking at thousands of modules is too slow to do for each cell."""
+    return [name for name, module in _plain_modules().items() if not name.endswith("main__") and own_file(module)]
 
 
 @functools.cache
-def _installed() -> tuple[str, ...]:
+def _foreign_prefixes() -> tuple[str, ...]:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     # An environment can borrow another's packages, through a .pth file or PYTHONPATH.
-    folders += [folder for folder in sys.path if os.path.basename(folder) in ("site-packages", "dist-packages")]
-    return tuple(os.path.join(folder, "") for folder in (*folders, str(Path(__file__).parents[1])))
+    searched = [folder for folder in sys.path if type(folder) is str]
+    folders += [folder for folder in searched if os.path.basename(folder) in ("site-packages", "dist-packages")]
+    return "<", *(os.path.join(folder, "") for folder in (*folders, str(Path(__file__).parents[1])))
 
 
-def _stamp(path: str | None) -> int | None:
+def _mtime(path: str) -> int | None:
     try:
-        return os.stat(path or "").st_mtime_ns
-    except OSError:
+        return os.stat(path).st_mtime_ns
+    except (OSError, ValueError):
         return None
 
 
-def _code_in(module: ModuleType) -> list[object]:
-    values = list(vars(module).values())
-    for value in values[:]:
-        if isinstance(value, type) and value.__module__ == module.__name__:
-            values += vars(value).values()
-    values += [value.__func__ for value in values if type(value) in (classmethod, staticmethod)]
-    values += [value.fget for value in values if type(value) is property]
-    return [value.__code__ for value in values if type(value) is FunctionType]
-
-
-def _superreload() -> Any:
-    # IPython 7 takes `reload` from `imp`, which Python 3.12 dropped. Whoever has %autoreload there has a stand-in
-    # for it in the kernel, and perhaps only there.
-    imp = sys.modules.setdefault("imp", importlib)
-    try:
-        from IPython.extensions.autoreload import superreload
-    finally:
-        if imp is importlib:
-            del sys.modules["imp"]
-    return superreload
-
-
-def _autoreload_magics() -> Any:
-    shell = notebook.shell()
-    return shell.magics_manager.registry.get("AutoreloadMagics") if shell else None
-
-
-def _autoreloader() -> Any:
-    reloader = getattr(_autoreload_magics(), "_reloader", None)
-    return reloader if getattr(reloader, "enabled", False) else None
+def _code_in(module: str, values: list[Any]) -> list[object]:
+    classes = [value for value in values if issubclass(type(value), type) and notebook.module_of(value) == module]
+    members = [member for cls in classes for member in objects.variables(cls).values()]
+    return [function.__code__ for function in map(bytecode.function_behind, (*values, *members)) if function]
