@@ -6,13 +6,6 @@ import pytest
 from harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# What a page's samples take to be there from earlier cells.
-GIVEN = {
-    "loader.md": """
-        data = torch.utils.data.TensorDataset(torch.rand(128, 2), torch.rand(128))
-        neighbours, schedule = lambda x: x.argmax(0), lambda epoch: epoch / 3
-    """
-}
 
 
 def samples(page):
@@ -37,8 +30,9 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
-def test_code_samples_run(notebook, page):
-    notebook.run(GIVEN.get(page.name, "pass"))
+def test_code_samples_run(new_kernel, page):
+    # As a reader would: a page must not rely on imports that it does not show.
+    notebook = new_kernel()
     for sample in samples(page):
         notebook.run(sample)
 
