@@ -19,12 +19,12 @@ import psutil
 import torch
 from common import kernel, run_parts, seconds, show
 
-from nbddp._controller.connection import Link
 from nbddp._process.crashes import CrashReport
 from nbddp._protocol import messages as m
 from nbddp._protocol import node_messages as n
 from nbddp._protocol.channel import LOOPBACK, dial
-from nbddp._protocol.ticket import Ticket, card
+from nbddp._protocol.connection import Connection
+from nbddp._protocol.ticket import Ticket, node_info
 
 REAL, SIMULATED, ON_A_SIMULATED_NODE = (2, 8, 32), 512, 8
 EMPTY_CELLS = 50
@@ -32,9 +32,9 @@ EMPTY = "%%ddp\npass"
 BUSY = "%%ddp\nfor batch in torch.utils.data.DataLoader(range(100)):\n    time.sleep(0.05)"
 RECORD = """
 import gc
-from nbddp._controller.launch.remote import Cluster
-(crew,) = [each for each in gc.get_objects() if type(each) is Cluster]
-link, tape = crew.members[1].link, []
+from nbddp._controller.controller import Controller
+(group,) = [each for each in gc.get_objects() if type(each) is Controller]
+link, tape = group.ranks[1]._connection, []
 def on_message(link, message, stock=link.on_message):
     tape.append((time.monotonic(), message))
     stock(link, message)
@@ -113,47 +113,51 @@ class Simulation:
         self.timetable = sched.scheduler()
 
     def run(self, nodes):
-        own_card, hardware = card(), n.Hardware(str(torch.__version__), 0, False)
+        own_card, hardware = node_info(), n.Hardware(str(torch.__version__), 0, False)
         for _ in range(nodes):
             agent = self.connect(self.as_agent)
             agent.post(own_card)
-            agent.post(n.Facts(hardware, 1, None, (LOOPBACK,), "/", (), "/mirror"))
+            agent.post(n.NodeResources(hardware, 1, (LOOPBACK,), "/", (), "/mirror"))
         while True:
             self.timetable.run(blocking=False)
             time.sleep(0.005)
 
     def connect(self, on_message):
-        return Link(dial((self.ticket.addresses[0], self.ticket.port), self.ticket.key), on_message)
+        return Connection(dial((self.ticket.addresses[0], self.ticket.port), self.ticket.key), on_message)
 
-    def as_agent(self, link, message):
+    def as_agent(self, connection, message):
         match message:
             case n.Ping():
-                link.post(n.Pong(time.time()))
-            case n.Ask(serial, question):
-                link.post(n.Answer(serial, {n.Listen: 1, n.Reach: "lo", n.Enter: True}.get(type(question))))
+                connection.post(n.Pong(time.time()))
+            case n.NodeQuery(serial, question):
+                connection.post(
+                    n.NodeAnswer(serial, {n.Listen: 1, n.Connect: "lo", n.CheckFolder: True}.get(type(question)))
+                )
             case n.Start(node_rank=number, own=own):
                 for rank in range(number * len(own), (number + 1) * len(own)):
-                    link.post(n.Born(rank, rank + 1))
-                    self.connect(functools.partial(self.as_rank, rank, link)).post(m.Hello(rank, "", 1, None))
-            case n.Dismiss():
-                link.close()
+                    connection.post(m.RankStarted(rank, rank + 1))
+                    self.connect(functools.partial(self.as_rank, rank, connection)).post(m.Hello(rank, "", 1, None))
+            case n.Shutdown():
+                connection.close()
 
-    def as_rank(self, rank, agent, link, message):
+    def as_rank(self, rank, agent, connection, message):
         match message:
             case m.Where(poll):
-                link.post(replace(self.position, poll=poll, collectives=self.collectives))
+                connection.post(replace(self.position, poll=poll, collectives=self.collectives))
             case m.Request(serial, m.Execute(code)) if "DataLoader" in code:
                 for delay, each in self.tape:
                     each = m.Done(serial, collectives=self.collectives) if isinstance(each, m.Done) else each
                     if not isinstance(each, m.Position):
-                        self.timetable.enter(delay, 0, link.post, (each,))
+                        self.timetable.enter(delay, 0, connection.post, (each,))
             case m.Request(serial, m.Inspect()):
-                link.post(m.Done(serial, m.Inspection(frozenset(), {}, frozenset()), collectives=self.collectives))
+                connection.post(
+                    m.Done(serial, m.Inspection(frozenset(), {}, frozenset()), collectives=self.collectives)
+                )
             case m.Request(serial, job) if not isinstance(job, m.Settle):
-                link.post(m.Done(serial, [], collectives=self.collectives))
+                connection.post(m.Done(serial, [], collectives=self.collectives))
             case m.Stop():
-                link.close()
-                agent.post(n.Ended(rank, 0, time.time(), CrashReport()))
+                connection.close()
+                agent.post(m.RankEnded(rank, 0, time.time(), CrashReport()))
 
 
 if __name__ == "__main__":

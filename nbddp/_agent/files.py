@@ -13,7 +13,7 @@ from pathlib import Path
 import xxhash
 
 from .._process import temp_folders
-from .._protocol.node_messages import Mirror, Piece
+from .._protocol.node_messages import FileChunk, Mirror
 from .._serialization import blobs
 from .._serialization.environment.module_mirror import Source
 
@@ -25,13 +25,13 @@ class _Copy:
     hasher: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
 
 
-class Copies:
+class BlobCopies:
     """The kernel's blobs, which all ranks of the node map."""
 
     def __init__(self) -> None:
         self._copies: dict[str, _Copy] = {}
 
-    def add(self, piece: Piece) -> str | None:
+    def add(self, piece: FileChunk) -> str | None:
         """The path of the copy, once it is whole."""
         if piece.path not in self._copies:
             if (path := next(blobs.places_for(piece.size), None)) is None:

@@ -24,7 +24,7 @@ def main(ticket_file: str) -> None:
     spec = agent.receive()
     assert isinstance(spec, RankSpec)
     try:
-        rank = start_rank(spec, spec.environment, spec.file("stderr"))
+        rank = start_rank(spec)
     except OSError as error:
         agent.send(Forked(None, str(error)))
     else:

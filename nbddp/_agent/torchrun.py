@@ -15,7 +15,6 @@ from .._process.interpreter import python_command
 from .._protocol import node_messages as n
 from .._protocol.channel import Channel, open_port
 from ..distributed import visible_gpus
-from .ranks import VisibleGpus
 
 
 def main(descriptor: str, ticket: str) -> None:
@@ -23,15 +22,15 @@ def main(descriptor: str, ticket: str) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         gpus = torch.cuda.device_count()
-    agent.send(VisibleGpus(visible_gpus(os.environ, bool(torch.version.hip))[1]))
-    agent.send(n.Hardware(str(torch.__version__), gpus, torch.distributed.is_nccl_available()))
+    visible = visible_gpus(os.environ, bool(torch.version.hip))
+    agent.send(n.Hardware(str(torch.__version__), gpus, torch.distributed.is_nccl_available(), *visible))
     listener = None
     while isinstance(message := agent.receive(), n.Listen):
         try:
             listener = open_port((message.address, 0))
-            agent.send(n.Answer(0, listener.getsockname()[1]))
+            agent.send(n.NodeAnswer(0, listener.getsockname()[1]))
         except OSError as error:
-            agent.send(n.Answer(0, error=error.strerror))
+            agent.send(n.NodeAnswer(0, error=error.strerror))
     assert isinstance(message, n.Start)
     os.environ.update(message.defaults | dict(os.environ) | message.environment)
     # torchrun's own server would listen on every interface, at a port that may have been taken by then.

@@ -17,8 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._controller.driver import choose_where
 from .._controller.launch.placement import Placement, parse_devices
+from .._controller.launch.start import choose_where
 from .._wording import listing, size
 from ..errors import NbddpError, OptionError, RankError
 from ..group import Group

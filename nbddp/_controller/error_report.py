@@ -4,65 +4,45 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import tblib
 
 from .._introspect import notebook
 from .._protocol.messages import Failure
 from .._serialization import results
-from .._wording import counted, name_ranks
+from .._wording import name_ranks
 from ..errors import RankDied, RankError, RankTimeout, SendError
-from .crew import ProcessExit
-from .outcome import Outcome
+from .outcome import Outcome, StopReason
+from .rank_handle import ProcessExit
 from .stop_button import interrupt
 
 _MOST_OTHERS = 3
-
-
-def undone_steps(outcome: Outcome) -> list[str]:
-    """A line on the steps that an abort released, if any were taken back."""
-    undone = {rank: done.damage.undone for rank, done in outcome.done.items() if done.damage.undone}
-    if not undone:
-        return []
-    return [
-        f"On {name_ranks(undone)}, {counted(max(undone.values()), 'step')} had been queued behind a collective that "
-        "could not finish. That was undone, but your counters there are ahead, and a running loss is garbage."
-    ]
-
-
-def skipped_reduction(outcome: Outcome) -> bool:
-    """DistributedDataParallel notices unused parameters a step late, after a step on unreduced gradients."""
-    failures = [done.failure for done in outcome.done.values() if done.failure]
-    return any("Expected to have finished reduction" in failure.headline for failure in failures)
+_FIRST_LINES = {
+    StopReason.TIMEOUT: "the ranks did not finish within {:g} s.",
+    StopReason.COLLECTIVE_TIMEOUT: "a collective did not finish within its process group's timeout of {:g} s.",
+    StopReason.DEADLOCK: (
+        "the ranks are in a deadlock. Every rank must make the same collective calls, in the same order."
+    ),
+    StopReason.PARTITION: "the network between the nodes is down.",
+}
 
 
 def error_for(
-    outcome: Outcome,
-    timeout: float | None,
-    afterword: Sequence[str],
-    unsent: Mapping[str, str],
-    name: Callable[[Iterable[int]], str] = name_ranks,
+    outcome: Outcome, name: Callable[[Iterable[int]], str], unsent: Mapping[str, str] | None = None
 ) -> BaseException:
-    """`afterword` says what became of the ranks. `unsent` has the reasons why names were not sent."""
-    failures = {rank: done.failure for rank, done in sorted(outcome.done.items()) if done.failure}
+    """`name` names ranks, and `unsent` has the reasons why variables were not sent."""
+    failures, aftermath = outcome.failures, outcome.aftermath
     own = {rank: failure for rank, failure in failures.items() if failure.kind in ("own", "send")}
     dead = _death_lines(outcome.deaths)
-    if outcome.stopped == "interrupt":
-        return interrupt(*dead, *afterword)
-    if outcome.stopped in ("timeout", "exceeded", "deadlock"):
-        first = f"the ranks did not finish within {timeout or 0:g} s."
-        if outcome.stopped == "exceeded":
-            first = f"a collective did not finish within its process group's timeout of {outcome.limit:g} s."
-        if outcome.stopped == "deadlock":
-            first = "the ranks are in a deadlock. Every rank must make the same collective calls, in the same order."
-        places = [f"  {line}" for line in outcome.places]
-        return RankTimeout("\n".join([first, *places, *dead, *afterword]), outcome.culprit)
-
-    if outcome.stopped == "rift":
-        return RankTimeout("\n".join(["the network between the nodes is down.", *dead, *afterword]), outcome.culprit)
+    if outcome.stopped is StopReason.INTERRUPT:
+        return interrupt(*dead, *aftermath)
+    if outcome.stopped in _FIRST_LINES:
+        lines = [_FIRST_LINES[outcome.stopped].format(outcome.limit), *(f"  {line}" for line in outcome.places)]
+        return RankTimeout("\n".join([*lines, *dead, *aftermath]), outcome.culprit)
     if outcome.silent and not own and not outcome.deaths:
-        lines = [f"{name(outcome.silent)} stopped answering.", *_others(failures, own, set()), *afterword]
+        lines = [f"{name(outcome.silent)} stopped answering.", *_others(failures, own, set()), *aftermath]
         return RankTimeout("\n".join(lines), min(outcome.silent))
 
     # A broken connection is only the cause if nothing else is.
@@ -73,16 +53,25 @@ def error_for(
         if earliest is None or death.when < earliest.when:
             first, *others = _death_lines({rank: death} | outcome.deaths)
             lines = [first, *death.details, *others, *_others(failures, own, set())]
-            return RankDied("\n".join([*lines, *afterword]), rank, death.exitcode)
+            return RankDied("\n".join([*lines, *aftermath]), rank, death.exitcode)
     assert earliest
     if earliest.kind == "send":
         return SendError(earliest.headline)
     same = {rank for rank, failure in causes.items() if _looks(failure) == _looks(earliest)}
     first, _, more = earliest.headline.partition("\n")
-    lines = [f"{name(same)} raised {first}", earliest.traceback, more.strip("\n"), _hint(first, unsent)]
-    error = RankError("\n".join(filter(None, [*lines, *dead, *_others(failures, own, same), *afterword])), min(same))
+    lines = [f"{name(same)} raised {first}", earliest.traceback, more.strip("\n"), _hint(first, unsent or {})]
+    error = RankError("\n".join(filter(None, [*lines, *dead, *_others(failures, own, same), *aftermath])), min(same))
     error.__cause__ = _exception(causes[min(same)])
     return error
+
+
+def summary(outcome: Outcome, name: Callable[[Iterable[int]], str]) -> str:
+    """The error's first line. It loads no exception, which could run the user's code."""
+    done = {
+        rank: replace(each, failure=each.failure and replace(each.failure, exception=None))
+        for rank, each in outcome.done.items()
+    }
+    return str(error_for(replace(outcome, done=done), name)).partition("\n")[0].rstrip(".")
 
 
 def _death_lines(deaths: Mapping[int, ProcessExit]) -> list[str]:

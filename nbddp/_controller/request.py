@@ -1,31 +1,37 @@
 """One request to the ranks, from sending it until every rank has answered, died or been given up on.
 
-running ── interrupt ──> meeting at a step boundary ── met, or not within 5 s ──┐
-   └────── failure, death, silence, time limit or deadlock ──────────────────> halted ── all answer ──> over
-                                                                                ├─ second interrupt: kill the rest
-                                                                                └─ no answer in time: leave them stuck
+RUNNING ── interrupt ──> PAUSING ── all at one step boundary, or not within 5 s ──┐
+   └────── failure, death, silence, time limit or deadlock ──────────────────> STOPPING ── all answer ──> FINISHED
+                                                                                  ├─ second interrupt: kill the rest
+                                                                                  └─ no answer in time: leave them stuck
+
+All of it runs on the event loop.
 """
 
 from __future__ import annotations
 
-import contextlib
-import queue
+import asyncio
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from .. import _log
 from .._monitor.aggregate.run import Run
+from .._protocol import event_loop
 from .._protocol import messages as m
-from .crew import Crew, ProcessExit
 from .launch import node
-from .outcome import Outcome
+from .outcome import Outcome, StopReason
+from .output_order import OutputOrder
+from .rank_handle import ProcessExit, counts_differ
+from .states import RequestState, checked
 from .stop import deadlock, pause
 from .stop.pause import BoundaryPause
 from .stop.polls import Polls
-from .stop.release import Release, Verdict
-from .stop_button import Interrupts
-from .transcript import Transcript
-from .view import View
+from .stop.release import ReleaseControl, Verdict
+
+if TYPE_CHECKING:
+    from .controller import Controller
 
 _TICK = 0.2
 _POLL_SECONDS = 1.0
@@ -36,227 +42,286 @@ _RARE_POLL_SECONDS = 10.0
 # At first while the ranks are being stopped, since they are held until the kernel has seen where they are.
 _STOPPING_POLL_SECONDS = 0.02
 _POLL_PATIENCE = 2.0
-_SIGHTINGS = 3
+_DEADLOCKED_ROUNDS = 3
 _STALL_SECONDS = 10.0
 # The others may be about to raise the same error, or to print what explains it.
 _GRACE_SECONDS = 0.25
-# A double click on the stop button must not cost the model.
-_KILL_AFTER_SECONDS = 2.0
-GIVE_UP_SECONDS = 10.0
+# For so long a stop or a recovery ignores further presses, so that impatience does not cost the model.
+_PROTECTED_SECONDS = 2.0
 
 
-class Exchange:
-    def __init__(
-        self,
-        crew: Crew,
-        serial: int,
-        jobs: Mapping[int, m.Job],
-        view: View,
-        interrupts: Interrupts,
-        *,
-        output: str = "grouped",
-        timeout: float | None = None,
-        independent: bool = False,
-        doing: str = "",
-        advice: str = "",
-        run: Run | None = None,
-    ) -> None:
-        """With `independent`, one rank's failure does not stop the others. `doing` is shown if it takes long,
-        and `advice` if it takes very long.
+@dataclass(frozen=True)
+class RequestOptions:
+    timeout: float | None = None
+    output: str = "grouped"
+    # Whether one rank's failure leaves the others alone.
+    independent: bool = False
+    # What to show if it takes long, and what to add if it takes very long.
+    doing: str = ""
+    advice: str = ""
+    # For jobs that run users' code.
+    run: Run = field(default_factory=lambda: Run({}, 0))
 
-        `run` is kept informed of jobs that run users' code.
-        """
-        self._run = run or Run({}, 0)
-        self._crew, self._serial, self._jobs, self._view, self._interrupts = (crew, serial, jobs, view, interrupts)
-        self._timeout, self._independent, self._doing, self._advice = timeout, independent, doing, advice
-        self._transcript = Transcript(output, 0 if output == "rank0" else min(jobs), view.output)
+
+class PendingRequest:
+    """`future` gets the Outcome."""
+
+    def __init__(self, group: Controller, serial: int, jobs: Mapping[int, m.Job], options: RequestOptions) -> None:
+        self._group, self._jobs, self._options = group, jobs, options
+        self.future: asyncio.Future[Outcome] = event_loop.get().create_future()
         self._outcome = Outcome(serial)
+        # With the time at which it was entered, and what conducts it if it is PAUSING or STOPPING.
+        self._state, self._since = RequestState.RUNNING, time.monotonic()
+        self._stage: BoundaryPause | ReleaseControl | None = None
         self._awaited = set(jobs)
-        self._heard = interrupts.count if isinstance(jobs[min(jobs)], m.Recover) else 0
-        self._started = self._moved = self._shown = self._stopped_at = time.monotonic()
-        self._give_up_at = float("inf")
+        self._output = OutputOrder(options.output, 0 if options.output == "rank0" else min(jobs), group.show)
         self._polls = Polls(serial, self._post)
-        self._last_state: object = None
-        self._sightings = 0
-        self._has_polled_at_end = self._is_stalled = False
-        self._quiet: set[int] = set()
-        self._meeting: BoundaryPause | None = None
-        self._release: Release | None = None
-        # The failures of ranks that are not Done, since their GPUs have work left.
-        self._failed: dict[int, m.Failure] = {}
+        # Who waits for whom, once that has not changed for long.
+        self._stall = ""
+        self._timer: asyncio.TimerHandle | None = None
 
-    def run(self) -> Outcome:
-        self._crew.run = self._run
+    def start(self) -> None:
         for rank, job in self._jobs.items():
-            member = self._crew.members[rank]
-            aside = member.owes is not None
-            member.owes = member.owes or self._serial
-            member.post(m.Request(self._serial, job, aside))
-        try:
-            while self._awaited or self._may_have_left_collectives():
-                with contextlib.suppress(queue.Empty):
-                    self._on_event(*self._crew.events.get(timeout=self._patience()))
-                self._on_time(time.monotonic())
-        finally:
-            if self._release:
-                self._release.close()
-                self._outcome.aborted = self._release.has_aborted
-            for rank, failure in self._failed.items():
-                self._outcome.done.setdefault(rank, m.Done(self._serial, failure=failure))
-            self._crew.run = None
-            self._view.status("")
-            self._transcript.finish()
-        return self._outcome
+            self._group.ranks[rank].send_job(self._outcome.serial, job)
+        self._set_timer()
+        for handle in self._group.ranks:
+            if handle.exit:
+                self.hear(handle.rank, handle.exit)
 
-    def _patience(self) -> float:
-        if self._outcome.stopped:
-            return _STOPPING_POLL_SECONDS
-        left = _TICK if self._timeout is None else self._started + self._timeout - time.monotonic()
-        return left if 0 < left < _TICK else _TICK
+    def hear(self, rank: int, event: object) -> None:
+        self._step(lambda: self._on_event(rank, event))
+
+    def interrupt(self) -> None:
+        self._step(self._on_interrupt)
+
+    def finish(self, error: Exception | None = None) -> None:
+        self._enter(RequestState.FINISHED, self._stage)
+        try:
+            if isinstance(self._stage, ReleaseControl):
+                self._stage.close()
+                self._outcome.aborted, self._outcome.beyond_release = (
+                    self._stage.has_aborted,
+                    self._stage.beyond_release,
+                )
+            for rank in self._jobs:
+                self._group.ranks[rank].give_up()
+            self._group.show_status("")
+            self._output.finish()
+        finally:
+            self.future.set_exception(error) if error else self.future.set_result(self._outcome)
+
+    def _step(self, handle: Callable[[], None]) -> None:
+        if self.future.done():
+            return
+        try:
+            handle()
+            self._advance(time.monotonic())
+            is_over = not self._awaited and not self._may_have_left_collectives()
+        except Exception as error:  # A bug here must end the cell, and not leave it waiting.
+            self.finish(error)
+        else:
+            if is_over:
+                self.finish()
+
+    def _enter(self, state: RequestState, stage: BoundaryPause | ReleaseControl | None) -> None:
+        self._state, self._since, self._stage = checked(self._state, state), time.monotonic(), stage
+        self._group.debug(f"request {self._outcome.serial} is {state.name}, stopped by {self._outcome.stopped}")
+        self._set_timer()
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._state is not RequestState.FINISHED:
+            left = self._deadline - time.monotonic()
+            delay = _STOPPING_POLL_SECONDS if self._stage else left if 0 < left < _TICK else _TICK
+            self._timer = event_loop.get().call_later(delay, self._step, self._on_tick)
+
+    @property
+    def _deadline(self) -> float:
+        return math.inf if self._stage or self._options.timeout is None else self._since + self._options.timeout
+
+    def _post(self, rank: int, message: object) -> None:
+        self._group.ranks[rank].post(message)
+
+    # --- Events ---
 
     def _on_event(self, rank: int, event: object) -> None:
-        self._crew.note(rank, event)
-        if isinstance(event, m.Output):
-            self._transcript.add(rank, event)
-            if isinstance(event, m.Text):
-                self._run.printed(rank, event.text)
-        elif isinstance(event, m.Log):
-            _log.warn_once(event.text) if event.is_warning else _log.debug(event.text)
-        elif isinstance(event, m.Progress):
-            self._show_progress()
-        elif isinstance(event, m.Position):
-            if self._polls.hear(rank, event):
+        run, outcome, stage = self._options.run, self._outcome, self._stage
+        match event:
+            case m.Text() | m.Display() | m.Clear():
+                self._output.add(rank, event)
+                if isinstance(event, m.Text):
+                    run.printed(rank, event.text)
+            case m.Progress(report) if run.hear(rank, report):
+                self._group.show(event)
+            case m.Position() if self._polls.hear(rank, event):
                 self._on_position(event)
-        elif isinstance(event, m.Done | m.Failed | m.NextBoundary | m.Paused | m.Preserved):
-            if event.serial == self._serial and rank in self._awaited:
-                self._on_answer(rank, event)
-        elif isinstance(event, ProcessExit):
-            self._polls.asked.discard(rank)
-            self._run.ended(rank, "dead")
-            if rank not in self._outcome.killed and (rank in self._awaited or not self._independent):
-                self._outcome.deaths[rank] = event
-                self._stop("failure", _GRACE_SECONDS)
-            self._drop(rank)
-
-    def _on_answer(self, rank: int, answer: m.Done | m.Failed | m.NextBoundary | m.Paused | m.Preserved) -> None:
-        match answer:
-            case m.NextBoundary() | m.Paused() if self._meeting:
-                self._meeting.hear(rank, answer)
-            case m.Preserved() if self._release:
-                self._release.hear(rank, answer)
-            case m.Failed():
-                self._failed[rank] = answer.failure
-            case m.Done():
+            case ProcessExit():
+                self._polls.asked.discard(rank)
+                run.ended(rank, "dead")
+                if rank not in outcome.killed and (rank in self._awaited or not self._options.independent):
+                    outcome.deaths[rank] = event
+                    self._stop(StopReason.FAILURE, _GRACE_SECONDS)
                 self._drop(rank)
-                self._outcome.done[rank] = answer
-                self._run.ended(rank, _ending(answer.failure))
-        if isinstance(answer, m.Done | m.Failed) and answer.failure and not self._independent:
-            self._stop("failure", _GRACE_SECONDS)
-        elif isinstance(answer, m.Done) and not self._outcome.stopped and (limit := _exceeded(answer.collectives)):
+            case _ if getattr(event, "serial", None) != outcome.serial or rank not in self._awaited:
+                pass
+            case m.NextBoundary() | m.Paused() if isinstance(stage, BoundaryPause):
+                stage.hear(rank, event)
+            case m.Preserved() if isinstance(stage, ReleaseControl):
+                stage.hear(rank, event)
+            case m.Failed(serial, failure):  # Its Done follows, unless its GPU never finishes.
+                self._on_answer(rank, m.Done(serial, failure=failure))
+            case m.Done(failure=failure):
+                self._drop(rank)
+                run.ended(
+                    rank, "done" if not failure else "stopped" if failure.kind in ("aborted", "peer") else "failed"
+                )
+                self._on_answer(rank, event)
+
+    def _on_answer(self, rank: int, done: m.Done) -> None:
+        self._outcome.done[rank] = done
+        if done.failure and not self._options.independent:
+            self._stop(StopReason.FAILURE, _GRACE_SECONDS)
+        elif not self._stage and (limit := _exceeded(done.collectives)):
             self._outcome.limit, self._outcome.culprit = limit, rank
-            self._stop("exceeded", 0)
+            self._stop(StopReason.COLLECTIVE_TIMEOUT)
 
     def _drop(self, rank: int) -> None:
         self._awaited.discard(rank)
-        for stage in (self._meeting, self._release):
-            if stage:
-                stage.drop(rank)
+        if self._stage:
+            self._stage.drop(rank)
 
-    def _on_time(self, now: float) -> None:
-        if self._interrupts.count > self._heard:
-            self._heard = self._interrupts.count
-            self._on_interrupt(now)
-        if self._meeting:
-            self._outcome.missed_boundary = now - self._stopped_at > pause.SECONDS and not self._meeting.has_met
-            if self._meeting.has_met or self._meeting.has_failed or self._outcome.missed_boundary:
-                self._stop("interrupt", 0)
-        if self._release:
-            self._release.on_time()
-            self._outcome.beyond_release = self._release.beyond_release
-            if self._release.needs_time:
-                self._give_up_at = now + GIVE_UP_SECONDS
-            elif self._awaited <= self._release.beyond_release:
-                self._give_up_at = 0
-        if now - self._shown >= _TICK:
-            self._show_progress()
-            self._mind_silence()
-            if status := self._status(now):
-                self._view.status(status)
-        if now > self._give_up_at:
-            self._outcome.stuck_places = deadlock.describe(
-                self._answering(), {}, self._polls.unanswering & self._awaited
-            )
-            self._awaited = set()
-        elif self._is_overdue(now) and not self._outcome.stopped:
+    def _on_interrupt(self) -> None:
+        job, stage = self._jobs[min(self._jobs)], self._stage
+        if (stage or isinstance(job, m.Recover)) and time.monotonic() - self._since < _PROTECTED_SECONDS:
+            return
+        if isinstance(stage, ReleaseControl):
+            if not stage.is_preserving:
+                self._outcome.killed |= (laggards := self._laggards())
+                self._since = time.monotonic()
+                for rank in laggards:
+                    self._group.ranks[rank].kill()
+        elif not stage and isinstance(job, m.Execute | m.Call):
+            self._outcome.stopped = StopReason.INTERRUPT
+            self._enter(RequestState.PAUSING, BoundaryPause(self._outcome.serial, self._awaited, self._post))
+        else:
+            self._stop(StopReason.INTERRUPT)
+            if isinstance(job, m.Join):  # New ranks have nothing to lose, and may be where nothing can stop them.
+                self._awaited.clear()
+
+    def _on_tick(self) -> None:
+        self._set_timer()
+        self._check_network()
+        self._group.show_status(self._status(time.monotonic() - self._since))
+
+    def _advance(self, now: float) -> None:
+        stage, polls = self._stage, self._polls
+        if isinstance(stage, BoundaryPause):
+            self._outcome.missed_boundary = now - self._since > pause.SECONDS and not stage.has_met
+            if stage.has_met or stage.has_failed or self._outcome.missed_boundary:
+                self._stop(StopReason.INTERRUPT)
+        elif stage and stage.gives_up_on(self._awaited):
+            self._outcome.stuck_places = deadlock.describe(self._answering(), {}, polls.unanswering & self._awaited)
+            self._awaited.clear()
+        elif self._awaited and now >= self._deadline:
             # One more poll, so that the error can say where the ranks were.
-            if not self._is_overdue(self._polls.started_at):
-                self._start_poll(now)
-            elif not self._polls.asked or now - self._polls.started_at > 2 * _GRACE_SECONDS:
-                self._stop_at_positions("timeout")
-        # A kernel that is behind with the last answers would never catch up if it asked for more.
-        elif self._is_poll_due(now) and self._crew.events.qsize() < len(self._crew.members):
-            self._start_poll(now)
+            if polls.started_at < self._deadline:
+                self._start_poll()
+            elif not polls.asked or now - polls.started_at > 2 * _GRACE_SECONDS:
+                self._outcome.limit = self._options.timeout or 0
+                self._stop_at_positions(StopReason.TIMEOUT)
+            return
+        if (self._awaited or polls.deadlocked_rounds) and now - polls.started_at > self._poll_interval(now):
+            self._start_poll()
 
-    def _status(self, now: float) -> str:
-        """What is being waited for, if that has gone on for long enough to say."""
-        stopping_for, running_for = now - self._stopped_at, now - self._started
-        if self._meeting:
-            return f"Stopping after this step, or in {pause.SECONDS:g} s at the latest." * (stopping_for > 0.5)
-        if self._release and self._awaited and stopping_for > _KILL_AFTER_SECONDS:
-            ranks = self._crew.name(self._laggards())
-            what = f"Waiting for {ranks} to stop."
-            if self._release.is_preserving:
-                return "Copying the weights, before the collectives are aborted."
-            if self._release.verdict is Verdict.AWAIT_GPU:
-                what = f"Waiting for {ranks} to finish the work that is queued on the GPU."
-            return f"{what} An interrupt now ends the process, and its variables are lost."
-        if not self._doing or self._quiet or self._is_stalled or running_for < 1:
-            return ""
-        if self._advice and running_for > _STALL_SECONDS:
-            return f"{self._doing} takes long: {running_for:.0f} s so far.\n{self._advice}"
-        return self._doing
-
-    def _mind_silence(self) -> None:
-        was_quiet, self._quiet = self._quiet, self._crew.unheard(node.QUIET_SECONDS)
+    def _check_network(self) -> None:
+        among = self._awaited if self._options.independent else range(len(self._group.ranks))
         # Ranks that were told to stop are not worth the long wait.
-        silent = self._quiet if self._outcome.stopped else self._crew.unheard(node.SILENT_SECONDS)
-        if self._independent:
-            self._quiet, silent = self._quiet & self._awaited, silent & self._awaited
+        silent = self._group.unheard(node.QUIET_SECONDS if self._stage else node.SILENT_SECONDS).intersection(among)
         if silent := silent - self._outcome.silent:
-            self._stop("silence", 0)
+            self._stop(StopReason.SILENCE)
             self._outcome.silent |= silent
-            # The Release keeps them, since they may come back.
+            # Not dropped from the stage, since they must find their release if they come back.
             self._awaited -= silent
             self._polls.asked -= silent
             for rank in silent:
-                self._run.ended(rank, "stopped")
-        elif not self._independent and not self._outcome.stopped and (rift := self._crew.rift()):
-            self._outcome.culprit = min(rift.ranks)
-            self._stop("rift", 0)
-        elif self._quiet and not self._outcome.stopped:
-            seconds = max(self._crew.members[rank].quiet for rank in self._quiet)
-            self._view.status(f"No answer from {self._crew.name(self._quiet)}: {seconds:.0f} s so far.")
-        elif was_quiet:
-            self._view.status("")
+                self._options.run.ended(rank, "stopped")
+        elif not self._options.independent and not self._stage and (partition := self._group.hosts.partition()):
+            self._outcome.culprit = min(partition.ranks)
+            self._stop(StopReason.PARTITION)
 
-    def _on_interrupt(self, now: float) -> None:
-        job = self._jobs[min(self._jobs)]
-        if not self._outcome.stopped and isinstance(job, m.Execute | m.Call):
-            self._outcome.stopped, self._stopped_at = "interrupt", now
-            self._meeting = BoundaryPause(self._serial, self._awaited, self._post)
-        elif not self._outcome.stopped:
-            self._stop("interrupt", 0)
-            # Ranks that have not joined have nothing to lose, and may be where nothing can stop them.
-            self._awaited = set() if isinstance(job, m.Join) else self._awaited
-        elif now - self._stopped_at < _KILL_AFTER_SECONDS:
-            return
-        elif self._meeting:
-            self._stop("interrupt", 0)
-        elif self._release and not self._release.is_preserving:
-            self._outcome.killed |= (laggards := self._laggards())
-            self._stopped_at = now
-            for rank in laggards:
-                self._crew.members[rank].kill()
+    # --- Polling ---
+
+    def _poll_interval(self, now: float) -> float:
+        if self._polls.asked:
+            return _POLL_PATIENCE
+        if self._state is RequestState.STOPPING and now - self._since < _POLL_SECONDS:
+            return _STOPPING_POLL_SECONDS
+        if self._polls.deadlocked_rounds or self._outcome.done or self._stage:
+            return _QUICK_POLL_SECONDS
+        # Answering costs a rank milliseconds, and ranks whose loops all advance are in no deadlock.
+        is_advancing = not self._stall and now - self._options.run.advanced_at < _POLL_SECONDS
+        return _RARE_POLL_SECONDS if is_advancing else _POLL_SECONDS
+
+    def _start_poll(self) -> None:
+        polls, stage = self._polls, self._stage
+        if isinstance(stage, ReleaseControl) and polls.asked and polls.started_at > self._since:
+            stage.on_positions(polls.positions, polls.finished)  # Without those that do not answer.
+        elif polls.asked and not stage and (self._outcome.done or deadlock.waits(polls.positions)):
+            self._note_stall(polls.asked - self._group.unheard(node.QUIET_SECONDS))
+        polls.start({each.rank for each in self._group.ranks if not each.exit} - self._outcome.silent, self._awaited)
+
+    def _on_position(self, position: m.Position) -> None:
+        polls, stage = self._polls, self._stage
+        if isinstance(stage, ReleaseControl):
+            if position.shielded:
+                stage.allow_time()
+            if not polls.asked:
+                stage.on_positions(polls.positions, polls.finished)
+        elif not polls.asked:
+            is_unchanged = polls.end_round()
+            if stage:
+                if is_unchanged:
+                    stage.on_positions(polls.positions, polls.finished)
+            elif limit := max(_exceeded(each.collectives) for each in polls.positions.values()):
+                self._outcome.limit = limit
+                self._stop_at_positions(StopReason.COLLECTIVE_TIMEOUT)
+            elif polls.deadlocked_rounds >= _DEADLOCKED_ROUNDS:
+                self._stop_at_positions(StopReason.DEADLOCK)
+            else:
+                self._note_stall(set())
+
+    def _note_stall(self, unanswering: set[int]) -> None:
+        seconds, self._stall = time.monotonic() - self._polls.moved_at, ""
+        if seconds > _STALL_SECONDS and (unanswering or deadlock.waits(self._polls.positions)):
+            self._stall = "\n".join(
+                [f"Some ranks wait for others: {seconds:.0f} s so far.", *self._places(unanswering)]
+            )
+
+    def _may_have_left_collectives(self) -> bool:
+        """A collective that one rank started and never waited for would pair up with one of the next cell."""
+        if not self._outcome.ok or self._options.independent or not counts_differ(self._group.ranks):
+            return False
+        polls = self._polls
+        if not polls.finished >= self._jobs.keys():
+            self._start_poll()
+        return bool(polls.deadlocked_rounds or (polls.asked and time.monotonic() - polls.started_at < _POLL_SECONDS))
+
+    # --- Stopping ---
+
+    def _stop(self, reason: StopReason, delay: float = 0) -> None:
+        if self._state is not RequestState.STOPPING:
+            self._outcome.stopped = self._outcome.stopped or reason
+            release = ReleaseControl(self._outcome.serial, self._awaited, len(self._group.ranks), self._post)
+            self._enter(RequestState.STOPPING, release)
+            for rank in self._awaited:
+                self._post(rank, m.Abort(self._outcome.serial, delay))
+
+    def _stop_at_positions(self, reason: StopReason) -> None:
+        self._outcome.places = self._places(self._polls.asked & self._awaited)
+        waited_for = [rank for wait in deadlock.waits(self._polls.positions).values() for rank in wait.ranks]
+        self._outcome.culprit = min(waited_for or self._awaited or self._jobs)
+        self._stop(reason)
 
     def _answering(self) -> dict[int, m.Position]:
         """Where the ranks were last seen that are still in the request and say where they are."""
@@ -269,122 +334,35 @@ class Exchange:
         held = {rank for rank, position in positions.items() if position.phase is m.Phase.HELD and not position.busy}
         return self._awaited - held - deadlock.waits(positions).keys() or set(self._awaited)
 
-    def _is_overdue(self, moment: float) -> bool:
-        return self._timeout is not None and bool(self._awaited) and moment - self._started >= self._timeout
+    # --- Wording ---
 
-    def _post(self, rank: int, message: object) -> None:
-        self._crew.members[rank].post(message)
+    def _places(self, unanswering: set[int]) -> list[str]:
+        def ending(done: m.Done | None) -> str:
+            return "left out by `ranks`" if done is None else "left by sys.exit()" if done.exited else "finished"
 
-    def _stop(self, reason: str, delay: float) -> None:
-        if self._release:
-            return
-        self._outcome.stopped = self._outcome.stopped or reason
-        self._stopped_at = time.monotonic()
-        self._give_up_at = self._stopped_at + GIVE_UP_SECONDS
-        self._meeting, self._release = None, Release(self._serial, self._awaited, self._post)
-        for rank in self._awaited:
-            self._post(rank, m.Abort(self._serial, delay))
+        finished = {rank: ending(self._outcome.done.get(rank)) for rank in self._polls.finished}
+        return deadlock.describe(self._polls.positions, finished, unanswering)
 
-    def _stop_at_positions(self, reason: str) -> None:
-        self._outcome.places = deadlock.describe(
-            self._polls.positions, self._endings(), self._polls.asked & self._awaited
-        )
-        waited_for = [rank for wait in deadlock.waits(self._polls.positions).values() for rank in wait.ranks]
-        self._outcome.culprit = min(waited_for or self._awaited or self._jobs)
-        self._stop(reason, 0)
-
-    def _endings(self) -> dict[int, str]:
-        endings = {}
-        for rank in self._polls.finished:
-            done = self._outcome.done.get(rank)
-            endings[rank] = (
-                "left out by `ranks`" if done is None else "left by sys.exit()" if done.exited else "finished"
-            )
-        return endings
-
-    def _is_poll_due(self, now: float) -> bool:
-        waited = now - self._polls.started_at
-        if self._polls.asked:
-            return waited > _POLL_PATIENCE
-        if self._release and now - self._stopped_at < _POLL_SECONDS:
-            return waited > _STOPPING_POLL_SECONDS
-        if self._sightings or self._outcome.done or self._outcome.stopped:
-            return waited > _QUICK_POLL_SECONDS
-        # Answering costs a rank milliseconds, and ranks whose loops all advance are in no deadlock.
-        advancing = not self._is_stalled and now - self._run.advanced_at < _POLL_SECONDS
-        return waited > (_RARE_POLL_SECONDS if advancing else _POLL_SECONDS)
-
-    def _start_poll(self, now: float) -> None:
-        polls, others_wait = self._polls, self._outcome.done or deadlock.waits(self._polls.positions)
-        if polls.asked and self._release and polls.started_at > self._stopped_at:
-            self._mind_release()  # Without those that do not answer.
-        elif polls.asked - self._quiet and others_wait and not self._outcome.stopped:
-            self._mind_stall(now, polls.asked - self._quiet)
-        polls.start(
-            {member.rank for member in self._crew.members if not member.death} - self._outcome.silent, self._awaited
-        )
-
-    def _on_position(self, position: m.Position) -> None:
-        now = time.monotonic()
-        if self._release and position.shielded:
-            self._give_up_at = now + GIVE_UP_SECONDS
-        if self._polls.asked:
-            return
-        if self._release:
-            self._mind_release()
-            return
-        # The ranks answer at different moments, so only a picture that stays the same can be trusted.
-        state = {rank: each.progress for rank, each in self._polls.positions.items()}
-        if state != self._last_state:
-            self._last_state, self._moved, self._sightings = state, now, 0
-        elif self._meeting:
-            self._meeting.on_positions(self._polls.positions, self._polls.finished)
-        if self._meeting:
-            return
-        if limit := max(_exceeded(each.collectives) for each in self._polls.positions.values()):
-            self._outcome.limit = limit
-            self._stop_at_positions("exceeded")
-            return
-        self._sightings = (
-            self._sightings + 1 if deadlock.is_deadlock(self._polls.positions, self._polls.finished) else 0
-        )
-        if self._sightings >= _SIGHTINGS:
-            self._stop_at_positions("deadlock")
-        else:
-            self._mind_stall(now, set())
-
-    def _mind_stall(self, now: float, unanswering: set[int]) -> None:
-        is_waiting = bool(unanswering or deadlock.waits(self._polls.positions))
-        self._is_stalled = is_waiting and now - self._moved > _STALL_SECONDS and not self._advice
-        if self._is_stalled:
-            places = deadlock.describe(self._polls.positions, self._endings(), unanswering)
-            self._view.status("\n".join([f"Some ranks wait for others: {now - self._moved:.0f} s so far.", *places]))
-        elif not self._doing and not self._quiet:
-            self._view.status("")
-
-    def _mind_release(self) -> None:
-        assert self._release
-        self._release.on_positions(self._polls.positions, range(len(self._crew.members)), self._polls.finished)
-
-    def _may_have_left_collectives(self) -> bool:
-        """A collective that one rank started and never waited for would pair up with one of the next cell."""
-        if not self._outcome.ok or self._independent or not self._crew.counts_differ():
-            return False
-        if not self._has_polled_at_end:
-            self._has_polled_at_end = True
-            self._start_poll(time.monotonic())
-        return bool(
-            self._sightings or (self._polls.asked and time.monotonic() - self._polls.started_at < _GRACE_SECONDS * 4)
-        )
-
-    def _show_progress(self) -> None:
-        self._shown = time.monotonic()
-        self._view.refresh()
+    def _status(self, seconds: float) -> str:
+        """What is being waited for, if this state has lasted for enough `seconds` to say."""
+        group, stage, options = self._group, self._stage, self._options
+        if isinstance(stage, BoundaryPause):
+            return f"Stopping after this step, or in {pause.SECONDS:g} s at the latest." * (seconds > 0.5)
+        if stage:
+            if seconds < _PROTECTED_SECONDS or not self._awaited:
+                return ""
+            if stage.is_preserving:
+                return "Copying the weights, before the collectives are aborted."
+            what = "finish the work that is queued on the GPU" if stage.verdict is Verdict.AWAIT_GPU else "stop"
+            ranks = group.name(self._laggards())
+            return f"Waiting for {ranks} to {what}. An interrupt now ends the process, and its variables are lost."
+        quiet = group.unheard(node.QUIET_SECONDS)
+        if quiet := quiet & self._awaited if options.independent else quiet:
+            return f"No answer from {group.name(quiet)}: {max(group.ranks[rank].quiet for rank in quiet):.0f} s so far."
+        if options.advice and seconds > _STALL_SECONDS:
+            return f"{options.doing} takes long: {seconds:.0f} s so far.\n{options.advice}"
+        return self._stall or options.doing * (seconds > 1)
 
 
 def _exceeded(collectives: Mapping[str, m.Collectives]) -> float:
     return max((each.exceeded or 0 for each in collectives.values()), default=0)
-
-
-def _ending(failure: m.Failure | None) -> str:
-    return "done" if failure is None else "stopped" if failure.kind in ("aborted", "peer") else "failed"

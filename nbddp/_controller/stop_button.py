@@ -1,40 +1,76 @@
-"""Hold back the kernel's interrupts while it and the ranks must stay in agreement."""
+"""The stop button in the kernel: count a double click once, and hold presses back while requests are under way."""
 
 from __future__ import annotations
 
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+# A second press this soon would only cut short the clean-up after the first.
+_DOUBLE_CLICK_SECONDS = 1.0
 
 
-class Interrupts:
-    """While `held`, SIGINT only adds to `count` and calls `wake`. KeyboardInterrupt comes at the end."""
+@dataclass
+class _Handler:
+    previous: object
+    pressed_at: float = -_DOUBLE_CLICK_SECONDS
+    # While presses are held back: whom to wake, and how many there were.
+    wake: Callable[[], None] | None = None
+    held: int = 0
 
-    def __init__(self, wake: Callable[[], None]) -> None:
-        self._wake = wake
-        self._holding = False
-        self.count = 0
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        if self._holding or threading.current_thread() is not threading.main_thread():
-            yield
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if (now := time.monotonic()) - self.pressed_at < _DOUBLE_CLICK_SECONDS:
             return
-        self.count = 0
-        previous = signal.signal(signal.SIGINT, self._on_signal)
-        self._holding = True
-        try:
-            yield
-        finally:
-            self._holding = False
-            signal.signal(signal.SIGINT, signal.default_int_handler if previous is None else previous)
-        if self.count:
-            raise interrupt()
+        self.pressed_at = now
+        if self.wake:
+            self.held += 1
+            self.wake()
+        elif callable(self.previous):
+            self.previous(number, frame)
+        elif self.previous is not signal.SIG_IGN:
+            raise KeyboardInterrupt
 
-    def _on_signal(self, *_: object) -> None:
-        self.count += 1
-        self._wake()
+
+_handler: _Handler | None = None
+
+
+@contextlib.contextmanager
+def debounced() -> Iterator[_Handler | None]:
+    """Around all of one command. Signals only reach the main thread, so in others it does nothing."""
+    global _handler
+    if threading.current_thread() is not threading.main_thread():
+        yield None
+    elif _handler:
+        yield _handler
+    else:
+        previous = signal.getsignal(signal.SIGINT)
+        try:
+            _handler = _Handler(previous)
+            signal.signal(signal.SIGINT, _handler)
+            yield _handler
+        finally:
+            _handler = None
+            signal.signal(signal.SIGINT, signal.default_int_handler if previous is None else previous)
+
+
+@contextlib.contextmanager
+def held(wake: Callable[[], None]) -> Iterator[Callable[[], int]]:
+    """A press only calls `wake`, and KeyboardInterrupt comes at the end. Yields a way to count the presses."""
+    with debounced() as handler:
+        if handler is None or handler.wake:
+            yield lambda: handler.held if handler else 0
+            return
+        try:
+            handler.held, handler.wake = 0, wake
+            yield lambda: handler.held
+        finally:
+            handler.wake = None
+        if handler.held:
+            raise interrupt()
 
 
 def interrupt(*lines: str) -> KeyboardInterrupt:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _settings
 from .._controller import open_groups, view
-from .._controller.launch import starters
+from .._controller.launch import fork_client
 from .._monitor.in_process import Local
 from .._multiprocessing import destination, pickling
 from .._process import temp_folders
@@ -19,11 +19,11 @@ _loaded: dict[Any, tuple[DdpMagics, Activity, Local]] = {}
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Register the magics, call `enable()`, and warm the template in the background."""
+    """Register the magics, call `enable()`, and warm the fork server in the background."""
     if shell in _loaded:
         return
     if _settings.prewarm() and _settings.start_method() == "template":
-        starters.warm()
+        fork_client.warm()
     local = Local(lambda: view.factory(), in_kernel=True)
     activity = Activity(shell, local.end_run)
     magics = DdpMagics(shell, activity)
@@ -49,7 +49,7 @@ def unload_ipython_extension(shell: Any) -> None:
     view.factory = view.View
     pickling.disable()
     seeds.stop_counting()
-    starters.retire_template()
+    fork_client.retire()
     # A child that is still starting has yet to load its modules.
     if not destination.has_children():
         temp_folders.release()

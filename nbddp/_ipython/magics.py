@@ -14,7 +14,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from .._controller import view
-from .._controller.stop_button import interrupt
+from .._controller.stop_button import debounced, interrupt
 from .._controller.variables.name_rules import check_name
 from .._introspect import notebook
 from .._wording import listing
@@ -23,7 +23,7 @@ from . import options, status
 from .activity import Activity
 
 if TYPE_CHECKING:
-    from .._controller.driver import Driver
+    from .._controller.commands import Commands
 
 
 @magics_class
@@ -31,9 +31,11 @@ class DdpMagics(Magics):
     def __init__(self, shell: Any, activity: Activity) -> None:
         super().__init__(shell)
         self._activity = activity
-        self._group: Driver | None = None
+        self._group: Commands | None = None
         # As the user gave them, so that `restart` can keep them.
         self._options: dict[str, Any] = dict.fromkeys(options.START_OPTIONS)
+        # Whether a start with those was interrupted or failed. A cell must then not start other ranks.
+        self._is_start_unfinished = False
 
     @no_var_expand
     @cell_magic("ddp")  # type: ignore[arg-type]
@@ -66,7 +68,7 @@ class DdpMagics(Magics):
             pushed = _kernel_values(given.inputs)
             for name in given.outputs:
                 check_name(name)
-            group = self._running(given)
+            group = self._running(given, for_cell=True)
             # The first line is kept, so that line numbers are those of the cell. Another cell magic must come first.
             code = cell if cell.lstrip().startswith("%%") or cell[:1] in " \t" else f"# %%ddp\n{cell}"
             source = min(given.ranks or [0])
@@ -131,7 +133,7 @@ class DdpMagics(Magics):
             elif command == "stop":
                 self.stop()
             elif command == "status":
-                print(status.table(self._group.session) if self._group else "No ranks are running.")
+                print(status.table(self._group.group) if self._group else "No ranks are running.")
             elif command == "doctor":
                 view.factory().diagnosis()
             elif command == "check":
@@ -145,11 +147,11 @@ class DdpMagics(Magics):
                 self._existing().pull(given.names, None if given.all else given.rank or 0, bind=True)
 
     def stop(self) -> None:
-        group, self._group = self._group, None
+        group, self._group, self._is_start_unfinished = self._group, None, False
         if group:
             group.close()
 
-    def _existing(self) -> Driver:
+    def _existing(self) -> Commands:
         if self._group is None:
             raise OptionError("No ranks are running. Start them with `%ddp start` or a %%ddp cell.")
         return self._group
@@ -163,31 +165,43 @@ class DdpMagics(Magics):
         depth = next((n for n, package in enumerate(packages, 1) if package not in between), 0)
         return options.expand_around_placeholder(line, functools.partial(self.shell.var_expand, depth=depth))
 
-    def _running(self, given: Namespace) -> Driver:
+    def _running(self, given: Namespace, *, for_cell: bool = False) -> Commands:
+        asked = _start_options(given)
         if self._group is None:
-            return self._start(_start_options(given))
-        session = self._group.session
-        session.catch_up()
-        if len(session.dead) == len(session.everyone):
+            if for_cell and self._is_start_unfinished and set(asked.values()) == {None}:
+                view.factory().note(
+                    f"The last start did not finish, so it runs again: {options.as_line(self._options)}."
+                )
+                asked = self._options
+            return self._start(asked)
+        if all(each.exit for each in self._group.group.ranks):
             view.factory().note("All ranks had died, so new ones start.")
             return self._restart(given)
-        if options.contradicts(_start_options(given), self._options, session.placement):
+        if options.contradicts(asked, self._options, self._group.placement):
             raise OptionError(
-                f"The running group is {session.placement}. `%ddp restart` with these options replaces it, "
+                f"The running group is {self._group.placement}. `%ddp restart` with these options replaces it, "
                 "and loses the ranks' variables."
             )
         return self._group
 
-    def _restart(self, given: Namespace) -> Driver:
+    def _restart(self, given: Namespace) -> Commands:
         return self._start(options.for_restart(_start_options(given), self._options))
 
-    def _start(self, chosen: dict[str, Any]) -> Driver:
-        # Not at the top, since it would double the time that loading the extension takes.
-        from .._controller.driver import Driver, choose_where
+    def _start(self, chosen: dict[str, Any]) -> Commands:
+        try:
+            # Not at the top, since it would double the time that loading the extension takes.
+            from .._controller.commands import Commands
+            from .._controller.launch.start import choose_where
 
-        where = choose_where(**chosen)  # First, since bad options must not cost the running ranks.
-        self.stop()
-        self._group = Driver(where)
+            where = choose_where(**chosen)  # First, since bad options must not cost the running ranks.
+            self.stop()
+            self._group = Commands(where)
+        except BaseException as error:
+            if self._group is None and not isinstance(error, OptionError):
+                self._options, self._is_start_unfinished = chosen, any(chosen.values())
+            elif self._group and isinstance(error, KeyboardInterrupt):
+                raise interrupt(f"Nothing was restarted: the group is still {self._group.placement}.") from None
+            raise
         self._options = chosen
         return self._group
 
@@ -195,7 +209,8 @@ class DdpMagics(Magics):
 @contextlib.contextmanager
 def _short_errors() -> Iterator[None]:
     try:
-        yield
+        with debounced():
+            yield
     except OptionError as error:
         raise UsageError(str(error)) from None
     except KeyboardInterrupt as error:
@@ -214,7 +229,7 @@ def _kernel_values(names: list[str]) -> dict[str, object]:
     return {name: notebook.lookup(name) for name in names}
 
 
-def _pull_what_there_is(group: Driver, names: list[str], rank: int) -> None:
+def _pull_what_there_is(group: Commands, names: list[str], rank: int) -> None:
     """After an interrupt. The cell may not have come to assign them all."""
     shown = view.factory()
     there = group.held_by(rank, names)

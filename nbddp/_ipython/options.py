@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from .._controller.launch.host_options import HOST, parse_hosts, parse_launcher, parse_listen
 from .._controller.launch.placement import Placement, parse_devices
-from .._controller.transcript import MODES
+from .._controller.output_order import MODES
 from ..errors import OptionError
 
 COMMANDS = ("start", "status", "push", "pull", "doctor", "restart", "stop", "check")
@@ -123,6 +123,12 @@ def for_restart(given: dict[str, Any], started_with: dict[str, Any]) -> dict[str
     elif "nnodes" in new:
         kept["hosts"] = kept["launcher"] = None
     return kept | new
+
+
+def as_line(chosen: dict[str, Any]) -> str:
+    """The command that starts ranks with these options."""
+    given = {"-n" if name == "nprocs" else f"--{name}": value for name, value in chosen.items() if value is not None}
+    return f"`%ddp start {shlex.join(str(word) for pair in given.items() for word in pair)}`"
 
 
 def rank_list(text: str) -> list[int]:

@@ -7,30 +7,26 @@ from typing import TYPE_CHECKING
 from .._wording import size
 
 if TYPE_CHECKING:
-    from .._controller.session import Session
+    from .._controller.controller import Controller
 
 
-def table(session: Session) -> str:
-    session.catch_up()
-    memory, gpus = session.crew.memory(), session.placement.gpus
-    rift = session.crew.rift()
-    unheard = session.quiet
+def table(group: Controller) -> str:
+    from .._controller.launch.node import QUIET_SECONDS
+
+    memory, gpus, partition = group.hosts.memory(), group.placement.gpus, group.hosts.partition()
     rows = [("rank", "host", "pid", "device", "memory", "state")]
-    for member in session.crew.members:
-        assert member.hello
-        device = f"GPU {gpus[member.rank]}" if gpus else "cpu"
-        nbytes = None if member.death else memory.get(member.rank)
-        if member.death:
-            state = f"dead: {member.death.ending}"
-        elif member.rank in unheard:
-            state = f"no answer for {member.quiet:.0f} s"
-        elif rift and member.rank in rift.ranks:
-            state = f"cut off from {session.placement.hosts[0]}"
+    for each in group.ranks:
+        device = f"GPU {gpus[each.rank]}" if gpus else "cpu"
+        nbytes = None if each.exit else memory.get(each.rank)
+        if each.exit:
+            state = f"dead: {each.exit.ending}"
+        elif each.quiet >= QUIET_SECONDS:
+            state = f"no answer for {each.quiet:.0f} s"
+        elif partition and each.rank in partition.ranks:
+            state = f"cut off from {group.placement.hosts[0]}"
         else:
-            state = "stuck" if member.owes else "idle"
-        rows.append(
-            (str(member.rank), member.hello.host, str(member.pid), device, size(nbytes) if nbytes else "-", state)
-        )
+            state = each.state.name.lower()
+        rows.append((str(each.rank), each.hostname, str(each.pid), device, size(nbytes) if nbytes else "-", state))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([f"{session.placement}.", *lines])
+    return "\n".join([f"{group.placement}.", *lines])

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._introspect import cell_sources
 from .._wording import size
 
 # The first that exists is the narrowest count that covers this process.
@@ -23,22 +24,35 @@ _kills_at_mark = 0
 
 @dataclass(frozen=True)
 class CrashReport:
-    """What a dead rank left behind on its machine."""
+    """What a dead rank or worker left behind on its machine."""
 
     # Its stack if it crashed, and the last line that it was seen at.
-    crash: str = ""
+    stack: str = ""
     line: str = ""
     # The output that it had not sent.
     stdout: str = ""
     stderr: str = ""
     hints: tuple[str, ...] = ()
 
+    def details(self) -> list[str]:
+        """In a process that has the cells' text."""
+        last = cell_sources.crash_line(self.stack)
+        lines = [f"Its last line was {last}"] if last else [f"It was last seen at {self.line}"] if self.line else []
+        if words := quoted(self.stderr):
+            lines += ["Its last words were:", *words]
+        return [*lines, *self.hints]
 
-def crash_report(file: Callable[[str], Path], exitcode: int | None) -> CrashReport:
-    """`file` is that of the rank's RankSpec. Call this before its workers are ended, which makes noise of its own."""
+
+def rank_report(file: Callable[[str], Path], exitcode: int | None) -> CrashReport:
+    """`file` is that of the rank's RankSpec."""
     sent = [*map(int, read_end(file("sent")).split()), 0, 0]
     stdout, stderr = read_end(file("stdout"), 4000, sent[0]), read_end(file("stderr"), 4000, sent[1])
     return CrashReport(read_end(file("crash")), read_end(file("line")).strip(), stdout, stderr, tuple(hints(exitcode)))
+
+
+def quoted(output: str, most: int = 12) -> list[str]:
+    """Its last lines, indented."""
+    return [f"  {line[:500]}" for line in output.strip().splitlines()[-most:]]
 
 
 def mark() -> None:

@@ -8,7 +8,10 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .._protocol.messages import RankSpec
 
 
 def start_python(module: str, *args: str, **options: Any) -> subprocess.Popen[bytes]:
@@ -37,10 +40,12 @@ def start_apart(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, **options)
 
 
-def start_rank(spec: object, environment: dict[str, str], log: Path) -> subprocess.Popen[bytes]:
-    """Start a rank as a fresh interpreter. Its `birth` has the key, and so goes by pipe."""
-    with open(log, "ab") as file:
-        process = start_python("nbddp._rank.startup", stdin=subprocess.PIPE, stdout=file, stderr=file, env=environment)
+def start_rank(spec: RankSpec) -> subprocess.Popen[bytes]:
+    """Start a rank as a fresh interpreter. Its `spec` has the key, and so goes by pipe."""
+    with open(spec.file("stderr"), "ab") as log:
+        process = start_python(
+            "nbddp._rank.startup", stdin=subprocess.PIPE, stdout=log, stderr=log, env=spec.environment
+        )
     assert process.stdin
     with contextlib.suppress(OSError), process.stdin:
         process.stdin.write(pickle.dumps(spec))

@@ -69,6 +69,13 @@ def end_gently(leaders: Iterable[SessionLeader], seconds: float = _PATIENCE / 2)
     end_sessions(leaders)
 
 
+def is_alive(pid: int) -> bool:
+    try:
+        return _is_running(psutil.Process(pid))
+    except psutil.Error:
+        return False
+
+
 def _outlasting(processes: list[psutil.Process], seconds: float) -> list[psutil.Process]:
     # Not psutil.wait_procs, which would take the exit codes of our children from those who wait for them.
     deadline = time.monotonic() + seconds

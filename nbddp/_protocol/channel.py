@@ -14,18 +14,16 @@ import hmac
 import os
 import pickle
 import secrets
-import selectors
 import socket
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 
 LOOPBACK = "127.0.0.1"
-_NONCE = 32
-_PROOF = 32
+NONCE = 32
+PROOF = 32
 _HANDSHAKE_SECONDS = 10.0
-_MOST_STRANGERS = 256
 _JOIN_BELOW = 2**16
 # macOS refuses to move 2 GiB or more in one call.
 _MOST_AT_ONCE = 2**30
@@ -83,7 +81,7 @@ class Channel:
             return whole.value
 
     def close(self) -> None:
-        # Closing alone would leave a thread blocked in recv.
+        # FindDescendants alone would leave a thread blocked in recv.
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
@@ -111,91 +109,20 @@ def _in_pieces(parts: list[memoryview]) -> list[memoryview]:
     return [part[start : start + _MOST_AT_ONCE] for part in parts for start in range(0, len(part), _MOST_AT_ONCE)]
 
 
-class Listener:
-    """Accepts connections at `address`, and hands on those that prove to know `key`."""
-
-    def __init__(
-        self, key: bytes, on_channel: Callable[[Channel], object], address: tuple[str, int] = (LOOPBACK, 0)
-    ) -> None:
-        self._key = key
-        self._on_channel = on_channel
-        self._server = open_port(address)
-        self._server.setblocking(False)
-        self.address: tuple[str, int] = self._server.getsockname()[:2]
-        self._wake, self._woken = socket.socketpair()
-        _sockets.update((self._server, self._wake, self._woken))
-        self._thread = threading.Thread(target=self._serve, name="nbddp-listener", daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        self._wake.close()
-        self._thread.join()
-
-    def _serve(self) -> None:
-        # Each stranger costs a socket and 64 bytes, and none is ever waited for.
-        strangers: dict[socket.socket, tuple[bytes, bytearray]] = {}
-        with selectors.DefaultSelector() as selector, self._server, self._woken:
-
-            def dismiss(sock: socket.socket) -> None:
-                selector.unregister(sock)
-                del strangers[sock]
-
-            selector.register(self._server, selectors.EVENT_READ)
-            selector.register(self._woken, selectors.EVENT_READ)
-            while self._woken not in (ready := {key.fileobj for key, _ in selector.select()}):
-                for sock in [sock for sock in strangers if sock in ready]:
-                    verdict = self._hear(sock, *strangers[sock])
-                    if verdict is not None:
-                        dismiss(sock)
-                        self._on_channel(Channel(sock)) if verdict else sock.close()
-                if self._server in ready and (greeted := self._greet()):
-                    strangers[greeted[0]] = (greeted[1], bytearray())
-                    selector.register(greeted[0], selectors.EVENT_READ)
-                    if len(strangers) > _MOST_STRANGERS:
-                        dismiss(oldest := next(iter(strangers)))
-                        oldest.close()
-            for sock in strangers:
-                sock.close()
-
-    def _greet(self) -> tuple[socket.socket, bytes] | None:
-        try:
-            sock, _ = self._server.accept()
-        except OSError:
-            return None
-        nonce = secrets.token_bytes(_NONCE)
-        with contextlib.suppress(OSError):
-            sock.setblocking(False)
-            sock.sendall(nonce)
-        return sock, nonce
-
-    def _hear(self, sock: socket.socket, nonce: bytes, answer: bytearray) -> bool | None:
-        """Whether the peer has the key, or None until its answer is complete."""
-        try:
-            piece = sock.recv(_NONCE + _PROOF - len(answer))
-            answer += piece
-            if piece and len(answer) < _NONCE + _PROOF:
-                return None
-            nonces = nonce + answer[:_NONCE]
-            if not hmac.compare_digest(answer[_NONCE:], _proof(self._key, b"dialler", nonces)):
-                return False
-            sock.sendall(_proof(self._key, b"listener", nonces))
-        except OSError:
-            return False
-        return True
-
-
 def open_port(address: tuple[str, int]) -> socket.socket:
-    return socket.create_server(address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET, backlog=1024)
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    _sockets.add(server := socket.create_server(address, family=family, backlog=1024))
+    return server
 
 
 def dial(address: tuple[str, int], key: bytes) -> Channel:
     """Connect to a Listener. Raises WrongKey unless both ends have `key`."""
     sock = socket.create_connection(address, timeout=_HANDSHAKE_SECONDS)
     try:
-        mine = secrets.token_bytes(_NONCE)
-        nonces = bytes(_read(sock, _NONCE)) + mine
-        sock.sendall(mine + _proof(key, b"dialler", nonces))
-        if hmac.compare_digest(_read(sock, _PROOF), _proof(key, b"listener", nonces)):
+        mine = secrets.token_bytes(NONCE)
+        nonces = bytes(_read(sock, NONCE)) + mine
+        sock.sendall(mine + proof(key, b"dialler", nonces))
+        if hmac.compare_digest(_read(sock, PROOF), proof(key, b"listener", nonces)):
             return Channel(sock)
     except (EOFError, OSError):
         pass
@@ -203,7 +130,7 @@ def dial(address: tuple[str, int], key: bytes) -> Channel:
     raise WrongKey(f"{address[0]}:{address[1]} does not share this group's key")
 
 
-def _proof(key: bytes, role: bytes, nonces: bytes) -> bytes:
+def proof(key: bytes, role: bytes, nonces: bytes) -> bytes:
     # The role keeps one end's proof from being played back as the other's.
     return hmac.digest(key, role + nonces, "sha256")
 

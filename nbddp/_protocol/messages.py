@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .._data.cell_state import Cell
     from .._introspect.cell_sources import Source
     from .._monitor.reports import Report
+    from .._process.crashes import CrashReport
     from .._process.temp_folders import TempFolders
     from .._serialization.environment.kernel_state import Changes
     from .._serialization.object_ids import ObjectId
@@ -91,6 +92,24 @@ class Exited:
 
 
 @dataclass(frozen=True)
+class RankStarted:
+    """Supervisor to kernel."""
+
+    rank: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class RankEnded:
+    """Supervisor to kernel: a rank's process has ended, at `when` by its machine's clock."""
+
+    rank: int
+    exitcode: int | None
+    when: float
+    report: CrashReport
+
+
+@dataclass(frozen=True)
 class Hello:
     """Rank to kernel, first of all. Rank 0 gives the port of the rendezvous store."""
 
@@ -105,7 +124,7 @@ class Hello:
 
 @dataclass(frozen=True)
 class Join:
-    """Form the default process group. Answer with lines for the user."""
+    """Form the default process group. NodeAnswer with lines for the user."""
 
     store_port: int
     backend: str
@@ -120,7 +139,7 @@ class Follow:
 
 @dataclass(frozen=True)
 class Inspect:
-    """Answer with an Inspection of these keys and objects."""
+    """NodeAnswer with an Inspection of these keys and objects."""
 
     keys: tuple[str, ...]
     tokens: tuple[ObjectId, ...]
@@ -173,7 +192,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Fetch:
-    """Answer with Fetched. With `carry` off, only note the objects so that they can be referred to later."""
+    """NodeAnswer with Fetched. With `carry` off, only note the objects so that they can be referred to later."""
 
     names: tuple[str, ...]
     version: str | None
@@ -195,7 +214,7 @@ class Fetched:
 
 @dataclass(frozen=True)
 class Recover:
-    """Rebuild the process groups and level the replicas. Answer with lines for the user."""
+    """Rebuild the process groups and level the replicas. NodeAnswer with lines for the user."""
 
     generation: int
     # The request that went wrong, and whether DistributedDataParallel said that it had skipped an all-reduce.

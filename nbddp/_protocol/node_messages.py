@@ -1,11 +1,11 @@
 """What the kernel and the agents on other machines say to each other.
 
-    agent ── a card of versions, then Facts ──> kernel ── a str, if it refuses the agent
-    kernel ── Ask(serial, question) ──> agent ── Answer ──> kernel
-    kernel ── Start, Kill, Discard, Dismiss, Ping ──> agent ── Born, Ended, Failed, Pong ──> kernel
-    keeper ── ShimEnvironment ──> agent ── RankSpec ──> keeper ── Forked, Exited ──> agent
+    agent ── its node_info(), then NodeResources ──> kernel ── a str, if it refuses the agent
+    kernel ── NodeQuery(serial, question) ──> agent ── NodeAnswer ──> kernel
+    kernel ── Start, Kill, Discard, Shutdown, Ping ──> agent ── RankStarted, RankEnded, NodeFailed, Pong ──> kernel
+    shim ── ShimEnvironment ──> agent ── RankSpec ──> shim ── Forked, Exited ──> agent
 
-The card and the refusal are plain data, since they must be understood between any two versions of nbddp.
+The node info and the refusal are plain data, since any two versions of nbddp must understand them.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .._process.crashes import CrashReport
     from .._serialization.environment.module_mirror import Source
 
 # --- Joining ---
@@ -27,16 +26,17 @@ class Hardware:
     torch: str
     gpus: int
     has_nccl: bool
+    # The variable that selects its GPUs, which depends on torch's build, and that one's value.
+    variable: str = "CUDA_VISIBLE_DEVICES"
+    visible: str | None = None
 
 
 @dataclass(frozen=True)
-class Facts:
+class NodeResources:
     """Agent to kernel: what the machine has."""
 
     hardware: Hardware
     cpus: int
-    # Its CUDA_VISIBLE_DEVICES.
-    visible: str | None
     # Those at which the other nodes may reach it, the likeliest first.
     addresses: tuple[str, ...]
     folder: str
@@ -63,7 +63,7 @@ class Start:
 
 @dataclass(frozen=True)
 class ShimEnvironment:
-    """Keeper to agent: the environment that torchrun gave it."""
+    """Shim to agent: the environment that torchrun gave it."""
 
     environment: dict[str, str] = field(repr=False)
 
@@ -79,28 +79,28 @@ class Listen:
 
 
 @dataclass(frozen=True)
-class Reach:
+class Connect:
     """Connect there, and answer with the name of the interface that leads to it."""
 
     address: tuple[str, int]
 
 
 @dataclass(frozen=True)
-class Identify:
-    """Answer with the identity of this file, or None if the node has no such file."""
+class IdentifyFile:
+    """NodeAnswer with the identity of this file, or None if the node has no such file."""
 
     path: str
 
 
 @dataclass(frozen=True)
-class Enter:
-    """Answer whether a process can work in this folder."""
+class CheckFolder:
+    """NodeAnswer whether a process can work in this folder."""
 
     folder: str
 
 
 @dataclass(frozen=True)
-class Piece:
+class FileChunk:
     """The next bytes of the kernel's file at `path`. The answer to the last is the path of the node's copy."""
 
     path: str
@@ -120,26 +120,26 @@ class Mirror:
 
 
 @dataclass(frozen=True)
-class Measure:
-    """Answer with the memory of each living rank, in bytes."""
+class MeasureMemory:
+    """NodeAnswer with the memory of each living rank, in bytes."""
 
 
 @dataclass(frozen=True)
-class Closing:
+class FindDescendants:
     """The ranks are about to exit. Find what they have started, while that can still be done."""
 
 
-Question = Listen | Reach | Identify | Enter | Piece | Mirror | Measure | Closing
+Question = Listen | Connect | IdentifyFile | CheckFolder | FileChunk | Mirror | MeasureMemory | FindDescendants
 
 
 @dataclass(frozen=True)
-class Ask:
+class NodeQuery:
     serial: int
     question: Question
 
 
 @dataclass(frozen=True)
-class Answer:
+class NodeAnswer:
     serial: int
     value: Any = None
     error: str | None = None
@@ -149,23 +149,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Born:
-    rank: int
-    pid: int
-
-
-@dataclass(frozen=True)
-class Ended:
-    """Agent to kernel: a rank's process has ended, at `when` by the node's clock."""
-
-    rank: int
-    exitcode: int | None
-    when: float
-    crash_report: CrashReport
-
-
-@dataclass(frozen=True)
-class Failed:
+class NodeFailed:
     """Agent to kernel, last of all: why the node cannot go on."""
 
     reason: str
@@ -184,7 +168,7 @@ class Discard:
 
 
 @dataclass(frozen=True)
-class Dismiss:
+class Shutdown:
     """Kernel to agent: end what is left, and exit."""
 
 

@@ -41,7 +41,7 @@ class Ticket:
             raise ValueError from error
 
 
-def card(launcher: int | None = None) -> dict[str, object]:
+def node_info(launcher: int | None = None) -> dict[str, object]:
     """Who and what this process is."""
     return {
         "launcher": launcher,

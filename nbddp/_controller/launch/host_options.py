@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..._wording import listing
@@ -14,7 +15,7 @@ from ...errors import NbddpError, OptionError
 from .placement import Devices, Placement, parse_devices, place
 
 if TYPE_CHECKING:
-    from ..._protocol.node_messages import Facts
+    from ..._protocol.node_messages import NodeResources
 
 DEFAULT_LAUNCHER = "ssh {host}"
 HOST = "{host}"
@@ -22,11 +23,11 @@ HOST = "{host}"
 _HOST_NAME = re.compile(r"\w[\w.@:%+/-]*", re.ASCII)
 _ADDRESS = re.compile(r"(?:\[(?P<six>[\w:.%]+)\]|(?P<four>[\w.-]*))(?::(?P<port>\d+))?|(?P<bare>[\w:.%]+)", re.ASCII)
 
-Hosts = str | Iterable[str] | None
+HostNames = str | Iterable[str] | None
 
 
 @dataclass(frozen=True)
-class Machines:
+class HostOptions:
     """A group's options. Without `hosts`, the user joins the nodes by hand."""
 
     count: int
@@ -43,9 +44,9 @@ class Machines:
         return [word.replace(HOST, host) for word in self.launcher]
 
 
-def choose_machines(
-    hosts: Hosts = None, launcher: str | None = None, nnodes: int | None = None, listen: str | None = None
-) -> Machines | None:
+def choose_hosts(
+    hosts: HostNames = None, launcher: str | None = None, nnodes: int | None = None, listen: str | None = None
+) -> HostOptions | None:
     """None for ranks on this machine."""
     if hosts is not None and nnodes is not None:
         raise OptionError("Give either the hosts to start ranks on, or the number of nodes that you join by hand.")
@@ -58,15 +59,15 @@ def choose_machines(
     if nnodes is not None:
         if type(nnodes) is not int or nnodes < 1:
             raise OptionError(f"The number of nodes must be 1 or more, but is {nnodes!r}.")
-        return Machines(nnodes, (), (), parse_listen(listen))
+        return HostOptions(nnodes, (), (), parse_listen(listen))
     names = parse_hosts(hosts)
-    return Machines(len(names), names, parse_launcher(launcher), parse_listen(listen))
+    return HostOptions(len(names), names, parse_launcher(launcher), parse_listen(listen))
 
 
-def parse_hosts(hosts: Hosts) -> tuple[str, ...]:
+def parse_hosts(hosts: HostNames) -> tuple[str, ...]:
     items = hosts.split(",") if isinstance(hosts, str) else list(hosts) if isinstance(hosts, Iterable) else []
     if not items or not all(isinstance(item, str) for item in items):
-        raise OptionError(f"Hosts must be names such as `gpu1,gpu2`, but are {hosts!r}.")
+        raise OptionError(f"HostNames must be names such as `gpu1,gpu2`, but are {hosts!r}.")
     for name in (names := tuple(item.strip() for item in items)):
         if not _HOST_NAME.fullmatch(name):
             hint = " `scontrol show hostnames` spells out a list of Slurm's." if "[" in name else ""
@@ -96,13 +97,13 @@ def parse_listen(listen: str | None) -> tuple[str, int]:
     return "" if address == "0.0.0.0" else address, int(found["port"] or 0)
 
 
-def with_ranks(machines: Machines, nprocs: int | None, devices: Devices, backend: str | None) -> Machines:
+def with_ranks(options: HostOptions, nprocs: int | None, devices: Devices, backend: str | None) -> HostOptions:
     """Refuses what no machine could do. The rest has to wait for the nodes."""
     gpus = parse_devices(devices)
     place(nprocs, "cpu", None, gpu_count=0, visible=None)
     chosen = None if gpus is None else gpus or "cpu"
     place(nprocs, chosen, backend, gpu_count=max((*(gpus or ()), nprocs or 1)) + 1, visible=None)
-    return replace(machines, nprocs=nprocs, devices=chosen, backend=backend)
+    return replace(options, nprocs=nprocs, devices=chosen, backend=backend)
 
 
 def distinct(names: Iterable[str]) -> list[str]:
@@ -115,8 +116,8 @@ def distinct(names: Iterable[str]) -> list[str]:
     return named
 
 
-def misfit(host: str, theirs: Mapping[str, object], ours: Mapping[str, object]) -> str | None:
-    """Why a node with this card cannot work with the kernel, if it cannot."""
+def version_mismatch(host: str, theirs: Mapping[str, object], ours: Mapping[str, object]) -> str | None:
+    """Why a node with this node info cannot work with the kernel, if it cannot."""
     for what in ("Python", "nbddp", "source", "torch"):
         if what not in theirs or what not in ours:
             continue
@@ -130,18 +131,21 @@ def misfit(host: str, theirs: Mapping[str, object], ours: Mapping[str, object]) 
     return None
 
 
-def spread(machines: Machines, nodes: Mapping[str, Facts], hostnames: Sequence[str]) -> list[Placement]:
+def place_on_nodes(
+    options: HostOptions, nodes: Mapping[str, NodeResources], hostnames: Sequence[str]
+) -> list[Placement]:
     """The placement of each node's ranks, given what each has and calls itself."""
     placements = []
-    for host, facts in nodes.items():
-        has = {"gpu_count": facts.hardware.gpus, "visible": facts.visible, "has_nccl": facts.hardware.has_nccl}
-        placements.append(place(machines.nprocs, machines.devices, machines.backend, who=host, **has))  # type: ignore[arg-type]
+    for host, resources in nodes.items():
+        has = resources.hardware
+        here = partial(place, gpu_count=has.gpus, visible=has.visible, has_nccl=has.has_nccl, variable=has.variable)
+        placements.append(here(options.nprocs, options.devices, options.backend, who=host))
     if len({(each.size, each.gpus) for each in placements}) > 1:
-        have = listing(f"{host} has {facts.hardware.gpus}" for host, facts in nodes.items())
+        have = listing(f"{host} has {resources.hardware.gpus}" for host, resources in nodes.items())
         raise NbddpError(f"The nodes differ in their number of GPUs: {have}. Choose with `-n` or `--devices`.")
     # NCCL cannot have two ranks on one GPU, as when a host is named twice.
     used = [(name, gpu) for name, each in zip(hostnames, placements, strict=True) for gpu in each.visible.split(",")]
-    shared = len(set(used)) < len(used) and machines.backend is None
+    shared = len(set(used)) < len(used) and options.backend is None
     if shared or len({each.backend for each in placements}) > 1:
         return [replace(each, backend="gloo") for each in placements]
     return placements

@@ -8,17 +8,19 @@ A silent node ends the cell, but its ranks are kept: a network that comes back m
 
 from __future__ import annotations
 
+import asyncio
 import itertools
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from typing import Any
 
 from ..._protocol import node_messages as n
+from ..._protocol.connection import Connection
+from ..._protocol.messages import RankEnded, RankStarted
 from ...errors import NbddpError
-from ..connection import Link
-from .launchers import Launcher
+from .ssh_launcher import Launcher
 
 SILENT_SECONDS = 30.0
 LOST_SECONDS = 180.0
@@ -29,7 +31,7 @@ _LAUNCHER_SECONDS = 1.0
 _TIMED_PINGS = 20
 
 
-class OutOfReach(BaseException):
+class NodeUnreachable(BaseException):
     """A node that was asked something is lost or silent. No Exception, so that no pickler blames its value."""
 
 
@@ -42,92 +44,88 @@ class NodeError(NbddpError):
 
 
 class Node:
-    """`on_news` is called from other threads, with what concerns the node's ranks."""
+    """Made and changed on the event loop. Other threads may `post` and `ask`."""
 
-    def __init__(self, name: str, card: Mapping[str, Any], link: Link, launcher: Launcher | None) -> None:
-        self.name, self.card, self.launcher = name, card, launcher
-        self.on_news: Callable[[Node, n.Born | n.Ended | None], None] = lambda node, news: None
-        self.facts: n.Facts | None = None
+    def __init__(self, name: str, info: Mapping[str, Any], connection: Connection, launcher: Launcher | None) -> None:
+        self.name, self.node_info, self.launcher = name, info, launcher
+        self.resources: n.NodeResources | None = None
         self.ranks = range(0)
-        # For how long it has owed a sign of life.
-        self.quiet = 0.0
-        # For how long it has failed to reach the first node, as of its last answer.
-        self.cut_off = 0.0
+        self.on_process: Callable[[int, RankStarted | RankEnded | None], None] = lambda rank, news: None
+        # For how long it has not answered a ping, and for how long it has failed to reach the first node.
+        self.quiet = self.cut_off = 0.0
         # Why it was lost, a line each.
         self.lost: tuple[str, ...] = ()
-        self.gone = threading.Event()
-        self._link = link
-        self._lock = threading.Lock()
+        self.disconnected: Future[None] = Future()
+        self.connection, connection.on_message = connection, self._on_message
         self._serials = itertools.count(1)
         self._asked: dict[int, Future[Any]] = {}
         self._pinged: float | None = None
         # The round trips of the last pings, each with how far the node's clock seemed to be ahead.
         self._timings: list[tuple[float, float]] = []
-        threading.Thread(target=self._watch, name="nbddp-watch-node", daemon=True).start()
-
-    @property
-    def is_silent(self) -> bool:
-        return self.quiet >= SILENT_SECONDS and not self.lost
+        self._heartbeat = asyncio.create_task(self._ping())
 
     def post(self, message: object) -> None:
         if not self.lost:
-            self._link.post(message)
+            self.connection.post(message)
 
     def ask(self, question: n.Question) -> Future[Any]:
         """The answer never comes if the node is lost. `await_any` sees to that."""
         serial = next(self._serials)
         future = self._asked[serial] = Future()
-        self.post(n.Ask(serial, question))
+        self.post(n.NodeQuery(serial, question))
         return future
 
     def in_our_time(self, moment: float) -> float:
         """The earliest failure is the one to report, and the machines' clocks can be seconds apart."""
         return moment - min(self._timings, default=(0, 0))[1]
 
-    def hear(self, message: object) -> None:
+    def _on_message(self, _: Connection, message: object) -> None:
         self.quiet = 0.0
         match message:
             case n.Pong(theirs, cut_off) if self._pinged:
-                self.cut_off = cut_off
                 trip = time.time() - self._pinged
                 self._timings = [*self._timings[-_TIMED_PINGS:], (trip, theirs - self._pinged - trip / 2)]
-                self._pinged = None
-            case n.Facts():
-                self.facts = message
-            case n.Answer(serial, value, error):
+                self._pinged, self.cut_off = None, cut_off
+            case n.NodeResources():
+                self.resources = message
+            case n.NodeAnswer(serial, value, error):
                 future = self._asked.pop(serial)
                 future.set_exception(NodeError(self, error)) if error else future.set_result(value)
-            case n.Born() | n.Ended():
-                self.on_news(self, message)
-            case n.Failed(reason):
-                self.lose(*reason.split("\n"))
+            case RankStarted():
+                self.on_process(message.rank, message)
+            case RankEnded():
+                self.on_process(message.rank, replace(message, when=self.in_our_time(message.when)))
+            case n.NodeFailed(reason):
+                self._lose(*reason.split("\n"))
             case None:
-                self.gone.set()
+                self.disconnected.set_result(None)
 
-    def lose(self, *reason: str) -> None:
-        with self._lock:
-            if self.lost:
-                return
+    def _lose(self, *reason: str) -> None:
+        if not self.lost:
             self.lost = reason
-        self.on_news(self, None)
+            for rank in self.ranks:
+                self.on_process(rank, None)
 
-    def hang_up(self) -> None:
-        self._link.close()
-
-    def _watch(self) -> None:
-        while not self.lost:
+    async def _ping(self) -> None:
+        disconnected = asyncio.wrap_future(self.disconnected)
+        while not disconnected.done():
             # In ticks, not by the clock: time in which the kernel itself was held up does not count.
             if self._pinged:
-                self.quiet += _TICK * self._link.is_heard
+                self.quiet += _TICK
             else:
                 self._pinged = time.time()
                 self.post(n.Ping())
             if self.quiet >= LOST_SECONDS:
-                self.lose(f"Nothing was heard from it for {LOST_SECONDS:g} s.")
-                self.hang_up()
-            if self.gone.wait(_TICK):
-                words = self.launcher.last_words(_LAUNCHER_SECONDS) if self.launcher and not self.lost else []
-                self.lose("Its connection to the kernel closed.", *words)
+                self._lose(f"Nothing was heard from it for {LOST_SECONDS:g} s.")
+                self.connection.close()
+            await asyncio.wait([disconnected], timeout=_TICK)
+        if self.launcher and not self.lost:  # It may end a moment after the node.
+            await asyncio.wait([asyncio.wrap_future(self.launcher.exitcode)], timeout=_LAUNCHER_SECONDS)
+        self._lose("Its connection to the kernel closed.", *(self.launcher.last_words() if self.launcher else ()))
+
+
+def answering(nodes: Iterable[Node]) -> list[Node]:
+    return [each for each in nodes if not each.lost and each.quiet < QUIET_SECONDS]
 
 
 def await_any(asked: Mapping[Future[Any], Node]) -> set[Future[Any]]:
@@ -138,7 +136,7 @@ def await_any(asked: Mapping[Future[Any], Node]) -> set[Future[Any]]:
 
 
 def ask_each(questions: Mapping[Node, n.Question]) -> dict[Node, Any]:
-    """Raises NodeError or OutOfReach."""
+    """Raises NodeError or NodeUnreachable."""
     futures = {node: node.ask(question) for node, question in questions.items()}
     while asked := {future: node for node, future in futures.items() if not future.done()}:
         await_any(asked)
@@ -148,6 +146,6 @@ def ask_each(questions: Mapping[Node, n.Question]) -> dict[Node, Any]:
 def check(nodes: Iterable[Node]) -> None:
     for node in nodes:
         if node.lost:
-            raise OutOfReach("\n".join([f"The node {node.name} was lost.", *node.lost]))
-        if node.is_silent:
-            raise OutOfReach(f"The node {node.name} has not answered for {node.quiet:.0f} s. Check its network.")
+            raise NodeUnreachable("\n".join([f"The node {node.name} was lost.", *node.lost]))
+        if node.quiet >= SILENT_SECONDS:
+            raise NodeUnreachable(f"The node {node.name} has not answered for {node.quiet:.0f} s. Check its network.")

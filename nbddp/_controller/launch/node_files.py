@@ -27,7 +27,7 @@ _PIECE = 2**20
 _PIECES_IN_FLIGHT = 8
 
 
-class Files:
+class BlobCache:
     """The nodes' copies of the kernel's blobs. A copy lasts for as long as its blob does."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class Files:
         def send_next(node: Node) -> None:
             if following := next(pieces[node], None):
                 file, data = following
-                flying[node.ask(n.Piece(file.path, file.size, file.digest, data))] = node, file, len(data)
+                flying[node.ask(n.FileChunk(file.path, file.size, file.digest, data))] = node, file, len(data)
 
         for node in [*pieces] * _PIECES_IN_FLIGHT:
             send_next(node)
@@ -100,17 +100,17 @@ def _pieces(files: Iterable[blobs.File]) -> Iterator[tuple[blobs.File, bytes]]:
                 yield file, data
 
 
-class Surroundings:
+class ModuleCache:
     """The nodes' copies of the user's modules, and their stand-ins for the kernel's folder and `sys.path`."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self._facts = {node: node.facts for node in nodes if node.facts}
-        self._folders = {node: facts.folder for node, facts in self._facts.items()}
+        self._resources = {node: node.resources for node in nodes if node.resources}
+        self._folders = {node: resources.folder for node, resources in self._resources.items()}
         self._collector = module_mirror.Collector()
         self._sent: dict[str, module_mirror.Source] = {}
         self._origins: dict[str, str] = {}
         # Whether copies have changed since the ranks were last told to look again.
-        self.is_news = False
+        self.has_changed = False
         self._noted: set[str] = set()
 
     def hear(self, texts: Iterable[str]) -> bool:
@@ -129,10 +129,10 @@ class Surroundings:
         files = {file for source in changed.values() for file in source or ()} - had
         # If this is cut short, nobody knows which of the two versions a node has.
         self._sent.update(dict.fromkeys(changed, ()))
-        self.is_news = True
+        self.has_changed = True
         try:
             contents = {file.path: Path(file.path).read_bytes() for file in files}
-            ask_each({node: n.Mirror(changed, contents, self._path(node)[1:]) for node in self._facts})
+            ask_each({node: n.Mirror(changed, contents, self._path(node)[1:]) for node in self._resources})
         except (OSError, NodeError) as error:
             raise SendError(f"Your modules could not be copied to the nodes: {error}.") from None
         self._sent = now
@@ -140,7 +140,7 @@ class Surroundings:
 
     def adapt(self, changes: Changes, view: View) -> dict[Node, Changes]:
         """What each node's ranks must do to follow the kernel."""
-        has_folder = ask_each(dict.fromkeys(self._facts, n.Enter(changes.folder))) if changes.folder else {}
+        has_folder = ask_each(dict.fromkeys(self._resources, n.CheckFolder(changes.folder))) if changes.folder else {}
         without = collections.defaultdict(list)
         for node, is_there in has_folder.items():
             if is_there and changes.folder:
@@ -155,21 +155,21 @@ class Surroundings:
                 folder=changes.folder if has_folder.get(node) else None,
                 # A change of folder moves the kernel's relative entries.
                 path=None if changes.path is None and not changes.folder else self._path(node),
-                mirror=facts.mirror if self.is_news else None,
+                mirror=resources.mirror if self.has_changed else None,
             )
-            for node, facts in self._facts.items()
+            for node, resources in self._resources.items()
         }
 
     def origin(self, node: Node, path: str) -> str:
         """The kernel's path for a module's file on a node."""
-        return self._origins.get(path.removeprefix(f"{self._facts[node].mirror}/"), path)
+        return self._origins.get(path.removeprefix(f"{self._resources[node].mirror}/"), path)
 
     def _path(self, node: Node) -> tuple[str, ...]:
-        facts = self._facts[node]
-        return tuple(dict.fromkeys([facts.mirror, *facts.path, *module_mirror.own_folders()]))
+        resources = self._resources[node]
+        return tuple(dict.fromkeys([resources.mirror, *resources.path, *module_mirror.own_folders()]))
 
 
-class OnNodes(receivers.Reach):
+class RemoteReceivers(receivers.Reach):
     """Receivers that share no memory with the kernel, and a file only if all the nodes mount it."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
@@ -181,7 +181,7 @@ class OnNodes(receivers.Reach):
     def shares_file(self, path: str) -> bool:
         ours = receivers.identity(path)
         if (key := (path, ours and ours[0])) not in self._shared:
-            theirs = ask_each(dict.fromkeys(self._nodes, n.Identify(path)))
+            theirs = ask_each(dict.fromkeys(self._nodes, n.IdentifyFile(path)))
             without = [node.name for node, identity in theirs.items() if identity != ours]
             self._shared[key] = not without
             if without:

@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import wait
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,88 +19,100 @@ from typing import Any
 from ..._process import temp_folders
 from ..._process.reaper import Reaper
 from ..._protocol import node_messages as n
+from ..._protocol.connection import Connection
 from ..._protocol.messages import Text
-from ..._protocol.ticket import Ticket, card
+from ..._protocol.ticket import Ticket, node_info
 from ..._wording import counted, some
 from ...errors import NbddpError
-from ..connection import Link
 from ..stop_button import interrupt
 from ..view import View
-from .host_options import Machines, distinct, misfit
-from .launchers import Launcher
-from .node import Node, NodeError, ask_each, check
+from .host_options import HostOptions, distinct, version_mismatch
+from .node import Node, NodeError, answering, ask_each, check
+from .ssh_launcher import Launcher, end_launchers
 
 # From starting a launcher until its node dials. Importing torch comes after that, and may take any time.
 JOIN_SECONDS = 120.0
+_SHUTDOWN_SECONDS, _LAUNCHER_SECONDS = 8.0, 2.0
 _TICK = 0.05
 
 
-class Muster:
-    """`nodes` and `launchers` are what must be ended, whatever becomes of the start."""
+class Rendezvous:
+    """It must be closed, whatever becomes of the start."""
 
-    def __init__(self, machines: Machines, logs: Path) -> None:
+    def __init__(self, options: HostOptions, logs: Path) -> None:
         self.nodes: list[Node] = []
         self.launchers: list[Launcher] = []
-        self._machines, self._logs = machines, logs
-        self._card = card()
+        self._options, self._logs = options, logs
+        self._node_info = node_info()
         self._lock = threading.Lock()
-        self._misfit: str | None = None
+        self._mismatch: str | None = None
         self._is_open = True
+        self._connections: list[Connection] = []
 
-    def admit(self, link: Link, theirs: Mapping[str, Any]) -> Node | None:
-        """From the link's thread: take in an agent that has shown its card, or tell it why not."""
+    def admit(self, connection: Connection, theirs: Mapping[str, Any]) -> None:
+        """On the event loop: take in an agent that has said what it is, or tell it why not."""
         with self._lock:
+            self._connections.append(connection)
             launcher = self.launchers[theirs["launcher"]] if self.launchers else None
-            name = launcher.host if launcher else distinct([*self._hostnames(), theirs["hostname"]])[-1]
+            hostnames = [*(node.node_info["hostname"] for node in self.nodes), theirs["hostname"]]
+            name = launcher.host if launcher else distinct(hostnames)[-1]
             is_second = launcher and any(node.launcher is launcher for node in self.nodes)
-            if is_second or len(self.nodes) == self._machines.count or not self._is_open:
-                link.post("The group has all of its nodes already.")
-            elif reason := misfit(name, theirs, self._card):
-                link.post(reason)
-                self._misfit = self._misfit or reason
+            if is_second or len(self.nodes) == self._options.count or not self._is_open:
+                connection.post("The group has all of its nodes already.")
+            elif reason := version_mismatch(name, theirs, self._node_info):
+                connection.post(reason)
+                self._mismatch = self._mismatch or reason
             else:
-                self.nodes.append(Node(name, theirs, link, launcher))
-                return self.nodes[-1]
-        return None
+                self.nodes.append(Node(name, theirs, connection, launcher))
 
     def gather(self, ticket: Ticket, view: View) -> list[Node]:
         """All the nodes, in the order of their ranks."""
-        with contextlib.nullcontext() if self._machines.hosts else _by_hand(ticket, self._machines.count, view):
+        with contextlib.nullcontext() if self._options.hosts else _by_hand(ticket, self._options.count, view):
             with self._lock:
-                for number, name in enumerate(distinct(self._machines.hosts)):
-                    prefix, log = self._machines.prefix(self._machines.hosts[number]), self._logs / f"{number}.log"
+                for number, name in enumerate(distinct(self._options.hosts)):
+                    prefix, log = self._options.prefix(self._options.hosts[number]), self._logs / f"{number}.log"
                     self.launchers.append(Launcher(name, prefix, replace(ticket, launcher=number), log))
             import torch  # While the nodes do.
 
-            self._card["torch"] = torch.__version__
+            self._node_info["torch"] = torch.__version__
             try:
                 self._wait(view)
             except KeyboardInterrupt:
                 raise interrupt(self._count(), "Those that had joined were sent away.") from None
         view.status("")
-        return sorted(self.nodes, key=lambda node: node.card["launcher"] if self.launchers else _natural(node.name))
+        return sorted(
+            self.nodes, key=lambda node: node.node_info["launcher"] if self.launchers else _natural(node.name)
+        )
 
     def close(self) -> None:
+        """Shut the nodes down, and end their launchers."""
         with self._lock:
             self._is_open = False
+        for node in self.nodes:
+            node.post(n.Shutdown())
+        wait([node.disconnected for node in answering(self.nodes)], _SHUTDOWN_SECONDS)
+        all_left = len(self.nodes) == len(self.launchers) and all(node.disconnected.done() for node in self.nodes)
+        end_launchers(self.launchers, _LAUNCHER_SECONDS if all_left else 0)
+        for connection in self._connections:
+            connection.close()
 
     def _wait(self, view: View) -> None:
         started = time.monotonic()
         while True:
-            joined = [node for node in self.nodes if node.facts]
+            joined = [node for node in self.nodes if node.resources]
             for node in joined:
-                assert node.facts
-                self._misfit = self._misfit or misfit(
-                    node.name, {**node.card, "torch": node.facts.hardware.torch}, self._card
+                assert node.resources
+                self._mismatch = self._mismatch or version_mismatch(
+                    node.name, {**node.node_info, "torch": node.resources.hardware.torch}, self._node_info
                 )
             absent = [each for each in self.launchers if not any(node.launcher is each for node in self.nodes)]
-            ended = [each for each in absent if each.ended.is_set()]
-            if self._misfit:
-                raise NbddpError(self._misfit)
+            ended = [each for each in absent if each.exitcode.done()]
+            if self._mismatch:
+                raise NbddpError(self._mismatch)
             check(self.nodes)
             if ended:
                 raise NbddpError(ended[0].why_it_ended())
-            if len(joined) == self._machines.count:
+            if len(joined) == self._options.count:
                 return
             if absent and time.monotonic() - started > JOIN_SECONDS:
                 raise NbddpError(_never_joined(absent))
@@ -107,25 +120,22 @@ class Muster:
             time.sleep(_TICK)
 
     def _count(self) -> str:
-        joined = [node.name for node in self.nodes if node.facts]
-        line = f"{len(joined)} of {counted(self._machines.count, 'node')} joined"
+        joined = [node.name for node in self.nodes if node.resources]
+        line = f"{len(joined)} of {counted(self._options.count, 'node')} joined"
         if missing := [launcher.host for launcher in self.launchers if launcher.host not in joined]:
             return f"{line}: waiting for {some(missing)}"
         return f"{line}: {some(joined)}" if joined else line
 
-    def _hostnames(self) -> list[str]:
-        return [node.card["hostname"] for node in self.nodes]
 
-
-def meet(nodes: Sequence[Node]) -> tuple[tuple[str, int], dict[Node, str | None]]:
+def choose_master(nodes: Sequence[Node]) -> tuple[tuple[str, int], dict[Node, str | None]]:
     """An address of the first node that all can reach, and the interface with which each does."""
     first = nodes[0]
-    assert first.facts
+    assert first.resources
     failures = []
-    for address in first.facts.addresses:
+    for address in first.resources.addresses:
         try:
             master = address, ask_each({first: n.Listen(address)})[first]
-            return master, ask_each(dict.fromkeys(nodes, n.Reach(master)))
+            return master, ask_each(dict.fromkeys(nodes, n.Connect(master)))
         except NodeError as error:
             failures.append((error.host, f"  {error.host} to {address}: {error.reason}"))
     raise NbddpError(

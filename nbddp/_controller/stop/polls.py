@@ -1,4 +1,4 @@
-"""Ask the ranks where they are, round after round."""
+"""Ask the ranks where they are, round after round, and tell from the answers whether they still get on."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Set
 
 from ..._protocol.messages import Position, Where
+from . import deadlock
 
 # A listening thread that gets to run answers well within this.
 _ANSWER_SECONDS = 0.5
@@ -16,7 +17,8 @@ class Polls:
 
     def __init__(self, serial: int, post: Callable[[int, object], None]) -> None:
         self._number, self._post = serial * 2**32, post
-        self.started_at = time.monotonic()
+        # When this round began, and when a rank was last seen to issue or finish a collective.
+        self.started_at = self.moved_at = time.monotonic()
         # Of this round: the answers, who has yet to give one, and who had finished the request when it began.
         self.positions: dict[int, Position] = {}
         self.asked: set[int] = set()
@@ -24,6 +26,10 @@ class Polls:
         self._missed_last: set[int] = set()
         # Each rank's last answer, of whichever round.
         self.latest: dict[int, Position] = {}
+        self._progress: object = None
+        # How many rounds in a row have shown the same deadlock. The ranks answer at different moments, so one
+        # round proves nothing.
+        self.deadlocked_rounds = 0
 
     @property
     def unanswering(self) -> set[int]:
@@ -44,3 +50,12 @@ class Polls:
             self.positions[rank] = self.latest[rank] = position
             self.asked.discard(rank)
         return position.poll == self._number
+
+    def end_round(self) -> bool:
+        """Once all have answered. Returns whether they are where they were in the last round."""
+        before, self._progress = self._progress, {rank: each.progress for rank, each in self.positions.items()}
+        if before != self._progress:
+            self.moved_at, self.deadlocked_rounds = time.monotonic(), 0
+        is_deadlock = deadlock.is_deadlock(self.positions, self.finished)
+        self.deadlocked_rounds = self.deadlocked_rounds + 1 if is_deadlock else 0
+        return before == self._progress

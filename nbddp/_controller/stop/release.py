@@ -13,13 +13,15 @@ from enum import Enum, auto
 from ..._protocol import messages as m
 from . import deadlock
 
-# Closing gloo's connections in the middle of a transfer can strand a peer, so traffic gets this long to drain.
+# FindDescendants gloo's connections in the middle of a transfer can strand a peer, so traffic gets this long to drain.
 _DRAIN_SECONDS = 0.2
 # With no progress for this long, a collective is taken to be stuck for a reason that does not show, as on a broken
 # link. A GPU that has not come to its collectives gets longer.
 _COLLECTIVE_SECONDS, _KERNEL_SECONDS = 8.0, 60.0
 # A little more than the ranks give their copies.
 _PRESERVE_SECONDS = 25.0
+# For ranks that have been released, or that have no reason to take long.
+_GIVE_UP_SECONDS = 10.0
 
 
 class Verdict(Enum):
@@ -56,12 +58,13 @@ _PATIENCE = {
 }
 
 
-class Release:
-    """For one request, from the Abort on. `post` sends a message to a rank."""
+class ReleaseControl:
+    """For one request, from the Abort on. The group has `size` ranks, and `post` sends one a message."""
 
-    def __init__(self, serial: int, ranks: Iterable[int], post: Callable[[int, object], None]) -> None:
-        self._serial, self._ranks, self._post = serial, set(ranks), post
-        self._picture: object = None
+    def __init__(self, serial: int, ranks: Iterable[int], size: int, post: Callable[[int, object], None]) -> None:
+        self._serial, self._ranks, self._size, self._post = serial, set(ranks), size, post
+        self.allow_time()
+        self._seen: object = None
         self._since = time.monotonic()
         self._has_proceeded = self._has_cut = self.has_aborted = False
         # From a Preserve until the abort: the ranks that it waits for, and those that have answered.
@@ -76,24 +79,22 @@ class Release:
     def is_preserving(self) -> bool:
         return self._preserving is not None
 
-    @property
-    def needs_time(self) -> bool:
-        """Whether the ranks are rightly not done yet. Each such wait has a limit of its own."""
-        return not self.has_aborted and (self.is_preserving or self.verdict in _PATIENCE)
+    def allow_time(self) -> None:
+        self._give_up_at = time.monotonic() + _GIVE_UP_SECONDS
 
     def drop(self, rank: int) -> None:
         """It has finished the request, or died."""
         self._ranks.discard(rank)
 
-    def on_positions(self, positions: Mapping[int, m.Position], everyone: Iterable[int], finished: Set[int]) -> None:
+    def on_positions(self, positions: Mapping[int, m.Position], finished: Set[int]) -> None:
         """A rank without a position is dead or does not answer, and counts as behind in every group."""
         if self.is_preserving:
             return
-        absent = {rank: m.Position(0) for rank in everyone if rank not in positions}
+        absent = {rank: m.Position(0) for rank in range(self._size) if rank not in positions}
         self.verdict = judge({**positions, **absent}, {*finished, *absent})
-        now, picture = time.monotonic(), (self.verdict, {rank: each.progress for rank, each in positions.items()})
-        if picture != self._picture:
-            self._picture, self._since = picture, now
+        now, seen = time.monotonic(), (self.verdict, {rank: each.progress for rank, each in positions.items()})
+        if seen != self._seen:
+            self._seen, self._since = seen, now
         if self.verdict is Verdict.PROCEED and not self._has_proceeded:
             self._has_proceeded = True
             self._tell(m.Release(self._serial))
@@ -108,11 +109,16 @@ class Release:
             if rank in self._in_gloo and not message.can_close_gloo:
                 self.beyond_release.add(rank)
 
-    def on_time(self) -> None:
-        if self._preserving is None:
-            return
-        if self._preserving & self._ranks <= self._preserved or time.monotonic() - self._since > _PRESERVE_SECONDS:
+    def gives_up_on(self, awaited: Set[int]) -> bool:
+        """Call it often, since it also aborts once the copies are made. Returns whether more waiting is useless."""
+        is_overdue = time.monotonic() - self._since > _PRESERVE_SECONDS
+        if self._preserving is not None and (self._preserving & self._ranks <= self._preserved or is_overdue):
             self._abort()
+        # Each of these waits has a limit of its own.
+        if not self.has_aborted and (self.is_preserving or self.verdict in _PATIENCE):
+            self.allow_time()
+            return False
+        return awaited <= self.beyond_release or time.monotonic() > self._give_up_at
 
     def close(self) -> None:
         """Nobody will look after the ranks that are left. If they come back, they must find nothing to wait for."""

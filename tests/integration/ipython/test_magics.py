@@ -13,7 +13,14 @@ def test_loading_is_silent_and_unloading_undoes_everything(new_kernel):
     before = notebook.value(names)
     result = notebook.run("%load_ext nbddp")
     assert (result.stdout, result.stderr, result.displays) == ("", "", [])
-    slow = {"torch", "numpy", "ipywidgets", "nbddp._controller.driver", "nbddp._protocol.node_messages", "nbddp._check"}
+    slow = {
+        "torch",
+        "numpy",
+        "ipywidgets",
+        "nbddp._controller.commands",
+        "nbddp._protocol.node_messages",
+        "nbddp._check",
+    }
     assert notebook.value(f"{slow} & __import__('sys').modules.keys()") == set()
     notebook.run("%%ddp -n 1\npass")
     assert notebook.value(names) == before

@@ -8,11 +8,11 @@ import pytest
 from harness import eventually, has_ended, is_spare
 
 import nbddp
-from nbddp._controller.launch import starters
+from nbddp._controller.launch import fork_client
 
 
 def template():
-    return psutil.Process(starters.warm()._process.pid)
+    return psutil.Process(fork_client.warm().server.process.pid)
 
 
 def spares(count=2):
@@ -92,6 +92,6 @@ def test_a_spare_takes_the_page_faults_of_earlier_ranks_while_it_waits():
 def test_spares_end_with_the_template_and_running_ranks_do_not(ending):
     with nbddp.Group(2) as group:
         waiting = spares()
-        starters.retire_template() if ending == "retired" else template().send_signal(signal.SIGKILL)
+        fork_client.retire() if ending == "retired" else template().send_signal(signal.SIGKILL)
         assert gone(waiting)
         assert group.run(nbddp.reduce, (1,)) == [2, 2]

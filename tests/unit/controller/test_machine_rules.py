@@ -6,13 +6,20 @@ import pytest
 
 from nbddp import NbddpError
 from nbddp._agent.files import ModuleMirror
-from nbddp._controller.launch.host_options import choose_machines, distinct, misfit, parse_listen, spread, with_ranks
-from nbddp._controller.launch.node_environment import travelling
+from nbddp._controller.launch.host_options import (
+    choose_hosts,
+    distinct,
+    parse_listen,
+    place_on_nodes,
+    version_mismatch,
+    with_ranks,
+)
+from nbddp._controller.launch.node_environment import forwarded
 from nbddp._controller.launch.placement import Placement
 from nbddp._introspect import user_modules
 from nbddp._ipython import options
 from nbddp._process import temp_folders
-from nbddp._protocol.node_messages import Facts, Hardware, Mirror
+from nbddp._protocol.node_messages import Hardware, Mirror, NodeResources
 from nbddp._serialization.environment import module_mirror
 
 NONE = dict.fromkeys(options.START_OPTIONS)
@@ -20,11 +27,11 @@ NONE = dict.fromkeys(options.START_OPTIONS)
 
 def machines(nprocs=None, devices=None, backend=None, **others):
     given = dict.fromkeys(("hosts", "launcher", "nnodes", "listen")) | others
-    return with_ranks(choose_machines(**given), nprocs, devices, backend)
+    return with_ranks(choose_hosts(**given), nprocs, devices, backend)
 
 
 def having(gpus, visible=None):
-    return Facts(Hardware("2", gpus, True), 8, visible, (), "", (), "")
+    return NodeResources(Hardware("2", gpus, True, visible=visible), 8, (), "", (), "")
 
 
 def test_a_host_is_one_argument_of_the_launcher():
@@ -66,26 +73,26 @@ def test_an_address_may_have_a_port():
 
 
 def test_each_node_chooses_among_its_own_gpus():
-    a, b = spread(machines(hosts="a,b"), {"a": having(2), "b": having(2, "6,7")}, ["a", "b"])
+    a, b = place_on_nodes(machines(hosts="a,b"), {"a": having(2), "b": having(2, "6,7")}, ["a", "b"])
     assert (a, b) == (Placement(2, "nccl", (0, 1), "0,1"), Placement(2, "nccl", (0, 1), "6,7"))
     assert str(Placement(4, "nccl", (0, 1, 0, 1), "", ("a", "b"))) == "4 ranks on a and b, 2 each, on GPU 0,1 with nccl"
-    assert spread(machines(hosts="a,a"), {"a": having(1), "a#2": having(1)}, ["a", "a"])[0].backend == "gloo"
+    assert place_on_nodes(machines(hosts="a,a"), {"a": having(1), "a#2": having(1)}, ["a", "a"])[0].backend == "gloo"
     with pytest.raises(NbddpError, match="a has 4 and b has 0"):
-        spread(machines(2, hosts="a,b"), {"a": having(4), "b": having(0)}, ["a", "b"])
+        place_on_nodes(machines(2, hosts="a,b"), {"a": having(4), "b": having(0)}, ["a", "b"])
     with pytest.raises(NbddpError, match="but b sees 2 GPUs"):
-        spread(machines(4, hosts="a,b"), {"a": having(4), "b": having(2)}, ["a", "b"])
+        place_on_nodes(machines(4, hosts="a,b"), {"a": having(4), "b": having(2)}, ["a", "b"])
 
 
 def test_builds_of_one_torch_fit_each_other_and_hosts_get_distinct_names():
-    assert misfit("a", {"torch": "2.10.0+cu128"}, {"torch": "2.10.0+cpu"}) is None
-    assert "a has nbddp 0.2, but the kernel has nbddp 0.1" in misfit("a", {"nbddp": "0.2"}, {"nbddp": "0.1"})
+    assert version_mismatch("a", {"torch": "2.10.0+cu128"}, {"torch": "2.10.0+cpu"}) is None
+    assert "a has nbddp 0.2, but the kernel has nbddp 0.1" in version_mismatch("a", {"nbddp": "0.2"}, {"nbddp": "0.1"})
     assert distinct("abab") == ["a", "b", "a#2", "b#2"]
 
 
 def test_only_the_notebooks_own_variables_travel():
     at_start = {"TOKEN": "t", "LANG": "C", "MODE": "a", "NBDDP_DOCTOR": "0", "PATH": "/bin"}
     now = at_start | {"LANG": "en", "NEW": "1", "PATH": "/opt", "CUDA_VISIBLE_DEVICES": ""}
-    assert travelling(now, at_start, {"MODE": "b"}) == {"LANG": "en", "NEW": "1", "MODE": "a", "NBDDP_DOCTOR": "0"}
+    assert forwarded(now, at_start, {"MODE": "b"}) == {"LANG": "en", "NEW": "1", "MODE": "a", "NBDDP_DOCTOR": "0"}
 
 
 def test_restart_keeps_the_machines_unless_others_are_given():

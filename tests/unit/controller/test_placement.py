@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
-from nbddp._controller.driver import choose_where
 from nbddp._controller.launch.placement import default_environment, own_environment, place
+from nbddp._controller.launch.start import choose_where
 
 
 def summary(nprocs=None, devices=None, backend=None, gpus=0, visible=None, **more):

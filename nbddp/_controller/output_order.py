@@ -10,7 +10,7 @@ from .._protocol.messages import Clear, Display, Output, Text
 MODES = ("grouped", "live", "rank0")
 
 
-class Transcript:
+class OutputOrder:
     """The `lead` rank's output passes at once. The others' waits for the end, passes too, or is dropped."""
 
     def __init__(self, mode: str, lead: int, show: Callable[[Output], None]) -> None:

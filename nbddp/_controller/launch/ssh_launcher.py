@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 from ..._process import crashes, temp_folders
@@ -43,7 +44,7 @@ class Launcher:
 
     def __init__(self, host: str, prefix: list[str], ticket: Ticket, log: Path) -> None:
         self.host, self._prefix, self._log, self._secret = host, prefix, log, ticket.encode()
-        self.ended = threading.Event()
+        self.exitcode: Future[int] = Future()
         self.reaper = temp_folders.reaper()
         try:
             # With no terminal, ssh fails at once where it would ask for a password.
@@ -56,11 +57,11 @@ class Launcher:
             ) from None
         self.leader = SessionLeader.of(self._process.pid)
         self.reaper.watch(self.leader, gently=True)
-        threading.Thread(target=self._tend, name="nbddp-launcher", daemon=True).start()
+        threading.Thread(target=self._run, name="nbddp-launcher", daemon=True).start()
 
     def why_it_ended(self) -> str:
         """For a launcher that ended before its node had joined."""
-        code = self._process.returncode
+        code = self.exitcode.result()
         if code == _NOT_INSTALLED:
             first = f"nbddp is not installed on {self.host}. These Pythons were tried:"
             advice = f"Install it there for {sys.executable}, or for the `python3` that the launcher finds."
@@ -75,25 +76,23 @@ class Launcher:
 
     def output(self) -> list[str]:
         # A launcher that makes a terminal, as `ssh -tt` does, echoes its input.
-        text = crashes.read_end(self._log).replace(self._secret, "<ticket>")
-        return [f"  {line[:500]}" for line in text.strip().splitlines()[-20:]]
+        return crashes.quoted(crashes.read_end(self._log).replace(self._secret, "<ticket>"), 20)
 
-    def last_words(self, seconds: float) -> list[str]:
-        """For a node that is lost. The launcher may end a moment after it."""
-        if not self.ended.wait(seconds):
-            return []
-        return [f"Its launcher {crashes.ending(self._process.returncode)}.", *self.output()]
+    def last_words(self) -> list[str]:
+        """For a node that is lost."""
+        return (
+            [f"Its launcher {crashes.ending(self.exitcode.result())}.", *self.output()] if self.exitcode.done() else []
+        )
 
-    def _tend(self) -> None:
+    def _run(self) -> None:
         script = _SCRIPT.format(python=shlex.quote(sys.executable), ticket=self._secret, not_installed=_NOT_INSTALLED)
         assert self._process.stdin
         with contextlib.suppress(OSError), self._process.stdin:
             self._process.stdin.write(os.fsencode(script))
-        self._process.wait()
-        self.ended.set()
+        self.exitcode.set_result(self._process.wait())
 
 
-def end(launchers: Sequence[Launcher], seconds: float) -> None:
+def end_launchers(launchers: Sequence[Launcher], seconds: float) -> None:
     """End those that have not ended by themselves after `seconds`, and all that they started on this machine."""
     end_gently([launcher.leader for launcher in launchers], seconds)
     for launcher in launchers:

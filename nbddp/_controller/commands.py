@@ -1,0 +1,228 @@
+"""What `Group` and the magics do with a group: run code, and push and pull values. All of it is in the cell's thread.
+
+Each command is a few requests in a row: follow the kernel's environment, compare and send variables, run, pull.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import xxhash
+
+from .._data import cell_state
+from .._introspect import cell_sources, user_modules
+from .._introspect.cell_reads import Reads, find_reads, plain_python
+from .._monitor.aggregate.run import Run
+from .._protocol import event_loop
+from .._protocol import messages as m
+from .._serialization import receivers, results
+from .._serialization.environment import kernel_state
+from ..errors import NbddpError, OptionError
+from . import error_report, health, open_groups, recovery, stop_button, view
+from .controller import Controller
+from .launch import node, start
+from .launch.host_options import HostOptions
+from .launch.placement import Placement
+from .request import RequestOptions
+from .states import GroupState
+from .variables import pull
+from .variables.name_rules import Ranks, check_name
+from .variables.sync import Sync
+from .view import View
+
+
+class Commands:
+    """Starts a group, which ends when this is closed or collected."""
+
+    def __init__(self, where: Placement | HostOptions, *, lasting: bool = True) -> None:
+        with stop_button.debounced(), contextlib.closing(view.factory()) as shown:
+            self.group: Controller = start.start_group(where, shown, lasting)
+            self._close_group = weakref.finalize(self, self.group.close)
+        self.placement = self.group.placement
+        self._lock = threading.Lock()
+        self._timeout: float | None = None
+        # Through a proxy, so that dropping a Group ends its ranks at once.
+        self.variables = Sync(self.placement.size, len(set(self.placement.gpus)), weakref.proxy(self))
+        self._cells = cell_state.Register()
+        # What the last code could read, for an answer that comes late.
+        self._last_reads: tuple[Reads, frozenset[str]] = (Reads(), frozenset())
+        # The kernel's state as the ranks have it, and the user's modules that they have imported or have yet to reload.
+        self._followed = kernel_state.KernelState(self.group.hosts.environment)
+        self._modules = user_modules.Watcher()
+        self._ranks_modules: dict[str, tuple[str, int | None]] = {}
+        self._reloaded: list[str] = []
+        open_groups.add(self)
+
+    def call(self, call: Mapping[str, Any], *, ranks: Iterable[int] | None, timeout: float | None) -> list[Any]:
+        """`call` has the function and its arguments."""
+        chosen = self._chosen(ranks)
+        with self._command(timeout) as shown:
+            self._prepare(shown)
+            reachable = self.variables.send(shown, pushed={m.CALL: call}, ranks=chosen)
+            job = m.Call(self.variables.ledger.shared_names(), self._cells.next_cell(self._followed.seeding))
+            answers = self._run(job, chosen, Reads(), reachable, shown)
+            payloads = [answers[rank].value for rank in sorted(chosen)]
+            return [payload and results.unpack_result(payload)[0] for payload in payloads]
+
+    def execute(
+        self,
+        code: str,
+        label: str,
+        *,
+        ranks: Iterable[int] | None = None,
+        timeout: float | None = None,
+        output: str = "grouped",
+        pushed: dict[str, object] | None = None,
+        epoch: object = None,
+        is_cell: bool = False,
+    ) -> None:
+        chosen = self._chosen(ranks)
+        filename = f"<ddp-{xxhash.xxh3_64_hexdigest((label + code).encode(errors='replace'))}>"
+        source = cell_sources.Source(filename, label, tuple(f"{line}\n" for line in code.split("\n")))
+        cell_sources.install(source)
+        reads = find_reads(plain_python(code))
+        with self._command(timeout) as shown:
+            self._prepare(shown, code)
+            reachable = self.variables.send(shown, reads=reads, pushed=pushed, epoch=epoch)
+            contested = self.variables.ledger.contested_in_ranks(reads.binds)
+            job = m.Execute(code, source, contested, is_cell, self._cells.next_cell(self._followed.seeding))
+            self._run(job, chosen, reads, reachable, shown, output)
+
+    def push(self, values: dict[str, object]) -> None:
+        for name in values:
+            check_name(name)
+        with self._command() as shown:
+            self._prepare(shown)
+            self.variables.send(shown, pushed=values)
+
+    def pull(
+        self, names: Sequence[str], rank: int | None, *, bind: bool, timeout: float | None = None
+    ) -> dict[str, Any]:
+        for name in names:
+            check_name(name)
+        if rank is not None:
+            self._chosen([rank])
+        with self._command(timeout) as shown:
+            # Sharded values need the process group. But a recovery that keeps failing must not block the pull.
+            if not self.group.trouble:
+                self._recover(shown)
+            return pull.pull(self, names, rank, bind, shown)
+
+    def held_by(self, rank: int, names: Iterable[str]) -> list[str]:
+        """Those of the names that the rank has been sent or has assigned."""
+        standings = {name: record.standing for name in names if (record := self.variables.ledger.records.get(name))}
+        return [name for name, standing in standings.items() if rank in standing.own | standing.copies]
+
+    def close(self) -> None:
+        open_groups.discard(self)
+        with stop_button.debounced():
+            self._close_group()
+        self.variables.ledger.clear()
+
+    # --- For the variables' sync and for pulls ---
+
+    def ask(self, jobs: Mapping[int, m.Job], shown: View, **options: Any) -> dict[int, m.Done]:
+        """Give each rank its job, and return their answers. Raises the one error if that goes wrong."""
+        with self.uninterrupted():
+            outcome = self.group.wait(self.group.submit(jobs, RequestOptions(self._timeout, **options)), shown)
+            self._take_answers()
+            if outcome.stopped:
+                raise error_report.error_for(outcome, self.group.name, self.variables.unsent)
+            return outcome.done
+
+    def inspect(self, jobs: Mapping[int, m.Inspect], view: View) -> dict[int, m.Inspection]:
+        answers = self.ask(jobs, view, doing="Comparing values with the ranks'")
+        return {rank: done.value for rank, done in answers.items()}
+
+    def supply(self, jobs: Mapping[int, m.Deliver], view: View) -> Mapping[int, m.Deliver]:
+        return self.group.hosts.supply(jobs, view)
+
+    def deliver(self, jobs: Mapping[int, m.Deliver], view: View) -> list[str]:
+        answers = None
+        try:
+            answers = self.ask(jobs, view, doing="Loading values in the ranks")
+            return list(dict.fromkeys(line for rank in sorted(answers) for line in answers[rank].value))
+        finally:
+            for rank in jobs:
+                self.group.ranks[rank].post(m.Request(0, m.Settle(keep=answers is not None)))
+
+    def uninterrupted(self) -> contextlib.AbstractContextManager[Any]:
+        return self.group.uninterrupted()
+
+    # --- The steps of a command ---
+
+    @contextlib.contextmanager
+    def _command(self, timeout: float | None = None) -> Iterator[View]:
+        """`timeout` is for each request by itself."""
+        check_timeout(timeout)
+        if self.group.is_closed:
+            raise NbddpError("This group is closed.")
+        with stop_button.debounced(), contextlib.ExitStack() as stack:
+            with self.uninterrupted():
+                if not self._lock.acquire(blocking=False):
+                    raise NbddpError("This group is busy with a call from another thread.")
+                stack.callback(self._lock.release)
+                self._timeout = timeout
+                self._take_answers()
+            shown = stack.enter_context(contextlib.closing(view.factory()))
+            try:
+                with receivers.towards(self.group.hosts.receivers(shown)):
+                    yield shown
+            except node.NodeUnreachable as trouble:
+                health.require_ready(self.group)
+                raise NbddpError(str(trouble)) from None
+
+    def _recover(self, shown: View) -> None:
+        if self.group.state is GroupState.FAULTED:
+            with self.uninterrupted():
+                for line in self.group.wait(event_loop.submit(recovery.recover(self.group)), shown).aftermath:
+                    shown.note(line)
+
+    def _prepare(self, shown: View, code: str = "") -> None:
+        """Make the ranks ready to run `code`, or raise with the reason why they cannot."""
+        self._recover(shown)
+        health.require_ready(self.group)
+        hosts = self.group.hosts
+        now = hosts.capture()
+        # Kept until the ranks are asked, since the watcher tells of each only once.
+        self._reloaded += self._modules.look() + self._modules.edited(self._ranks_modules)
+        changes = kernel_state.changes(self._followed, now, user_modules.reloads(list(dict.fromkeys(self._reloaded))))
+        if jobs := hosts.follow(changes, code, shown):
+            self._reloaded = []
+            self.ask(jobs, shown)
+            self._followed = now
+            hosts.followed()
+
+    def _run(
+        self, job: m.Job, ranks: Ranks, reads: Reads, reachable: frozenset[str], shown: View, output: str = "grouped"
+    ) -> dict[int, m.Done]:
+        self._last_reads = reads, reachable
+        self.variables.about_to_run(reads, reachable)
+        run = Run({rank: self.group.ranks[rank].hostname for rank in sorted(ranks)}, self.placement.size)
+        with shown.following(run):
+            return self.ask(dict.fromkeys(sorted(ranks), job), shown, run=run, output=output)
+
+    def _take_answers(self) -> None:
+        while self.group.answers:
+            rank, done = self.group.answers.popleft()
+            self._ranks_modules = done.modules | self._ranks_modules
+            self._cells.hear(done.serial, done.epochs)
+            if done.assigned:
+                self.variables.assigned(rank, done.assigned, *self._last_reads)
+
+    def _chosen(self, ranks: Iterable[int] | None) -> Ranks:
+        everyone = frozenset(range(self.placement.size))
+        chosen = everyone if ranks is None else frozenset(ranks if isinstance(ranks, Iterable) else [ranks])
+        if not chosen or not chosen <= everyone:
+            raise OptionError(f"The ranks are 0 to {len(everyone) - 1}, but {list(chosen)} was asked for.")
+        return chosen
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= math.inf):
+        raise OptionError(f"The timeout must be a number of seconds above 0, but is {timeout!r}.")

@@ -1,0 +1,77 @@
+"""What keeps a group from running code or handing out values, and what the user can do about it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from .._wording import listing, name_ranks, some
+from ..errors import NbddpError, RankDied, RankTimeout
+from .launch import node
+from .states import GroupState, RankState
+
+if TYPE_CHECKING:
+    from .controller import Controller
+
+_PING_SECONDS = 5.0
+_HOW_TO_GO_ON = "`%ddp restart` then starts new ranks."
+
+
+def require_ready(group: Controller) -> None:
+    """Raise unless the group can run code."""
+    for each in group.ranks:
+        if end := each.exit:
+            # No cell has told of a node that was lost between two of them.
+            first = [f"{end.line(each.rank)}, so these ranks cannot run code.", *(end.details if end.with_node else ())]
+            raise RankDied("\n".join(first + lines(group)), each.rank, end.exitcode)
+    if not group.is_whole or group.state is not GroupState.READY:
+        text = "\n".join(["These ranks cannot run code.", *lines(group)])
+        raise RankTimeout(text, min(silent)) if (silent := group.silent) else NbddpError(text)
+
+
+def require_reachable(group: Controller, rank: int) -> None:
+    """Raise unless this rank can hand out values."""
+    if end := group.ranks[rank].exit:
+        raise RankDied("\n".join([f"{end.line(rank)}, and its variables are lost.", *lines(group)]), rank, end.exitcode)
+    if rank in group.silent:
+        raise RankTimeout("\n".join([f"rank {rank} cannot be reached.", *lines(group)]), rank)
+    if group.ranks[rank].state is RankState.STUCK and not group.answers_ping(rank, _PING_SECONDS):
+        raise NbddpError(
+            "\n".join([f"rank {rank} is busy in code that does not let Python run.", *lines(group, [rank])])
+        )
+
+
+def spoiled_lines(group: Controller) -> list[str]:
+    spoiled = {each.rank: each.answer.damage.spoiled for each in group.ranks if each.answer.damage.spoiled}
+    if not spoiled.keys() - set(group.in_state(RankState.DEAD)):
+        return []
+    names = listing(dict.fromkeys(name for each in spoiled.values() for name in each))
+    return [
+        f"Spoiled on {name_ranks(spoiled)}: {names}. That was computed from the garbage of an aborted collective, "
+        "and cannot be pulled or saved from there. Use another rank's, load a checkpoint, or make it anew."
+    ]
+
+
+def lines(group: Controller, busy: Iterable[int] = ()) -> list[str]:
+    found, fault = [*filter(None, [group.trouble]), *spoiled_lines(group)], group.fault
+    dead, stuck = group.in_state(RankState.DEAD), group.in_state(RankState.STUCK)
+    if silent := group.silent:
+        handles = [group.ranks[rank] for rank in sorted(silent)]
+        hosts, seconds = some(dict.fromkeys(each.host for each in handles)), max(each.quiet for each in handles)
+        found.append(
+            f"Nothing has been heard from {hosts} for {seconds:.0f} s. If the network is back within "
+            f"{node.LOST_SECONDS:g} s in all, the ranks will work again, with their variables."
+        )
+    if partition := group.hosts.partition():
+        found.append(f"{partition.words} If that changes, the ranks will work again, with their variables.")
+    if unexplained := set(stuck) - silent - (fault.beyond_release if fault else set()):
+        found.append(f"Nothing could stop {group.name(unexplained)}. If that changes, the ranks will work again.")
+        found += [f"  {place}" for place in fault.stuck_places] if fault else []
+    alive = sorted(set(range(len(group.ranks))) - {*dead, *busy, *silent})
+    if not alive:
+        return [*found, "No rank is left." if len(dead) == len(group.ranks) else _HOW_TO_GO_ON]
+    damaged = {each.rank for each in group.ranks if each.answer.damage.device_lost or each.answer.damage.spoiled}
+    rank = min(alive, key=lambda rank: (rank in damaged, rank in stuck))
+    pull = f"`%ddp pull NAME --rank {rank}`, or Group.pull(name, rank={rank})"
+    which = "Other values" if rank in damaged else "Values"
+    return [*found, f"{which} can still be pulled from {name_ranks(alive)}: {pull}. {_HOW_TO_GO_ON}"]

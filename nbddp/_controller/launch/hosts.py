@@ -1,0 +1,115 @@
+"""What a group needs from the machines that its ranks run on. The defaults hold for the kernel's own."""
+
+from __future__ import annotations
+
+import abc
+import secrets
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..._process import temp_folders
+from ..._protocol import messages as m
+from ..._protocol.channel import LOOPBACK
+from ..._protocol.connection import Connection, Listener
+from ..._serialization.environment import kernel_state
+from ..._serialization.receivers import Reach
+from ..rank_handle import RankHandle
+from ..view import View
+from .node import Node
+from .placement import Placement
+
+# Called on the event loop with a rank and news of its process, or with None if its machine is lost.
+OnProcess = Callable[[int, m.RankStarted | m.RankEnded | None], None]
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A broken network between nodes that all still answer the kernel."""
+
+    # Those that are cut off from rank 0.
+    ranks: frozenset[int]
+    # Which hosts, and for how long.
+    words: str
+
+
+class Hosts(abc.ABC):
+    placement: Placement
+
+    def __init__(self) -> None:
+        self._key, self._run_id = secrets.token_bytes(32), uuid.uuid4().hex[:12]
+        self._address = (LOOPBACK, 0)
+        self._folders = temp_folders.current().inner()
+        # Those of the kernel's variables that the ranks started with, and the names in which they never follow it.
+        self.environment: dict[str, str] = {}
+        self._own_variables: frozenset[str] = frozenset()
+
+    # --- Starting, in this order ---
+
+    def listen(self, on_first_message: Callable[[Connection, object], None]) -> Listener:
+        """The port is open only until all ranks have connected."""
+        listener = Listener(self._key, lambda channel: Connection(channel, on_first_message), self._address)
+        self._address = listener.address
+        return listener
+
+    def prepare(self, view: View) -> Placement:
+        return self.placement
+
+    def admit(self, connection: Connection, info: Mapping[str, Any]) -> None:
+        """On the event loop: an agent has connected."""
+        connection.close()
+
+    @abc.abstractmethod
+    def start(self, on_process: OnProcess) -> None: ...
+
+    @abc.abstractmethod
+    def while_starting(self, view: View, ready: int, seconds: float) -> None:
+        """Called again and again until all ranks are `ready`."""
+
+    # --- Running ---
+
+    def node_of(self, rank: int) -> Node | None:
+        return None
+
+    def capture(self) -> kernel_state.KernelState:
+        """The kernel's state, as far as these ranks follow it."""
+        return kernel_state.capture(self._own_variables)
+
+    def follow(self, changes: kernel_state.Changes, code: str, view: View) -> dict[int, m.Follow]:
+        """The jobs, if any, that must be done before `code` runs."""
+        return {} if changes == kernel_state.Changes() else dict.fromkeys(range(self.placement.size), m.Follow(changes))
+
+    def followed(self) -> None:  # noqa: B027 (nothing to do here)
+        """Those jobs are done."""
+
+    def supply(self, jobs: Mapping[int, m.Deliver], view: View) -> Mapping[int, m.Deliver]:
+        """The same jobs, with every file that they name where the ranks can open it."""
+        return jobs
+
+    def receivers(self, view: View) -> Reach:
+        return Reach()
+
+    def localize(self, rank: int, done: m.Done) -> m.Done:
+        """With the kernel's times and paths."""
+        return done
+
+    def partition(self) -> Partition | None:
+        return None
+
+    @abc.abstractmethod
+    def memory(self) -> dict[int, int | None]:
+        """In bytes, for the ranks that can be measured."""
+
+    # --- Ending ---
+
+    @abc.abstractmethod
+    def kill(self, rank: int) -> None: ...
+
+    @abc.abstractmethod
+    def find_descendants(self) -> None:
+        """The ranks are about to exit, after which their descendants cannot be traced."""
+
+    @abc.abstractmethod
+    def close(self, ranks: Sequence[RankHandle]) -> None:
+        """End whatever is left, and remove the folders."""

@@ -1,0 +1,162 @@
+"""The kernel's handle on one rank, on whichever machine. Only the event loop changes it."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .._process import crashes
+from .._protocol import event_loop
+from .._protocol import messages as m
+from .._protocol.connection import Connection
+from .._wording import name_ranks, on_hosts
+from .states import RankState, checked
+
+if TYPE_CHECKING:
+    from .launch.hosts import Hosts
+
+# How far apart the end of a rank's connection and the news of its exit can be.
+EXIT_LAG_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class ProcessExit:
+    """How a rank's process ended."""
+
+    exitcode: int | None
+    when: float
+    # What is known of the cause, a line each.
+    details: tuple[str, ...]
+    # If the rank was on another machine: which, and whether that as a whole was lost.
+    host: str | None = None
+    with_node: bool = False
+
+    @property
+    def ending(self) -> str:
+        return "was lost with its node" if self.with_node else crashes.ending(self.exitcode)
+
+    def line(self, rank: int) -> str:
+        return f"rank {rank}{on_hosts([self.host])} {self.ending}"
+
+
+class RankHandle:
+    """`on_event` gets the rank's messages, each RankState that it enters, and at last its ProcessExit."""
+
+    def __init__(self, rank: int, hosts: Hosts, on_event: Callable[[RankHandle, object], None]) -> None:
+        self.rank, self.node = rank, hosts.node_of(rank)
+        self._hosts, self._on_event = hosts, on_event
+        self.state = RankState.STARTING
+        self.pid: int | None = None
+        self.hello: m.Hello | None = None
+        self.answer = m.Done(0)
+        self.exit: ProcessExit | None = None
+        self.has_exited = threading.Event()
+        self._connection: Connection | None = None
+        self._serial = 0
+        self._ended: m.RankEnded | None = None
+
+    @property
+    def host(self) -> str | None:
+        """None on the kernel's machine."""
+        return self.node.name if self.node else None
+
+    @property
+    def hostname(self) -> str:
+        return self.host or (self.hello.host if self.hello else "")
+
+    @property
+    def quiet(self) -> float:
+        """For how many seconds its machine has not answered."""
+        return self.node.quiet if self.node and not self.node.lost and not self.exit else 0.0
+
+    def post(self, message: object) -> None:
+        if self._connection:
+            self._connection.post(message)
+
+    def send_job(self, serial: int, job: m.Job) -> None:
+        self.post(m.Request(serial, job, aside=self.state is RankState.STUCK))
+        if self.state is RankState.IDLE:
+            self._serial = serial
+            self._enter(RankState.RUNNING)
+
+    def give_up(self) -> None:
+        if self.state is RankState.RUNNING:
+            self._enter(RankState.STUCK)
+
+    def kill(self) -> None:
+        if not self._ended and not self.exit:
+            self._hosts.kill(self.rank)
+
+    def disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def connect(self, connection: Connection, hello: m.Hello) -> None:
+        self._connection, self.hello, connection.on_message = connection, hello, self._on_message
+        self._note_start()
+
+    def on_process(self, news: m.RankStarted | m.RankEnded | None) -> None:
+        """From the supervisor on its machine. None means that the machine is lost."""
+        if isinstance(news, m.RankStarted):
+            self.pid = news.pid
+            self._note_start()
+        elif news is None:
+            self.disconnect()
+            self._die(ProcessExit(None, time.time(), self.node.lost if self.node else (), self.host, with_node=True))
+        else:
+            self._ended = news
+            # Its last messages come first, unless a child of its keeps the connection open.
+            event_loop.get().call_later(EXIT_LAG_SECONDS, self._note_end) if self._connection else self._note_end()
+
+    def _on_message(self, _: Connection, message: object) -> None:
+        if message is None:
+            self._connection = None
+            # No exit is reported if the fork server was killed, or if the rank closed its channel and lives on.
+            self._note_end() if self._ended else event_loop.get().call_later(EXIT_LAG_SECONDS, self.kill)
+            return
+        if isinstance(message, m.Done):
+            message = self._hosts.localize(self.rank, message)
+            if message.serial == self._serial and not self.exit:
+                self.answer = message
+                self._enter(RankState.IDLE)
+        self._on_event(self, message)
+
+    def _note_start(self) -> None:
+        if self.hello and self.pid and not self.exit:
+            self._enter(RankState.IDLE)
+
+    def _note_end(self) -> None:
+        if (ended := self._ended) and not self.exit:
+            if ended.report.stdout:
+                self._on_event(self, m.Text("stdout", ended.report.stdout))
+            self._die(ProcessExit(ended.exitcode, ended.when, tuple(ended.report.details()), self.host))
+
+    def _die(self, exit: ProcessExit) -> None:
+        if not self.exit:
+            self.exit = exit
+            self._enter(RankState.DEAD)
+            self._on_event(self, exit)
+            self.has_exited.set()
+
+    def _enter(self, state: RankState) -> None:
+        self.state = checked(self.state, state)
+        self._on_event(self, state)
+
+
+def name_with_hosts(handles: list[RankHandle], ranks: Iterable[int]) -> str:
+    """As in "ranks 2 and 3", or "ranks 2 and 3 on gpu2"."""
+    ranks = sorted(ranks)
+    return name_ranks(ranks) + on_hosts(handles[rank].host for rank in ranks)
+
+
+def counts_differ(handles: list[RankHandle]) -> bool:
+    """Whether the members of some process group last reported unequal numbers of collectives."""
+    counts: dict[object, int] = {}
+    return any(
+        counts.setdefault((name, each.members), each.issued) != each.issued
+        for handle in handles
+        for name, each in handle.answer.collectives.items()
+    )

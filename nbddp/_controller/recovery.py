@@ -1,0 +1,97 @@
+"""The kernel's part in recovery, which runs on the event loop. The ranks' part is in `_rank/recovery/`.
+
+A recovery that is interrupted or fails leaves the group FAULTED, and the next cell runs it again.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from .._protocol import messages as m
+from .._wording import counted, name_ranks
+from . import error_report, health
+from .outcome import Outcome, StopReason
+from .rank_handle import counts_differ
+from .request import RequestOptions
+from .states import GroupState
+from .stop import pause
+
+if TYPE_CHECKING:
+    from .controller import Controller
+
+_SECONDS = 120.0
+_KEPT = "The ranks keep their variables."
+
+
+async def after_fault(group: Controller, outcome: Outcome) -> list[str]:
+    """Recover if that is needed and possible. Returns what became of the ranks, a line each."""
+    if outcome.at_boundary and group.is_whole and not counts_differ(group.ranks):
+        return ["All ranks stopped between the same two steps.", _KEPT]
+    _note_fault(group, outcome)
+    press = "second interrupt" if outcome.stopped is StopReason.INTERRUPT else "interrupt"
+    lines = [f"The {press} ended {name_ranks(outcome.killed)}."] if outcome.killed else []
+    if outcome.missed_boundary:
+        lines.append(f"The ranks reached no common step within {pause.SECONDS:g} s, and stopped where they were.")
+    if undone := {rank: done.damage.undone for rank, done in outcome.done.items() if done.damage.undone}:
+        lines.append(
+            f"On {name_ranks(undone)}, {counted(max(undone.values()), 'step')} had been queued behind a collective "
+            "that could not finish. That was undone, but your counters there are ahead, and a running loss is garbage."
+        )
+    lines += (await recover(group)).aftermath
+    if exposed := [rank for rank, done in outcome.done.items() if done.damage.unprotected]:
+        lines.append(
+            f"On {name_ranks(exposed)}, not all could be copied before the abort. "
+            "Averages of the model, and whatever else follows its steps there, may hold garbage."
+        )
+    return lines + ([*health.spoiled_lines(group), _KEPT] if group.state is GroupState.READY else health.lines(group))
+
+
+async def recover(group: Controller) -> Outcome:
+    """Have the ranks form their process groups again and resync their models, if all of them can."""
+    if not (fault := group.fault) or not group.is_whole:
+        return Outcome(0)
+    # DistributedDataParallel notices unused parameters a step late, after a step on unreduced gradients.
+    unreduced = any("Expected to have finished reduction" in each.headline for each in fault.failures.values())
+    jobs = dict.fromkeys(range(len(group.ranks)), m.Recover(group.next_serial(), fault.serial, unreduced))
+    group.enter(GroupState.RECOVERING)
+    try:
+        outcome = await group.run(jobs, RequestOptions(timeout=_SECONDS, doing="Reconnecting the ranks"))
+    except Exception:
+        group.enter(GroupState.FAULTED)
+        raise
+    if outcome.ok and group.state is GroupState.RECOVERING:
+        group.fault, group.trouble, outcome.aftermath = None, "", outcome.lines
+        group.enter(GroupState.READY)
+        return outcome
+    _note_fault(group, outcome)
+    if group.state is GroupState.FAULTED and outcome.stopped is StopReason.INTERRUPT:
+        group.trouble = "The interrupt came while the ranks were reconnecting. The next cell finishes that."
+    elif group.state is GroupState.FAULTED and outcome.stopped not in (StopReason.SILENCE, StopReason.PARTITION):
+        reason = error_report.summary(outcome, group.name)
+        group.trouble = f"The process group could not be formed again: {reason}. The next cell tries once more."
+    return outcome
+
+
+def note_lost_devices(group: Controller) -> None:
+    lost = name_ranks(each.rank for each in group.ranks if each.answer.damage.device_lost)
+    _break(group, f"After this CUDA error, the values that {lost} had on the GPU are lost.")
+
+
+def _note_fault(group: Controller, outcome: Outcome) -> None:
+    # The ranks' record of their steps is that of the first request that went wrong.
+    first = group.fault or outcome
+    group.fault = replace(outcome, serial=first.serial, done=first.done, silent=first.silent | outcome.silent)
+    group.enter(GroupState.FAULTED)
+    if outcome.beyond_release:
+        ranks = name_ranks(outcome.beyond_release)
+        _break(
+            group,
+            f"On macOS and Windows nothing can end a wait in gloo, so {ranks} will stay in it, "
+            "and a restart is needed.",
+        )
+
+
+def _break(group: Controller, reason: str) -> None:
+    group.trouble = reason
+    group.enter(GroupState.BROKEN)

@@ -1,0 +1,33 @@
+"""A child of ours that is talked to over a channel: the fork server, or torchrun's process on a node."""
+
+from __future__ import annotations
+
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+from .._protocol.channel import Channel
+from . import crashes, temp_folders
+from .interpreter import start_python
+from .process_tree import SessionLeader
+
+
+class Service:
+    """Runs `module.main(the descriptor of its end of the channel, *args)`. It never outlives this process."""
+
+    def __init__(self, module: str, *args: str) -> None:
+        self._reaper = temp_folders.reaper()
+        ours, theirs = socket.socketpair()
+        with theirs, tempfile.NamedTemporaryFile(dir=temp_folders.current().disk, suffix=".log", delete=False) as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self.process = start_python(module, str(theirs.fileno()), *args, pass_fds=[theirs.fileno()], **streams)
+        self._log = Path(log.name)
+        self.leader, self.channel = SessionLeader.of(self.process.pid), Channel(ours)
+        self._reaper.watch(self.leader)
+
+    def last_words(self, name: str) -> str:
+        """Once its channel has ended: wait for its exit, and describe that."""
+        lines = [f"{name} {crashes.ending(self.process.wait())}."]
+        self._reaper.forget(self.leader)
+        return "\n".join(lines + crashes.quoted(crashes.read_end(self._log, 4000)))
