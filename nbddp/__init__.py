@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from ._compat import old_pickles as _old_pickles
 from .errors import NbddpError, RankDied, RankError, RankTimeout, SendError
 
 if _TYPE_CHECKING:
@@ -52,11 +53,15 @@ _HOMES = {
     ".group": ("Group", "launch"),
 }
 
+_old_pickles.install()
+
 
 def __getattr__(name: str) -> object:
     for module, names in _HOMES.items():
         if name in names:
             value = globals()[name] = getattr(_import_module(module, __name__), name)
+            # Pickles then hold the public name, which stays valid when the code moves.
+            value.__module__ = __name__
             return value
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -1,26 +1,45 @@
-"""Private names of torch's, for what a loader's worker knows of itself."""
+"""Private names of torch's that nbddp.DataLoader uses in order to behave as the stock loader does."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
 
+from .registry import Feature
 
+_WORKER, _PIN = "torch.utils.data._utils.worker", "torch.utils.data._utils.pin_memory"
+
+WORKER_INFO = Feature(
+    "worker info",
+    "get_worker_info() returns None in nbddp.DataLoader's workers, and one of them reads all of an iterable dataset.",
+    needs=[f"{_WORKER}:WorkerInfo", f"{_WORKER}:_worker_info"],
+)
+PINNING = Feature("pinning", "pin_memory=True has no effect in nbddp.DataLoader.", needs=[f"{_PIN}:pin_memory"])
+PROFILING = Feature(
+    "loader profiling",
+    "The profiler no longer labels the time spent in nbddp.DataLoader.",
+    needs=["torch.autograd:_profiler_enabled"],
+)
+
+
+@WORKER_INFO.or_else(None)
 def worker_info(number: int, workers: int, seed: int, dataset: Any) -> Any:
-    kind = sys.modules["torch.utils.data._utils.worker"].WorkerInfo
-    return kind(id=number, num_workers=workers, seed=seed, dataset=dataset)
+    return sys.modules[_WORKER].WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
 
 
+@WORKER_INFO.or_else(None)
 def swap_worker_info(info: Any) -> Any:
     """Set what get_worker_info() returns, and return what it did."""
-    module: Any = sys.modules["torch.utils.data._utils.worker"]
+    module: Any = sys.modules[_WORKER]
     old, module._worker_info = module._worker_info, info
     return old
 
 
 def pin_memory(batch: Any) -> Any:
-    return sys.modules["torch.utils.data._utils.pin_memory"].pin_memory(batch)
+    # Not `or_else`, which would take an error in the batch's own pin_memory() for a change in torch.
+    return sys.modules[_PIN].pin_memory(batch) if PINNING.is_on else batch
 
 
+@PROFILING.or_else(False)
 def is_profiling() -> bool:
-    return bool(sys.modules["torch"].autograd._profiler_enabled())
+    return bool(sys.modules["torch.autograd"]._profiler_enabled())

@@ -1,10 +1,10 @@
 """nbddp.DataLoader.
 
-    loader.py ── epochs.py (which pass is this?) ── samplers.py, plans.py ──> each batch's indices and seed
+    loader.py ── epochs.py (which epoch is this?) ── samplers.py, epoch_plans.py ──> each batch's indices and seed
         │
-    passes.py ── feeder.py ── pool.py ══ protocol.py, batches.py ══ worker.py ── reading.py, streams.py
-                     └─ graph.py, changes.py, patches.py, parcels.py: what the dataset holds, and what changed in it
+    iterators.py ── prefetcher.py ── workers/pool.py ══ pipe ══ workers/worker.py ── reading.py, random_streams.py
+                        └─ live/: what the dataset holds, and what has changed in it
 
 A job holds its indices and its seed, so any process can do it, at any time, with the same result.
-Without workers, passes.py hands the same jobs to reading.py directly.
+Without workers, the iterators hand the same jobs to reading.py directly.
 """

@@ -63,6 +63,5 @@ def report(token: str, epoch: int) -> None:
 
 
 def take_reports() -> dict[str, int]:
-    global _reached
-    taken, _reached = _reached, {}
-    return taken
+    """The epochs that loaders have reached since the last call, by their tokens."""
+    return {token: _reached.pop(token) for token in list(_reached)}

@@ -1,4 +1,4 @@
-"""Which rank reads what. Pure.
+"""Which rank reads what, as pure functions.
 
 Orders are consumed lazily, so they may be endless, and may hold an iterable dataset's samples instead of indices.
 """
@@ -16,7 +16,8 @@ _MOST_PIECES = 64
 class Batch(NamedTuple):
     """`repeats` of the items are padding: the epoch has them in another batch too."""
 
-    items: list[Any]
+    # Indices or samples in a list, or what collate_fn made of them.
+    items: Any
     repeats: int = 0
 
 
@@ -34,7 +35,7 @@ def deal(order: Iterable[Any], batch_size: int, drop_last: bool, share: Share) -
     items, step = iter(order), batch_size * world
     held = list(itertools.islice(items, step))
     first = held[:world]
-    # Whether a step must give up some of its items depends on the start of the next.
+    # If the last step is too short to give each rank an item, the one before shares with it. So look ahead.
     ahead = 0 if world == 1 or pad or drop_last or batch_size == 1 else 2 * world
     while held:
         held += itertools.islice(items, step + ahead - len(held))

@@ -1,4 +1,4 @@
-"""Number a loader's passes and find their seeds, with the same result on every rank."""
+"""Number a loader's epochs and find their seeds, with the same result on every rank."""
 
 from __future__ import annotations
 
@@ -14,14 +14,17 @@ from .._serialization.environment import seeds
 from . import cell_state
 
 
-class _Counter:
-    """Hands out numbers. One is spent only when its pass goes past the first batch, so a peek spends none."""
+class _Sequence:
+    """Hands out numbers.
+
+    One is spent only when its epoch goes past the first batch, so a peek, `next(iter(loader))`, spends none.
+    """
 
     def __init__(self, first: int = 0) -> None:
         self.next = first
         self.peeks = 0
-        # Those of passes that have yielded nothing yet, as in zip(loader, loader).
-        self.waiting: weakref.WeakKeyDictionary[Turn, int] = weakref.WeakKeyDictionary()
+        # The numbers of epochs that have yielded nothing yet, as in zip(loader, loader).
+        self.waiting: weakref.WeakKeyDictionary[Epoch, int] = weakref.WeakKeyDictionary()
 
     def free(self) -> int:
         number, taken = self.next, set(self.waiting.values())
@@ -34,101 +37,101 @@ class _Counter:
 
 
 @dataclass(eq=False)
-class Turn:
-    """One pass's numbers. `shift` moves the start of this rank's share, so that repeated peeks differ."""
+class Epoch:
+    """One iteration over a loader. `shift` moves the start of this rank's share, so that repeated peeks differ."""
 
     seed: int
-    epoch: int
+    number: int
     shift: int = 0
-    claims: tuple[tuple[_Counter, int], ...] = ()
+    # The number that it is to spend from the loader's sequence and, without a seed, from that of similar loaders.
+    claims: tuple[tuple[_Sequence, int], ...] = ()
     counted: bool = False
 
 
-# For the present cell: the loaders that were made, and those without a seed that were used, by their looks.
+# For the present cell: the loaders that were made, and those without a seed that were used, by their descriptions.
 _period: object = None
 _made: collections.Counter[str] = collections.Counter()
-_used: dict[str, _Counter] = {}
+_used: dict[str, _Sequence] = {}
 
 
-class Epochs:
-    """`looks` describes the loader in terms that are the same on all ranks."""
+class EpochCounter:
+    """One loader's. `description` is the same on all ranks, and the token made from it names the loader among them."""
 
-    _salt: int | None
+    # Users' checkpoints hold this name and the keys of the state, so neither depends on the package's layout.
+    __module__, __qualname__ = "nbddp", "DataLoader._EpochCounter"
 
-    def __init__(self, looks: str) -> None:
-        self._looks, self._first = looks, 0
+    def __init__(self, description: str) -> None:
         _follow_period()
-        _made[looks] += bool(cell_state.current)
-        self._token = f"{cell_state.current.number} {_made[looks]} {looks}" if cell_state.current else uuid.uuid4().hex
-        self._begin()
+        cell = cell_state.current
+        _made[description] += bool(cell)
+        token = f"{cell.number} {_made[description]} {description}" if cell else uuid.uuid4().hex
+        self.__setstate__({"_looks": description, "_first": 0, "_token": token})
 
     def __getstate__(self) -> dict[str, Any]:
         # Iterating must not make a loader count as changed in place, or it would be sent to the ranks again.
-        return {"_looks": self._looks, "_first": self._first, "_token": self._token}
+        return {"_looks": self._description, "_first": self._first, "_token": self._token}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._begin()
+        self._description, self._first, self._token = state["_looks"], state["_first"], state["_token"]
+        self._sequence = _Sequence(self._first)
+        # Tells this loader's seed from those of similar loaders, once it has had an epoch.
+        self._salt: int | None = None
+        self._followed: object = None
 
-    def set(self, epoch: int) -> None:
+    def set(self, number: int) -> None:
         self._follow()
-        self._first, self._counter = epoch, _Counter(epoch)
+        self._first, self._sequence = number, _Sequence(number)
         if not cell_state.current:
             # What the ranks reached with their copies no longer applies.
             self._token = uuid.uuid4().hex
-        cell_state.report(self._token, epoch)
+        cell_state.report(self._token, number)
 
-    def upcoming(self, seed: int | None) -> Turn:
-        """What the next pass would get."""
+    def upcoming(self, seed: int | None) -> Epoch:
+        """The next epoch, without taking it."""
         common = self._follow()
-        claims = [(self._counter, self._counter.free())]
+        claims = [(self._sequence, self._sequence.free())]
         if seed is None:
             # Two loaders, or one that is made anew for each epoch, must not shuffle alike.
             if self._salt is None:
-                others = _used.setdefault(self._looks, _Counter())
+                others = _used.setdefault(self._description, _Sequence())
                 claims.append((others, others.free()))
             salt = claims[-1][1] if self._salt is None else self._salt
             seed = cell_state.derive(common, salt) if salt else common
-        peeks = max(counter.peeks for counter, _ in claims)
-        return Turn(seed, claims[0][1], max(0, peeks - 1), tuple(claims))
+        peeks = max(sequence.peeks for sequence, _ in claims)
+        return Epoch(seed, claims[0][1], max(0, peeks - 1), tuple(claims))
 
-    def take(self, seed: int | None) -> Turn:
-        turn = self.upcoming(seed)
-        for counter, number in turn.claims:
-            counter.waiting[turn] = number
+    def take(self, seed: int | None) -> Epoch:
+        epoch = self.upcoming(seed)
+        for sequence, number in epoch.claims:
+            sequence.waiting[epoch] = number
         if distributed.world_size() == 1:
-            self.count(turn)
-        return turn
+            self.count(epoch)
+        return epoch
 
-    def note_first_batch(self, turn: Turn) -> None:
-        for counter, _ in turn.claims:
-            counter.waiting.pop(turn, None)
-            counter.peeks += not turn.counted
+    def note_first_batch(self, epoch: Epoch) -> None:
+        for sequence, _ in epoch.claims:
+            sequence.waiting.pop(epoch, None)
+            sequence.peeks += not epoch.counted
 
-    def count(self, turn: Turn) -> None:
-        """The pass is more than a peek."""
-        for counter, number in turn.claims:
-            counter.waiting.pop(turn, None)
-            counter.spend(number)
-        if len(turn.claims) > 1 and self._salt is None and turn.claims[1][0] is _used.get(self._looks):
-            self._salt = turn.claims[1][1]
-        if turn.claims[0][0] is self._counter:
-            cell_state.report(self._token, self._counter.next)
-        turn.counted = True
-
-    def _begin(self) -> None:
-        self._counter = _Counter(self._first)
-        self._salt = None
-        self._era: object = None
+    def count(self, epoch: Epoch) -> None:
+        """The epoch is more than a peek."""
+        for sequence, number in epoch.claims:
+            sequence.waiting.pop(epoch, None)
+            sequence.spend(number)
+        if len(epoch.claims) > 1 and self._salt is None and epoch.claims[1][0] is _used.get(self._description):
+            self._salt = epoch.claims[1][1]
+        if epoch.claims[0][0] is self._sequence:
+            cell_state.report(self._token, self._sequence.next)
+        epoch.counted = True
 
     def _follow(self) -> int:
         """Catch up with a new cell or a new torch seed, and return the seed of loaders that have none."""
         common = _follow_period()
-        era = (common, cell_state.current and cell_state.current.number)
-        if era != self._era:
-            levelled = cell_state.current.epochs if cell_state.current else {}
-            self._counter, self._salt = _Counter(levelled.get(self._token, self._counter.next)), None
-            self._era = era
+        now = (common, cell_state.current and cell_state.current.number)
+        if now != self._followed:
+            reached = cell_state.current.epochs if cell_state.current else {}
+            self._sequence, self._salt = _Sequence(reached.get(self._token, self._sequence.next)), None
+            self._followed = now
         return common
 
 

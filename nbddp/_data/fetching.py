@@ -1,4 +1,4 @@
-"""`DataLoader.fetch`."""
+"""`DataLoader.fetch`: check its indices, and read those samples ahead of the workers' other jobs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from . import epoch_plans, reading
 from .cell_state import derive
 from .live.changes import Depth
-from .prefetcher import Local, Prefetcher
+from .prefetcher import InProcessReader, Prefetcher
 
 _TASKS_PER_WORKER = 2
 
@@ -39,33 +39,33 @@ def checked(indices: Any, dataset: object) -> list[Any]:
     return flat
 
 
-def samples_of(indices: list[Any], seed: int, engine: Local | Prefetcher, timeout: float) -> Any:
+def samples_of(indices: list[Any], seed: int, reader: InProcessReader | Prefetcher, timeout: float) -> Any:
     """What collate_fn is to be given."""
     pieces = [(piece, derive(seed, number)) for number, piece in enumerate(epoch_plans.pieces(indices))]
-    parts = _gather(pieces, engine, timeout)
+    parts = _read(pieces, reader, timeout)
     if all(type(part) is list and len(part) == len(piece) for part, (piece, _) in zip(parts, pieces, strict=True)):
         return [sample for part in parts for sample in part]
     # This `__getitems__` returns a whole batch, and only it knows how to put one together.
-    return _gather([(indices, seed)], engine, timeout)[0]
+    return _read([(indices, seed)], reader, timeout)[0]
 
 
-def _gather(pieces: list[tuple[list[Any], int]], engine: Local | Prefetcher, timeout: float) -> list[Any]:
-    if isinstance(engine, Local):
-        return list(engine.do(reading.Gather(tuple(pieces))))
-    groups = epoch_plans.split(pieces, min(len(pieces), engine.settings.workers * _TASKS_PER_WORKER))
+def _read(pieces: list[tuple[list[Any], int]], reader: InProcessReader | Prefetcher, timeout: float) -> list[Any]:
+    if isinstance(reader, InProcessReader):
+        return list(reader.do(reading.ReadSamples(tuple(pieces))))
+    groups = epoch_plans.split(pieces, min(len(pieces), reader.settings.workers * _TASKS_PER_WORKER))
     while True:
-        engine.sync(Depth.BATCH)
-        tasks = [engine.submit(reading.Gather(tuple(group)), urgent=True) for group in groups]
+        reader.sync(Depth.BATCH)
+        tasks = [reader.submit(reading.ReadSamples(tuple(group)), urgent=True) for group in groups]
         try:
             parts = []
             for task in tasks:
-                if not engine.wait([task], timeout):
+                if not reader.wait([task], timeout):
                     break
-                parts += engine.result(task)
+                parts += reader.result(task)
             else:
                 return parts
         finally:
-            engine.cancel([task for task in tasks if not task.result])
+            reader.cancel([task for task in tasks if not task.result])
 
 
 def _flat(indices: Any) -> list[Any]:

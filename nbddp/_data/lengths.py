@@ -1,7 +1,7 @@
 """Ask for a length only where asking does nothing else.
 
 A stock loop never asks a sampler or an iterable dataset for its length, and some find theirs by
-shuffling, or by reading the whole stream. A bar's total is not worth that.
+shuffling, or by reading the whole stream. A progress bar's total is not worth that.
 """
 
 from __future__ import annotations
@@ -9,12 +9,13 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
 from .._fail_soft import ignoring_own_errors, raise_if_from_handler
+from .._introspect import bytecode
 
 _HARMLESS = frozenset(
     {"abs", "bool", "ceil", "float", "floor", "getattr", "hasattr", "int", "isinstance", "len", "max", "min", "numel"}
@@ -46,25 +47,20 @@ def _is_harmless(sized: Any, depth: int) -> bool:
 
 def _only_reads(owner: Any, name: str, depth: int) -> bool:
     """Whether that method or property, in each class that has it, does no more than add up what is there."""
-    members = [vars(kind)[name] for kind in type(owner).__mro__ if name in vars(kind)]
-    for member in (getattr(each, "fget", None) or getattr(each, "func", each) for each in members):
-        if not isinstance(member, FunctionType):
-            continue
-        steps = _steps(member.__code__)
+    for function in bytecode.definitions(type(owner), name):
+        steps = _steps(function.__code__)
         if steps is None or not depth:
             return False
         for is_global, is_call, word in steps:
             if word in _HARMLESS:
                 continue
             if is_global:
-                value = member.__globals__.get(word, member.__builtins__.get(word))  # type: ignore[attr-defined]
+                value = function.__globals__.get(word, function.__builtins__.get(word))  # type: ignore[attr-defined]
                 harmless = not callable(value) or (isinstance(value, type) and issubclass(value, BaseException))
-            elif inspect.isdatadescriptor(value := inspect.getattr_static(owner, word, None)) or inspect.isfunction(
-                value
-            ):
-                harmless = _only_reads(owner, word, depth - 1)
             else:
-                harmless = not is_call
+                value = inspect.getattr_static(owner, word, None)
+                is_code = inspect.isdatadescriptor(value) or inspect.isfunction(value)
+                harmless = _only_reads(owner, word, depth - 1) if is_code else not is_call
             if not harmless or not _is_harmless(value, depth - 1):
                 return False
     return True

@@ -6,7 +6,8 @@ import contextlib
 import itertools
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -14,13 +15,14 @@ import torch
 from torch.utils import data
 
 from .. import distributed
-from . import epoch_plans, fetching, lengths, random_streams, reading, samplers, splitting
+from .._compat import torch_workers
+from . import epoch_plans, fetching, lengths, reading, samplers, splitting
 from .cell_state import derive
-from .epochs import Epochs, Turn
-from .iterators import IterablePass, MapPass, Plan
+from .epochs import Epoch, EpochCounter
+from .iterators import IterableIterator, MapIterator
 from .live.changes import Depth
-from .pinning import Pinner
-from .prefetcher import Local, Prefetcher, Settings
+from .prefetcher import InProcessReader, Prefetcher
+from .workers.pool import PoolSettings
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -28,15 +30,17 @@ _cursors = itertools.count()
 
 
 @dataclass
-class _Running:
+class _ProcessState:
     """What belongs to one process, and is no part of a copy of the loader."""
 
     pid: int = field(default_factory=os.getpid)
+    # The dataset, collate_fn and worker_init_fn: what workers have a copy of.
     root: dict[str, Any] = field(default_factory=dict)
-    feeder: Prefetcher | None = None
-    local: Local | None = None
-    pinner: Pinner | None = None
-    # The seed of the latest pass, and the fetches since it began.
+    prefetcher: Prefetcher | None = None
+    local: InProcessReader | None = None
+    # The accelerator for which batches are pinned, if they are.
+    pin_device: int | None = None
+    # The seed of the latest epoch, and the fetches since it began.
     seed: int | None = None
     fetches: int = 0
 
@@ -54,6 +58,8 @@ class DataLoader(data.DataLoader[_T_co]):
     """
 
     __module__ = "nbddp"
+    # Pickles find these classes here.
+    _EpochCounter, _AssignedEpoch = EpochCounter, samplers.AssignedEpoch
 
     def __init__(
         self,
@@ -87,7 +93,7 @@ class DataLoader(data.DataLoader[_T_co]):
             raise TypeError(f"reseed must be True, False or None, but is {reseed!r}.")
         if prefetch_factor == 0:
             raise ValueError("prefetch_factor must be at least 1.")
-        self.seed = None if seed is None else _whole(seed, "seed")
+        self.seed = None if seed is None else _integer(seed, "seed")
         self.shard, self.reseed = shard, reseed
         super().__init__(
             *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last),
@@ -101,14 +107,14 @@ class DataLoader(data.DataLoader[_T_co]):
         with contextlib.suppress(TypeError, NotImplementedError):
             size = None if self._is_iterable else len(dataset)  # type: ignore[arg-type]
         order = type(self.sampler if batch_sampler is None else batch_sampler).__name__
-        self._epochs = Epochs(repr((size, batch_size, order, self.seed, shard)))
-        self._running = _Running()
+        self._epochs = EpochCounter(repr((size, batch_size, order, self.seed, shard)))
+        self._running = _ProcessState()
         if epoch := samplers.take_users_epoch(self, any_given=True):
             self._epochs.set(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch, counted from 0, as when resuming. Later passes go on from there."""
-        epoch = _whole(epoch, "epoch")
+        """Make that the next epoch, counted from 0, as when resuming. Later epochs go on from there."""
+        epoch = _integer(epoch, "epoch")
         if epoch < 0:
             raise ValueError(f"epoch must be 0 or more, but is {epoch}.")
         self._epochs.set(epoch)
@@ -117,155 +123,131 @@ class DataLoader(data.DataLoader[_T_co]):
     def fetch(self, indices: Any) -> Any:
         """One collated batch of these samples, in this order, read by the workers ahead of their other work.
 
-        `indices` is a list, array or tensor of any shape, and is read in row order. A running pass is not disturbed.
+        `indices` is a list, array or tensor of any shape, and is read in row order. A running loop is not disturbed.
         """
         if self._is_iterable:
             raise TypeError("fetch() needs a map-style dataset, but this one is an IterableDataset.")
         flat = fetching.checked(indices, self.dataset)
-        running = self._here()
+        running = self._process_state()
         if running.seed is None:
-            turn = self._epochs.upcoming(self.seed)
-            running.seed = derive(turn.seed, turn.epoch, "no pass yet")
-        engine = self._engine(running.seed, fresh=False)
+            epoch = self._epochs.upcoming(self.seed)
+            running.seed = derive(epoch.seed, epoch.number, "no pass yet")
+        reader = self._reader(running.seed, fresh=False)
         running.fetches += 1
         seed = derive(running.seed, distributed.rank(), "fetch", running.fetches)
-        samples = fetching.samples_of(flat, seed, engine, self.timeout)
-        local = running.local = running.local or Local(running.root, self.reseed is not False)
+        samples = fetching.samples_of(flat, seed, reader, self.timeout)
+        local = running.local = running.local or InProcessReader(running.root, self.reseed is not False)
         if self.batch_sampler is not None:
             batch = local.collate(samples, flat, seed)
         else:
             # Without a batch size, collate_fn converts single samples.
             pairs = enumerate(zip(samples, flat, strict=True))
             batch = data.default_collate([local.collate(one, [index], derive(seed, at)) for at, (one, index) in pairs])
-        return running.pinner.pin(batch) if running.pinner else batch
+        return batch if running.pin_device is None else torch_workers.pin_memory(batch)
 
     def refresh(self) -> None:
         """Have the next batch show changes made inside large arrays and containers, which are not looked for."""
-        running = self._here()
+        running = self._process_state()
         running.local = None
-        if running.feeder:
-            self._note_functions()
-            running.feeder.sync(Depth.REFRESH, may_restart=not self._is_iterable)
+        if running.prefetcher:
+            self._update_root()
+            running.prefetcher.sync(Depth.REFRESH, may_restart=not self._is_iterable)
 
     def __iter__(self) -> Any:
         if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
             # These shard and seed themselves through the stock iterators.
             return super().__iter__()
-        if (epoch := samplers.take_users_epoch(self)) is not None:
-            self._epochs.set(epoch)
-        turn = self._epochs.take(self.seed)
-        return self._iterable_pass(turn) if self._is_iterable else self._map_pass(turn)
+        if (number := samplers.take_users_epoch(self)) is not None:
+            self._epochs.set(number)
+        epoch = self._epochs.take(self.seed)
+        return self._iterable_iterator(epoch) if self._is_iterable else self._map_iterator(epoch)
 
     def __len__(self) -> int:
         if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
             return super().__len__()
         if not self._is_iterable:
-            recipe = samplers.Recipe.of(self, self._share())
-            return recipe.count(len(recipe.source))
+            batching = samplers.Batching.of(self, self._share())
+            return batching.count(len(batching.source))
         return epoch_plans.count(len(self.dataset), self.batch_size or 1, self.drop_last, self._share())  # type: ignore[arg-type]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_running"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _running=_Running())
+        vars(self).update(state, _running=_ProcessState())
 
     @property
     def _is_iterable(self) -> bool:
         return isinstance(self.dataset, data.IterableDataset)
-
-    @property
-    def _pinner(self) -> Pinner | None:
-        return self._running.pinner
 
     def _share(self) -> epoch_plans.Share:
         if self.shard is False or (self._is_iterable and self.shard is not True):
             return epoch_plans.Share()
         return epoch_plans.Share(distributed.rank(), distributed.world_size(), self.shard == "pad")
 
-    def _here(self) -> _Running:
+    def _process_state(self) -> _ProcessState:
         if self._running.pid != os.getpid():
-            self._running = _Running()
+            self._running = _ProcessState()
         return self._running
 
-    def _note_functions(self) -> None:
+    def _update_root(self) -> None:
         """These may be assigned at any time, and reach the workers as any other change does."""
         self._running.root.update(dataset=self.dataset, collate_fn=self.collate_fn, worker_init_fn=self.worker_init_fn)
 
-    def _engine(self, seed: int, *, fresh: bool) -> Local | Prefetcher:
-        """Who does the jobs. It is `fresh` for a new pass, and has then caught up with globals and definitions."""
-        running = self._here()
-        self._note_functions()
+    def _reader(self, seed: int, *, fresh: bool) -> InProcessReader | Prefetcher:
+        """Who does the jobs. For a new epoch it is `fresh`, and so catches up with globals and definitions too."""
+        running = self._process_state()
+        self._update_root()
         if self.timeout and not self.num_workers:
             raise ValueError("timeout needs num_workers > 0, since only a worker can be given up on.")
-        if fresh or not (running.feeder or running.local):
-            running.pinner, running.local = Pinner.of(self), None
+        if fresh or not (running.prefetcher or running.local):
+            running.pin_device, running.local = _pin_device() if self.pin_memory else None, None
         reseed = self.reseed is not False
         if not self.num_workers:
-            running.feeder = None
-            running.local = running.local or Local(running.root, reseed)
+            running.prefetcher = None
+            running.local = running.local or InProcessReader(running.root, reseed)
             return running.local
-        settings = Settings(self.num_workers, self.multiprocessing_context, reseed, running.pinner, self.worker_init_fn)
-        if running.feeder is None or running.feeder.settings != settings:
-            running.feeder = Prefetcher(running.root, settings, derive(seed, distributed.rank()) >> 1)
-        running.feeder.sync(Depth.PASS if fresh else Depth.FETCH)
-        return running.feeder
+        settings = PoolSettings(
+            self.num_workers, self.multiprocessing_context, reseed, running.pin_device, self.worker_init_fn
+        )
+        if running.prefetcher is None or running.prefetcher.settings != settings:
+            running.prefetcher = Prefetcher(running.root, settings, derive(seed, distributed.rank()) >> 1)
+        running.prefetcher.sync(Depth.EPOCH if fresh else Depth.FETCH)
+        return running.prefetcher
 
-    def _seeds(self, turn: Turn, share: epoch_plans.Share) -> tuple[int, int]:
-        """The pass's seed that all ranks have in common, and this rank's own."""
-        common = derive(turn.seed, turn.epoch)
+    def _seeds(self, epoch: Epoch, share: epoch_plans.Share) -> tuple[int, int]:
+        """The epoch's seed that all ranks have in common, and this rank's own."""
+        common = derive(epoch.seed, epoch.number)
         if self.generator is None or self.seed is not None:
-            return common, derive(common, distributed.rank(), turn.shift)
+            return common, derive(common, distributed.rank(), epoch.shift)
         if share.world_size > 1:
             # Scripts seed it by rank, and a peek moves it, so it cannot decide an order that is to be split.
-            return common, derive(common, distributed.rank(), turn.shift, self.generator.initial_seed())
+            return common, derive(common, distributed.rank(), epoch.shift, self.generator.initial_seed())
         drawn = torch.empty((), dtype=torch.int64, device=self.generator.device).random_(generator=self.generator)
         return int(drawn), derive(int(drawn), distributed.rank())
 
-    def _plan(self, turn: Turn, recipe: samplers.Recipe) -> tuple[Plan, int]:
-        common, own = self._seeds(turn, recipe.share)
-        reseed = self.seed is not None or recipe.share.world_size > 1
-        draw = samplers.Draw(recipe, common, reseed=reseed, shift=turn.shift)
-        batched = self.batch_sampler is not None
+    def _order(self, epoch: Epoch, batching: samplers.Batching) -> samplers.EpochOrder:
+        reseed = self.seed is not None or batching.share.world_size > 1
+        return samplers.EpochOrder(batching, *self._seeds(epoch, batching.share), reseed=reseed, shift=epoch.shift)
 
-        def jobs() -> Iterator[tuple[reading.Read, int]]:
-            for step, (indices, repeats) in enumerate(draw.batches()):
-                yield reading.Read(indices[0] if recipe.bare else indices, derive(own, step), batched), repeats
+    def _map_iterator(self, epoch: Epoch) -> MapIterator:
+        samplers.give_epoch(self, epoch.number)
+        order = self._order(epoch, samplers.Batching.of(self, self._share()))
+        reader = self._reader(order.own_seed, fresh=True)
+        self._running.seed, self._running.fetches = order.own_seed, 0
+        return MapIterator(self, epoch, order, reader)
 
-        return Plan(jobs, draw.repeatable, draw.total, recipe.share), own
-
-    def _map_pass(self, turn: Turn) -> MapPass:
-        samplers.give_epoch(self, turn.epoch)
-        recipe = samplers.Recipe.of(self, self._share())
-        plan, seed = self._plan(turn, recipe)
-        engine = self._engine(seed, fresh=True)
-        self._running.seed, self._running.fetches = seed, 0
-
-        def following(most: int) -> list[reading.Read]:
-            def work() -> list[reading.Read]:
-                plan, _ = self._plan(Turn(turn.seed, turn.epoch + 1), recipe.at_epoch(turn.epoch + 1))
-                return [job for job, _ in itertools.islice(plan.jobs(), most)]
-
-            held = [*recipe.generators(), *([("", self.generator)] if self.generator else [])]
-            try:
-                return random_streams.apart(held, work)
-            except Exception:
-                # If it is still so when that pass begins, it is raised then.
-                return []
-
-        plan.following = following if recipe.is_pure else None
-        return MapPass(self, turn, plan, engine)
-
-    def _iterable_pass(self, turn: Turn) -> IterablePass:
-        share, copies = self._share(), max(1, self.num_workers)
+    def _iterable_iterator(self, epoch: Epoch) -> IterableIterator:
+        # Without get_worker_info(), each copy of a dataset that splits itself would yield everything.
+        share, copies = self._share(), max(1, self.num_workers) if torch_workers.worker_info(0, 1, 0, None) else 1
         asks = splitting.asks(self.dataset, self.worker_init_fn)
         if asks.world_size and share.world_size > 1:
             raise ValueError(
                 f"{type(self.dataset).__name__} asks for the world size, so it seems to split itself among the ranks, "
                 "and shard=True would split it again and lose samples. Leave shard=True out."
             )
-        common, own = self._seeds(turn, share)
-        splits_itself = asks.worker or asks.rank or asks.world_size or self.worker_init_fn is not None
+        common, own = self._seeds(epoch, share)
+        splits_itself = any(asks) or self.worker_init_fn is not None
         cursor, jobs = next(_cursors), []
         for copy in range(copies):
             # As with the stock loader, the workers' seeds are consecutive.
@@ -275,14 +257,22 @@ class DataLoader(data.DataLoader[_T_co]):
             held_seed = own_seed if self.reseed else None if splits_itself and self.shard is not True else seed
             held = None if self.reseed is False else held_seed
             jobs.append(
-                reading.Pull(cursor, self.batch_size, self.drop_last, share, start, stride, seed, held, own_seed)
+                reading.ReadNext(cursor, self.batch_size, self.drop_last, share, start, stride, seed, held, own_seed)
             )
         length = lengths.if_harmless(self.dataset)
         total = None if length is None else epoch_plans.count(length, self.batch_size or 1, self.drop_last, share)
-        return IterablePass(self, turn, jobs, total, self._engine(own, fresh=True))
+        return IterableIterator(self, epoch, jobs, total, self._reader(own, fresh=True))
 
 
-def _whole(value: Any, name: str) -> int:
+def _pin_device() -> int | None:
+    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if kind is None or kind.type == "mps":
+        warnings.warn("pin_memory=True has no effect, as there is no accelerator that can use it.", stacklevel=4)
+        return None
+    return torch.accelerator.current_device_index()
+
+
+def _integer(value: Any, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, but is {value!r}.")
     return int(value)

@@ -29,7 +29,7 @@ def seed_all(seed: int, held: Held = (), held_seed: int | None = None) -> None:
     random.seed(seed)
 
 
-class Saved:
+class SavedStates:
     """The states at one moment."""
 
     def __init__(self, held: Held = ()) -> None:
@@ -40,7 +40,7 @@ class Saved:
         for generator, state in self._held:
             _restore(generator, state)
         torch.default_generator.set_state(self._global[0])
-        np.random.set_state(_quick(self._global[1]))
+        np.random.set_state(_with_list_key(self._global[1]))
         random.setstate(self._global[2])
 
     def digest(self) -> bytes:
@@ -48,29 +48,29 @@ class Saved:
         return pickle.dumps([state.numpy().tobytes() if torch.is_tensor(state) else state for state in states])
 
 
-def apart(held: Held, work: Callable[[], _T]) -> _T:
+def isolated(held: Held, work: Callable[[], _T]) -> _T:
     """Do `work`, and leave the generators as they were."""
-    saved = Saved(held)
+    saved = SavedStates(held)
     try:
         return work()
     finally:
         saved.restore()
 
 
-class Stream:
+class RandomStream:
     """Random state of its own, for code that runs bit by bit between other code."""
 
     def __init__(self, seed: int, held: Held = (), held_seed: int | None = None) -> None:
-        def start() -> Saved:
+        def start() -> SavedStates:
             seed_all(seed, held, held_seed)
-            return Saved(held)
+            return SavedStates(held)
 
         self._held = held
-        self._start = self._state = apart(held, start)
+        self._start = self._state = isolated(held, start)
 
     def run(self, work: Callable[[], _T]) -> _T:
         """Do `work` on this stream, and leave the generators as they were."""
-        return apart(self._held, lambda: self.resume(work))
+        return isolated(self._held, lambda: self.resume(work))
 
     def resume(self, work: Callable[[], _T]) -> _T:
         """The same, for a caller that has no use for their present state."""
@@ -78,7 +78,7 @@ class Stream:
         try:
             return work()
         finally:
-            self._state = Saved(self._held)
+            self._state = SavedStates(self._held)
 
     def was_used(self) -> bool:
         return self._state.digest() != self._start.digest()
@@ -120,12 +120,12 @@ def _restore(generator: Any, state: Any) -> None:
     elif isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.RandomState):
-        generator.set_state(_quick(state))
+        generator.set_state(_with_list_key(state))
     else:
         getattr(generator, "bit_generator", generator).state = state
 
 
-def _quick(state: Any) -> Any:
+def _with_list_key(state: Any) -> Any:
     # NumPy reads the key one number at a time, which is several times faster from a list.
     if state["bit_generator"] != "MT19937":
         return state

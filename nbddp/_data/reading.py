@@ -12,10 +12,11 @@ from torch.utils.data import Subset, default_collate
 from .._compat import torch_workers
 from . import epoch_plans, random_streams
 from .cell_state import derive
+from .epoch_plans import Batch
 
 
 @dataclass(frozen=True)
-class Read:
+class ReadBatch:
     """One batch of a map-style dataset. Unless `batched`, `indices` is a single key."""
 
     indices: Any
@@ -24,7 +25,7 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Gather:
+class ReadSamples:
     """Some pieces of a fetch, each with its seed. The answer is a list of samples for each."""
 
     pieces: tuple[tuple[list[Any], int], ...]
@@ -35,8 +36,8 @@ class Gather:
 
 
 @dataclass(frozen=True)
-class Pull:
-    """The next batch of one copy of an iterable dataset, in the pass that `cursor` names."""
+class ReadNext:
+    """The next batch of one copy of an iterable dataset, in the epoch that `cursor` names."""
 
     cursor: int
     batch_size: int | None
@@ -55,13 +56,7 @@ class Pull:
         return self.seed if self.seed == self.own_seed else self.seed + worker
 
 
-@dataclass(frozen=True)
-class Pulled:
-    batch: Any
-    repeats: int
-
-
-Job = Read | Gather | Pull
+Job = ReadBatch | ReadSamples | ReadNext
 
 
 class Reader:
@@ -75,11 +70,11 @@ class Reader:
         self._doing: tuple[str, Any] = ("", None)
 
     def do(self, job: Job) -> Any:
-        """The result of `job`. For a Pull it is None at the end. Leaves the generators in any state."""
+        """The result of `job`. For ReadNext that is a Batch, or None at the end. Leaves the generators in any state."""
         try:
-            if isinstance(job, Pull):
-                return self._pull(job)
-            if isinstance(job, Gather):
+            if isinstance(job, ReadNext):
+                return self._read_next(job)
+            if isinstance(job, ReadSamples):
                 return [self._samples(*piece) for piece in job.pieces]
             if job.batched:
                 return self.collate(self._samples(job.indices, job.seed), job.indices)
@@ -102,7 +97,7 @@ class Reader:
         finally:
             torch_workers.swap_worker_info(info)
 
-    def forget(self, cursor: int) -> None:
+    def close_cursor(self, cursor: int) -> None:
         self._cursors.pop(cursor, None)
 
     def doing(self) -> str:
@@ -124,7 +119,7 @@ class Reader:
             samples.append(dataset[index])
         return samples
 
-    def _pull(self, job: Pull) -> Pulled | None:
+    def _read_next(self, job: ReadNext) -> Batch | None:
         self._doing = ("iterating over the dataset", None)
         if job.cursor not in self._cursors:
             self._cursors[job.cursor] = _Cursor(self._root["dataset"], job, self.held)
@@ -132,24 +127,26 @@ class Reader:
         batch = cursor.advance()
         if batch is None:
             return None
-        # On a stream of its own, or copies that collate different batches would stop shuffling alike.
-        random_streams.seed_all(derive(job.own_seed, cursor.pulled), () if job.held_seed is None else self.held)
-        return Pulled(self.collate(batch.items if job.batch_size else batch.items[0]), batch.repeats)
+        # collate_fn must not draw from the dataset's stream, or the copies would stop shuffling alike.
+        random_streams.seed_all(derive(job.own_seed, cursor.count), () if job.held_seed is None else self.held)
+        return Batch(self.collate(batch.items if job.batch_size else batch.items[0]), batch.repeats)
 
 
 class _Cursor:
-    def __init__(self, dataset: Any, job: Pull, held: random_streams.Held) -> None:
-        self._job, self._dataset = job, dataset
-        self._stream = random_streams.Stream(job.seed, () if job.held_seed is None else held, job.held_seed)
-        self._items: Iterator[Any] | None = None
-        self._batches: Iterator[epoch_plans.Batch] | None = None
-        self.pulled = 0
+    """The position in one copy of an iterable dataset."""
 
-    def advance(self) -> epoch_plans.Batch | None:
-        self.pulled += 1
+    def __init__(self, dataset: Any, job: ReadNext, held: random_streams.Held) -> None:
+        self._job, self._dataset = job, dataset
+        self._stream = random_streams.RandomStream(job.seed, () if job.held_seed is None else held, job.held_seed)
+        self._items: Iterator[Any] | None = None
+        self._batches: Iterator[Batch] | None = None
+        self.count = 0
+
+    def advance(self) -> Batch | None:
+        self.count += 1
         return self._stream.resume(self._next)
 
-    def _next(self) -> epoch_plans.Batch | None:
+    def _next(self) -> Batch | None:
         job = self._job
         if self._items is None:
             # Some iterators start again after their end, and not all are iterable themselves.

@@ -1,4 +1,4 @@
-"""Draw a pass's order from the loader's sampler, the same on every rank, and deal it into batches."""
+"""Draw an epoch's order from the loader's sampler, the same on every rank, and split it into batches."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ import torch
 from torch.utils import data
 
 from . import epoch_plans, lengths, random_streams, splitting
+from .cell_state import derive
 from .epoch_plans import Batch, Share
 from .live import graph
+from .reading import ReadBatch
 
 _FIXED = (data.SequentialSampler, list, tuple, range, np.ndarray, torch.Tensor)
 RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -26,33 +28,37 @@ _MOST_DRAWN_AT_ONCE = 2**22
 _BLOCK = 4096
 
 
-class _OurEpoch(int):
+class AssignedEpoch(int):
     """An epoch that the loader gave the sampler. Any other was set by the user, even if it is equal."""
+
+    # Users' checkpoints hold this name, so it does not depend on the package's layout.
+    __module__, __qualname__ = "nbddp", "DataLoader._AssignedEpoch"
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """`source` yields whole batches if there is no `batch_size`. With `bare`, a batch is one index, not a list."""
+class Batching:
+    """How a loader makes batches of indices. `source` yields whole batches if there is no `batch_size`."""
 
     source: Any
     batch_size: int | None
     drop_last: bool
-    bare: bool
     share: Share
+    # Whether the dataset is given each batch's indices one by one. If not, it gets one key: with `single` an index,
+    # and else a list of them.
+    batched: bool
+    single: bool = False
 
     @classmethod
-    def of(cls, loader: Any, share: Share) -> Recipe:
-        outer = outermost(loader)
+    def of(cls, loader: Any, share: Share) -> Batching:
+        outer, batched = outermost(loader), loader.batch_sampler is not None
         if share.world_size > 1 and any(_splits_itself(each) for each in nested(outer)):
             share = Share()
         if type(outer) is data.BatchSampler:
-            return cls(outer.sampler, outer.batch_size, outer.drop_last, False, share)
-        if loader.batch_sampler is None:
-            return cls(outer, 1, False, True, share)
-        return cls(outer, None, False, False, share)
+            return cls(outer.sampler, outer.batch_size, outer.drop_last, share, batched)
+        return cls(outer, None if batched else 1, False, share, batched, single=not batched)
 
     def count(self, length: int) -> int:
-        """The batches, if the source has that length."""
+        """The number of batches, if the source has that length."""
         return epoch_plans.count(length, self.batch_size or 1, self.drop_last, self.share)
 
     @property
@@ -60,8 +66,8 @@ class Recipe:
         """Whether drawing has no effect but on generators, so that it may be done early, or twice."""
         return type(self.source) in (*_FIXED, *RANDOM, data.DistributedSampler)
 
-    def at_epoch(self, epoch: int) -> Recipe:
-        """A pure recipe as it will be then."""
+    def at_epoch(self, epoch: int) -> Batching:
+        """A pure one, as it will be then."""
         if type(self.source) is not data.DistributedSampler:
             return self
         source = copy.copy(self.source)
@@ -79,9 +85,9 @@ def take_users_epoch(loader: Any, *, any_given: bool = False) -> int | None:
     """The epoch that the user has given the sampler since the last call, if any. With `any_given`, whoever gave it."""
     found = None
     for sampler in _with_epochs(loader):
-        if any_given or not isinstance(sampler.epoch, _OurEpoch):
+        if any_given or not isinstance(sampler.epoch, AssignedEpoch):
             found = int(sampler.epoch)
-            sampler.epoch = _OurEpoch(found)
+            sampler.epoch = AssignedEpoch(found)
     return found
 
 
@@ -93,24 +99,24 @@ def give_epoch(loader: Any, epoch: int, *, asked: bool = False) -> None:
         if (shows and sampler.epoch != epoch) or (asked and hasattr(sampler, "set_epoch")):
             sampler.set_epoch(epoch)
     for sampler in showing:
-        sampler.epoch = _OurEpoch(sampler.epoch)
+        sampler.epoch = AssignedEpoch(sampler.epoch)
 
 
-class Draw:
-    """One pass's order. With `reseed`, the sampler's own generators follow `seed` too."""
+class EpochOrder:
+    """One epoch's batches. `seed` is common to all ranks, and with `reseed` the sampler's own generators follow it."""
 
-    def __init__(self, recipe: Recipe, seed: int, *, reseed: bool, shift: int = 0) -> None:
-        self._recipe, self._shift = recipe, shift
-        source = recipe.source
-        held = recipe.generators()
-        self._stream = random_streams.Stream(seed, held if reseed else ())
+    def __init__(self, batching: Batching, seed: int, own_seed: int, *, reseed: bool, shift: int = 0) -> None:
+        self.batching, self.own_seed, self._shift = batching, own_seed, shift
+        source = batching.source
+        held = batching.generators()
+        self._stream = random_streams.RandomStream(seed, held if reseed else ())
         self._shuffles = bool(held) or type(source) in RANDOM or getattr(source, "shuffle", False) is True
         length = lengths.if_harmless(source)
-        self.total = None if length is None else recipe.count(length)
+        self.total = None if length is None else batching.count(length)
         self._order: Iterable[Any]
         self._keys: Any = None
-        # Whether `batches` can be called again.
-        self.repeatable = recipe.is_pure and (
+        # Whether `jobs` can be called again.
+        self.repeatable = batching.is_pure and (
             type(source) is not data.RandomSampler or len(source) <= max(len(source.data_source), _MOST_DRAWN_AT_ONCE)
         )
         if type(source) is data.SequentialSampler:
@@ -124,14 +130,17 @@ class Draw:
         else:
             self._order = self._lazily(self._stream.run(lambda: iter(source)))
 
-    def batches(self) -> Iterator[Batch]:
-        recipe = self._recipe
+    def jobs(self) -> Iterator[tuple[ReadBatch, int]]:
+        """From the start, each with the number of its samples that are padding."""
+        batching = self.batching
         order = self._order if self._keys is None else map(self._keys.__getitem__, self._order)
-        if recipe.batch_size is None:
-            dealt = epoch_plans.deal_batches(order, recipe.share)
+        if batching.batch_size is None:
+            dealt = epoch_plans.deal_batches(order, batching.share)
         else:
-            dealt = epoch_plans.deal(order, recipe.batch_size, recipe.drop_last, recipe.share)
-        return self._shifted(dealt) if self._shift else dealt
+            dealt = epoch_plans.deal(order, batching.batch_size, batching.drop_last, batching.share)
+        for step, (indices, repeats) in enumerate(self._shifted(dealt) if self._shift else dealt):
+            key = indices[0] if batching.single else indices
+            yield ReadBatch(key, derive(self.own_seed, step), batching.batched), repeats
 
     def _shifted(self, dealt: Iterator[Batch]) -> Iterator[Batch]:
         head = list(itertools.islice(dealt, self._shift % self.total if self.total else self._shift))
@@ -140,15 +149,15 @@ class Draw:
 
     def _lazily(self, items: Iterator[Any]) -> Iterator[Any]:
         # A step at a time, since a user's sampler may look at how training goes.
-        recipe = self._recipe
-        block = _BLOCK if recipe.is_pure else (recipe.batch_size or 1) * recipe.share.world_size
-        if recipe.batch_size is None:
+        batching = self.batching
+        block = _BLOCK if batching.is_pure else (batching.batch_size or 1) * batching.share.world_size
+        if batching.batch_size is None:
             # Some batch samplers yield one list again and again, refilled.
             items = map(list, items)
         return _blocks(self._stream, items, block)
 
 
-def _blocks(stream: random_streams.Stream, items: Iterator[Any], size: int) -> Iterator[Any]:
+def _blocks(stream: random_streams.RandomStream, items: Iterator[Any], size: int) -> Iterator[Any]:
     while block := stream.run(lambda: list(itertools.islice(items, size))):
         yield from block
 
@@ -163,7 +172,9 @@ def nested(sampler: object) -> list[Any]:
     found = [sampler]
     for each in found:
         for name, inner in getattr(each, "__dict__", {}).items():
-            wrapped = isinstance(inner, data.Sampler) or (name.endswith("sampler") and isinstance(inner, Iterable))
+            wrapped = issubclass(type(inner), data.Sampler) or (
+                name.endswith("sampler") and isinstance(inner, Iterable)
+            )
             if wrapped and not any(inner is other for other in found):
                 found.append(inner)
     return found

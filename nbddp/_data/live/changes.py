@@ -1,4 +1,4 @@
-"""Notice what changed in a dataset since the workers last heard.
+"""Notice what changed in a dataset since its workers were last updated.
 
 Nothing is hooked. The parts are compared with a shallow snapshot, which also sees what a method assigns.
 """
@@ -15,26 +15,29 @@ import numpy as np
 import torch
 import xxhash
 
+from ..._fail_soft import raise_if_from_handler
+from ..._introspect import objects
 from ..._introspect.notebook import MISSING
+from ..._introspect.objects import is_atom
 from ..._serialization import blobs
 from ..._serialization.explain import Unpicklable
 from ..._serialization.pickler import Hasher, serialize
 from . import graph
 from .graph import ATOMS, Holder, How
-from .patches import Patch, Whole
+from .patches import Patch, Replacement
 
-# What is compared before each batch, and before each pass. The rest waits for refresh().
+# What is compared before each batch, and before each epoch. The rest is compared only on refresh().
 _SMALL_ARRAY_BYTES, _MOST_SMALL_ARRAYS = 2**16, 32
-_PASS_BYTES, _PASS_ITEMS = 2**25, 2**20
+_EPOCH_BYTES, _EPOCH_ITEMS = 2**25, 2**20
 _HUGE_ARRAY_BYTES = 2**28
 
 
 class Depth(enum.IntEnum):
-    """How far to look: at what the dataset holds, also at code and globals, also at larger things, or at all."""
+    """How far to look: at what the dataset holds, also at code and globals, also at larger things, or at everything."""
 
     BATCH = 0
     FETCH = 1
-    PASS = 2
+    EPOCH = 2
     REFRESH = 3
 
 
@@ -57,22 +60,20 @@ class Outline:
     def _walk(self) -> None:
         self.graph = graph.walk(self._root)
         live = [holder for holder in self.graph.holders if holder.live]
-        instances = [holder.obj for holder in live if holder.how is How.VARS]
-        self._instances = instances
-        views = [vars(obj).values() for obj in instances]
-        views += [holder.obj for holder in live if holder.how in (How.MAPPING, How.ITEMS)]
-        views += [holder.obj.values() for holder in live if holder.how is How.MAPPING and len(holder.obj)]
-        self._sized = views + [holder.obj for holder in self.graph.long if holder.live]
+        views = [holder.views() for holder in live]
+        self._sized = [each[0] for each in views if each]
+        self._sized += [holder.views()[0] for holder in self.graph.long if holder.live]
         # A torch module has a dozen empty dicts, for which the length says all.
-        self._views = [view for view in views if len(view)]
+        self._views = [view for each in views for view in each if len(view)]
+        # An object that is given a new `__dict__` leaves the view of its old one behind.
+        self._dicts = [(holder.obj, objects.variables(holder.obj)) for holder in live if holder.how is How.VARS]
         fields = [(holder.obj, name) for holder in live for name in holder.names]
-        fields += [(obj, "__dict__") for obj in instances]
+        fields += [(obj, "__dict__") for obj, _ in self._dicts]
         self._owners, self._names = [obj for obj, _ in fields], [name for _, name in fields]
+        self._seen: dict[Holder, Any] = {}
         self._snapshot(self.graph.holders)
 
     def _snapshot(self, changed: list[Holder]) -> None:
-        if changed is self.graph.holders:
-            self._seen = {}
         self._seen.update({holder: holder.read() for holder in changed})
         self._lengths, self._flat = list(map(len, self._sized)), self._flatten()
 
@@ -80,7 +81,8 @@ class Outline:
         flat = list(itertools.chain.from_iterable(self._views))
         try:
             flat += map(getattr, self._owners, self._names, itertools.repeat(MISSING))
-        except ValueError:  # A closure's variable is unbound.
+        except Exception as error:  # An unbound variable of a closure, or an object's own __getattr__.
+            raise_if_from_handler(error)
             flat.append(object())
         return flat
 
@@ -97,28 +99,27 @@ class Outline:
                 if _identical(new, old):
                     continue
                 patch = None if len(new) == len(old) and all(map(is_same, new, old)) else Patch(holder.obj, None, new)
-                reshaped |= len(new) != len(old) or not ATOMS.issuperset(map(type, new + old))
+                reshaped |= len(new) != len(old) or not all(map(is_atom, new + old))
             else:
                 if list(new) == list(old) and _identical(list(new.values()), list(old.values())):
                     continue
                 patch = _patch_of(holder, old, new)
                 keys = patch.values if patch else ()
                 reshaped |= list(new) != list(old)
-                reshaped |= not all(type(old.get(key)) in ATOMS and type(new[key]) in ATOMS for key in keys)
+                reshaped |= not all(is_atom(old.get(key)) and is_atom(new[key]) for key in keys)
             differing.append(holder)
             patches += [patch] if patch else []
         return patches, differing, reshaped
 
     def _settle(self, differing: list[Holder], reshaped: bool) -> None:
-        dicts = self._flat[len(self._flat) - len(self._instances) :]
-        if reshaped or not _identical(list(map(vars, self._instances)), dicts):
+        if reshaped or any(objects.variables(obj) is not own for obj, own in self._dicts):
             self._walk()
         else:
             self._snapshot(differing)
 
 
-class Watch(Outline):
-    """What the workers' copy is like. `look` returns what they lack, and `commit` takes it as sent.
+class ChangeTracker(Outline):
+    """A snapshot of the workers' copy. `look` returns the patches that they lack, and `commit` takes those as sent.
 
     Unless it is `thorough`, it does not read the huge arrays that are there at first, which few ever change.
     """
@@ -126,7 +127,7 @@ class Watch(Outline):
     def __init__(self, root: object, *, thorough: bool) -> None:
         self._thorough = thorough
         # By id. Each holds its object, so that no other can come to have that id.
-        self._prints: dict[int, tuple[Any, object]] = {}
+        self._fingerprints: dict[int, tuple[Any, object]] = {}
         self._copies: dict[int, tuple[Any, int, list[Any] | None]] = {}
         self._digests: dict[int, tuple[Any, str]] = {}
         self._pending: tuple[list[Holder], bool] = ([], False)
@@ -134,21 +135,21 @@ class Watch(Outline):
         self._thorough = True
 
     def can_refresh(self) -> bool:
-        return all(known is not None for _, known in self._prints.values())
+        return all(known is not None for _, known in self._fingerprints.values())
 
     def is_quiet(self) -> bool:
         """The quick test before a batch."""
-        prints = self._prints
-        return self.looks_same() and all(print_of(each) == prints[id(each)][1] for each in self._each_batch)
+        known = self._fingerprints
+        return self.looks_same() and all(print_of(each) == known[id(each)][1] for each in self._each_batch)
 
     def look(self, depth: Depth) -> list[Patch]:
         patches, differing, reshaped = self._compare_holders()
-        arrays = self._each_batch if depth < Depth.PASS else self._each_pass
+        arrays = self._each_batch if depth < Depth.EPOCH else self._each_epoch
         for array in [each for each, _ in self.graph.arrays] if depth is Depth.REFRESH else arrays:
-            if (now := print_of(array)) != self._prints[id(array)][1]:
-                self._prints[id(array)] = (array, now)
+            if (now := print_of(array)) != self._fingerprints[id(array)][1]:
+                self._fingerprints[id(array)] = (array, now)
                 patches.append(Patch(array, None, _contents(array)))
-        refilled = [holder.obj for holder in self.graph.long if self._differs(holder.obj, depth)]
+        refilled = [holder.obj for holder in self.graph.long if self._differs(holder, depth)]
         if depth is Depth.REFRESH:
             sent = {id(obj) for obj in refilled}
             refilled += [obj for obj in self.graph.closed if self._digest_changed(obj) and id(obj) not in sent]
@@ -164,30 +165,30 @@ class Watch(Outline):
     def _walk(self) -> None:
         super()._walk()
         arrays = [array for array, _ in self.graph.arrays]
-        self._prints = {
-            id(array): self._prints.get(id(array))
+        self._fingerprints = {
+            id(array): self._fingerprints.get(id(array))
             or (array, print_of(array) if self._thorough or array.nbytes < _HUGE_ARRAY_BYTES else None)
             for array in arrays
         }
         small = [array for array, live in self.graph.arrays if live and array.nbytes <= _SMALL_ARRAY_BYTES]
         self._each_batch = small[:_MOST_SMALL_ARRAYS]
-        self._each_pass = _smallest(arrays, operator.attrgetter("nbytes"), _PASS_BYTES)
-        long = [holder.obj for holder in self.graph.long]
-        copied = set(map(id, _smallest(long, len, _PASS_ITEMS)))
+        self._each_epoch = _smallest(arrays, operator.attrgetter("nbytes"), _EPOCH_BYTES)
+        copied = set(_smallest(self.graph.long, _length, _EPOCH_ITEMS))
         self._copies = {
-            id(obj): self._copies.get(id(obj)) or (obj, len(obj), _shallow(obj) if id(obj) in copied else None)
-            for obj in long
+            id(each.obj): self._copies.get(id(each.obj))
+            or (each.obj, _length(each), _shallow(each) if each in copied else None)
+            for each in self.graph.long
         }
         self._digests = {at: known for at, known in self._digests.items() if at in self.graph.places}
 
-    def _differs(self, container: Any, depth: Depth) -> bool:
-        _, length, copy = self._copies[id(container)]
-        if len(container) != length or depth < Depth.PASS:
-            return len(container) != length
-        return depth is Depth.REFRESH if copy is None else not _identical(_shallow(container), copy)
+    def _differs(self, long: Holder, depth: Depth) -> bool:
+        _, length, copy = self._copies[id(long.obj)]
+        if _length(long) != length or depth < Depth.EPOCH:
+            return _length(long) != length
+        return depth is Depth.REFRESH if copy is None else not _identical(_shallow(long), copy)
 
     def _digest_changed(self, obj: Any) -> bool:
-        """Pickling is slow, so it is left to refresh(), and the first of those cannot know."""
+        """Pickling is slow, so only refresh() does it. The first refresh() has no digest yet, and assumes a change."""
         if isinstance(obj, dict | list | tuple) and _is_flat(obj.values() if isinstance(obj, dict) else obj):
             return False
         try:
@@ -199,16 +200,16 @@ class Watch(Outline):
 
     def _replacing(self, obj: Any) -> list[Patch]:
         if isinstance(obj, dict | list | set):
-            return [Patch(obj, None, Whole(dict(obj.items()) if isinstance(obj, dict) else list(obj)))]
+            return [Patch(obj, None, Replacement(dict(obj.items()) if isinstance(obj, dict) else list(obj)))]
         patches = []
-        whole = Whole(obj)
+        new = Replacement(obj)
         for holder, seen in self._seen.items():
             if holder.how is How.ITEMS and any(item is obj for item in seen):
-                patches.append(Patch(holder.obj, None, [whole if item is obj else item for item in holder.read()]))
+                patches.append(Patch(holder.obj, None, [new if item is obj else item for item in holder.read()]))
             elif holder.how is not How.ITEMS and (keys := [key for key, item in holder.read().items() if item is obj]):
-                patches.append(Patch(holder.obj, holder.how, dict.fromkeys(keys, whole)))
+                patches.append(Patch(holder.obj, holder.how, dict.fromkeys(keys, new)))
         # Inside a tuple, it cannot be replaced. The worker says so, and new ones start.
-        return patches or [Patch(obj, None, whole)]
+        return patches or [Patch(obj, None, new)]
 
 
 def _identical(new: list[Any], old: list[Any]) -> bool:
@@ -216,7 +217,7 @@ def _identical(new: list[Any], old: list[Any]) -> bool:
 
 
 def is_same(new: object, old: object) -> bool:
-    return new is old or (type(new) is type(old) and type(new) in ATOMS and new == old)
+    return new is old or (type(new) is type(old) and is_atom(new) and new == old)
 
 
 def _patch_of(holder: Holder, old: dict[Any, Any], new: dict[Any, Any]) -> Patch | None:
@@ -233,25 +234,30 @@ def _is_flat(items: Iterable[Any]) -> bool:
     return all(type(item) in ATOMS or (type(item) is tuple and ATOMS.issuperset(map(type, item))) for item in items)
 
 
-def _shallow(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+def _length(container: Holder) -> int:
+    return len(container.views()[0])
 
 
-def _smallest(objects: list[Any], size: Any, budget: int) -> list[Any]:
-    ordered = sorted(objects, key=size)
+def _shallow(container: Holder) -> list[Any]:
+    return list(itertools.chain.from_iterable(container.views()))
+
+
+def _smallest(items: list[Any], size: Any, budget: int) -> list[Any]:
+    """As many as fit in the budget together."""
+    ordered = sorted(items, key=size)
     return [
         obj for obj, total in zip(ordered, itertools.accumulate(map(size, ordered)), strict=True) if total <= budget
     ]
 
 
 def print_of(array: Any) -> object:
-    """Changes when the array does."""
+    """A fingerprint, which changes when the array does."""
     if isinstance(array, torch.Tensor):
         if not array.is_cpu or not array.nbytes:
             return array.shape, array.device
         size = array.nbytes
         if not array.is_contiguous():
-            # What is expanded has less memory than elements, and a column has more.
+            # An expanded tensor spans less memory than its elements take, and a column spans more.
             last = sum((length - 1) * stride for length, stride in zip(array.shape, array.stride(), strict=True))
             if (last + 1) * array.itemsize > size:
                 return print_of(array.detach().contiguous())

@@ -51,7 +51,7 @@ class Patch:
 
 
 @dataclass(frozen=True)
-class Whole:
+class Replacement:
     """Loads as `value`, which is copied even though the workers have an older state of it."""
 
     value: Any
@@ -60,18 +60,18 @@ class Whole:
         return operator.getitem, ((self.value,), 0)
 
 
-def copied_whole(patches: Iterable[Patch]) -> set[int]:
+def replaced_ids(patches: Iterable[Patch]) -> set[int]:
     """The ids of the objects that these patches replace."""
     found = set()
     for patch in patches:
         values = patch.values.values() if isinstance(patch.values, dict) else patch.values
         if isinstance(patch.values, dict | list):
-            found |= {id(value.value) for value in values if type(value) is Whole}
+            found |= {id(value.value) for value in values if type(value) is Replacement}
     return found
 
 
 def without_private(patches: Iterable[Patch]) -> list[Patch]:
-    """Less the attributes that `__getstate__` holds back, such as a file that each process opens for itself."""
+    """Without the attributes that `__getstate__` leaves out, such as a file that each process opens for itself."""
     kept = []
     for patch in patches:
         getstate = getattr(type(patch.target), "__getstate__", None)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import enum
+import functools
 import itertools
 import os
 import queue
@@ -21,13 +23,16 @@ from dataclasses import dataclass, field
 from multiprocessing import connection
 from typing import Any
 
+import torch
+
+from ... import _log
+from ..._compat import torch_workers
 from ..._process import temp_folders
 from ..._process.fork_hooks import in_each_fork
 from ..._serialization.payload import Payload
 from .. import reading
-from ..pinning import Pinner
 from . import batch_transfer, worker, worker_errors, worker_payload
-from . import worker_messages as p
+from . import worker_messages as m
 
 _CHECK_SECONDS = 0.5
 _STOP_SECONDS = 2.0
@@ -36,6 +41,17 @@ _DROP_SECONDS = 5.0
 _serials = itertools.count()
 # Our ends of the pipes. A fork that kept them would keep the workers from noticing that we are gone.
 _ends: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    """What workers are started with. A change to any of it needs new workers."""
+
+    workers: int
+    context: Any
+    reseed: bool
+    pin_device: int | None
+    worker_init_fn: Any
 
 
 class Task:
@@ -48,35 +64,42 @@ class Task:
             # The sampler's keys are of a notebook class, which a spawned worker has not seen.
             self._packed = worker_payload.pack_value(job)
             pickled = self._packed.payload
-        self.order = p.Order(next(_serials), pickled, urgent)
+        self.request = m.RunJob(next(_serials), pickled, urgent)
         self.taken = self.cancelled = False
         self.worker = 0
         # Once it is done, this returns the result or raises.
         self.result: Callable[[], Any] | None = None
-        self.bell: queue.SimpleQueue[None] | None = None
+        # Whoever waits for the task reads this. Unlike an Event, it has no lock that an interrupt could leave held.
+        self.waiter: queue.SimpleQueue[None] | None = None
 
     def is_for(self, job: reading.Job) -> bool:
         # Indices may be arrays, which == does not compare.
-        return batch_transfer.pickle_plain(job) == self.order.job
+        return batch_transfer.pickle_plain(job) == self.request.job
 
     def finish(self, result: Callable[[], Any]) -> None:
         self.result = result
-        self.ring()
+        self.wake_waiter()
 
-    def ring(self) -> None:
-        if bell := self.bell:
-            bell.put(None)
+    def wake_waiter(self) -> None:
+        if waiter := self.waiter:
+            waiter.put(None)
+
+
+class _WorkerState(enum.Enum):
+    IMPORTING = enum.auto()  # It does not read its pipe yet, so sending to it could block.
+    LOADING = enum.auto()
+    READY = enum.auto()
+    DEAD = enum.auto()
 
 
 @dataclass(eq=False)
-class _Member:
-    identity: p.Identity
+class _WorkerHandle:
+    spec: m.WorkerSpec
     process: Any
     pipe: Any
-    listening: bool = False
+    state: _WorkerState = _WorkerState.IMPORTING
     # By time.time().
     ready_at: float | None = None
-    dead: bool = False
     outbox: list[object] = field(default_factory=list)
     # For each Update that it has yet to apply, the files that this needs.
     held: collections.deque[object] = field(default_factory=collections.deque)
@@ -84,92 +107,101 @@ class _Member:
     tasks: dict[bool, Task] = field(default_factory=dict)
     # When it was told to drop each, by serial.
     told_to_drop: dict[int, float] = field(default_factory=dict)
-    own: collections.deque[Task | p.Forget] = field(default_factory=collections.deque)
+    # What waits for this worker alone.
+    own: collections.deque[Task | m.CloseCursor] = field(default_factory=collections.deque)
 
-    @property
-    def ready(self) -> bool:
-        return self.ready_at is not None
+    def activity(self) -> str:
+        if self.state is _WorkerState.READY:
+            return "working" if self.tasks else "idle"
+        return "dead" if self.state is _WorkerState.DEAD else "starting"
 
-    @property
-    def state(self) -> str:
-        return "dead" if self.dead else "starting" if not self.ready else "working" if self.tasks else "idle"
+    def send(self, message: object) -> None:
+        if self.state is _WorkerState.IMPORTING:
+            self.outbox.append(message)
+        else:
+            with contextlib.suppress(OSError):  # Reading from it will show that it is dead.
+                m.send(self.pipe, message)
+
+    def take_from(self, waiting: collections.deque[Any]) -> None:
+        """Start it on the first task there that is still wanted."""
+        while waiting and self.state is _WorkerState.READY:
+            task = waiting.popleft()
+            if isinstance(task, m.CloseCursor):
+                self.send(task)
+            elif not task.cancelled:
+                self.tasks[task.request.urgent] = task
+                self.send(task.request)
+                return
 
 
 class Pool:
-    def __init__(self, context: Any, workers: int, seed: int, reseed: bool, pinner: Pinner | None) -> None:
-        self._context, self._pinner = context, pinner
+    def __init__(self, settings: PoolSettings, seed: int) -> None:
+        self._settings, self._seed = settings, seed
         self._pid = os.getpid()
         self._scratch = temp_folders.current().inner()
-        self._identities = [p.Identity(number, workers, seed, reseed, self._scratch) for number in range(workers)]
-        self._members: list[_Member] = []
+        self._handles: list[_WorkerHandle] = []
         self._posted: collections.deque[Any] = collections.deque()
         self._queues: dict[bool, collections.deque[Task]] = {True: collections.deque(), False: collections.deque()}
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
-        self._pinning = ThreadPoolExecutor(1, "nbddp-pin") if pinner else None
-        self._thread = threading.Thread(target=self._run, name="nbddp-loader", daemon=True)
+        self._pinning = None if settings.pin_device is None else ThreadPoolExecutor(1, "nbddp-pin")
+        # The pool also closes itself, if a worker cannot follow a change or drop a job. New ones then start.
         self.closed = False
         # Makes the error that ended the pool.
         self.error: Callable[[], Exception] | None = None
-        # Whether a worker could not follow a change or drop a job, so that new ones are needed.
-        self.outdated = False
 
-    def start(self, root: dict[str, Any] | None, first: p.Update, packed: worker_payload.Packed | None) -> None:
-        """`root` is for forks to inherit. Other workers get it from `first`, side by side, once they have started."""
-        self.update(first, packed)
+    def start(self, context: Any, root: dict[str, Any] | None, inherited: list[Any]) -> None:
+        """`root` is for forks to inherit. Other workers load it from the first Update, side by side."""
+        thread = threading.Thread(target=self._run, name="nbddp-loader", daemon=True)
         try:
-            for identity in self._identities:
-                ours, theirs = self._context.Pipe()
+            for number in range(self._settings.workers):
+                spec = m.WorkerSpec(number, self._settings.workers, self._seed, self._settings.reseed, self._scratch)
+                ours, theirs = context.Pipe()
                 _ends.add(ours)
                 with theirs:
                     # Starting blocks until the child has read its arguments, unless they fit in the pipe.
-                    arguments = (theirs, identity, root, packed.inherited if packed else [])
-                    name = f"nbddp-worker-{identity.number}"
-                    process = self._context.Process(target=worker.main, args=arguments, name=name, daemon=True)
-                    self._members.append(_Member(identity, process, ours))
+                    arguments, name = (theirs, spec, root, inherited), f"nbddp-worker-{number}"
+                    process = context.Process(target=worker.main, args=arguments, name=name, daemon=True)
+                    self._handles.append(_WorkerHandle(spec, process, ours))
                     process.start()
-            self._thread.start()
+            thread.start()
         except BaseException:
             self.closed = True
-            if self._thread.ident is None:
+            if thread.ident is None:
                 self._stop()
             raise
 
     @property
-    def is_sound(self) -> bool:
-        return not (self.closed or self.error or self.outdated) and os.getpid() == self._pid
-
-    def update(self, update: p.Update, packed: worker_payload.Packed | None) -> None:
-        self.post((update, packed and packed.held))
+    def is_usable(self) -> bool:
+        return not (self.closed or self.error) and os.getpid() == self._pid
 
     def post(self, *items: object) -> None:
-        """Hand over tasks or a Forget. With nothing, it makes the thread look for cancelled tasks."""
+        """Queue tasks, a CloseCursor, or an Update paired with its files. In any case, cancelled tasks are dropped."""
         self._posted.extend(items)
         if os.getpid() == self._pid:
             with contextlib.suppress(OSError):
                 self._waker.send(b".")
 
-    def wait(self, tasks: Sequence[Task], deadline: float | None) -> None:
-        """Until one of the tasks is done, the pool is no longer sound, or the deadline."""
-        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+    def wait(self, tasks: Sequence[Task], timeout: float) -> Task | None:
+        """The first of the tasks that is done. None if the pool ends first, or after `timeout`, unless that is 0."""
+        waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
         for task in tasks:
-            task.bell = bell
-        while self.is_sound and not any(task.result for task in tasks):
-            left = _CHECK_SECONDS if deadline is None else min(_CHECK_SECONDS, deadline - time.monotonic())
-            if left <= 0:
-                return
+            task.waiter = waiter
+        deadline = time.monotonic() + (timeout or float("inf"))
+        while self.is_usable and not any(task.result for task in tasks) and (left := deadline - time.monotonic()) > 0:
             with contextlib.suppress(queue.Empty):
-                bell.get(timeout=left)
+                waiter.get(timeout=min(_CHECK_SECONDS, left))
+        return next((task for task in tasks if task.result), None)
 
     def running(self) -> list[Task]:
-        return [task for member in self._members for task in list(member.tasks.values())]
+        return [task for handle in self._handles for task in list(handle.tasks.values())]
 
     def workers(self) -> list[tuple[int | None, str, float | None]]:
         """From any thread: each one's pid, its state, and when it was ready."""
-        return [(getattr(each.process, "pid", None), each.state, each.ready_at) for each in self._members]
+        return [(getattr(each.process, "pid", None), each.activity(), each.ready_at) for each in self._handles]
 
     def close(self) -> None:
-        """Returns at once, since a finalizer may call it. The thread sees the workers out."""
+        """Returns at once, since a finalizer may call it. The pool's thread then ends the workers."""
         self.closed = True
         self.post()
 
@@ -183,107 +215,91 @@ class Pool:
             self.error = lambda: RuntimeError(f"The DataLoader lost touch with its workers: {failure!r}")
         finally:
             waiting = [*self.running(), *self._queues[True], *self._queues[False], *self._posted]
-            for task in (*waiting, *(task for member in self._members for task in member.own)):
+            for task in (*waiting, *(task for handle in self._handles for task in handle.own)):
                 if isinstance(task, Task):
-                    task.ring()
+                    task.wake_waiter()
             self._stop()
 
     def _serve(self) -> None:
-        by_pipe = {member.pipe: member for member in self._members}
+        by_pipe = {handle.pipe: handle for handle in self._handles}
         sources = [self._woken, *by_pipe]
         check_at = 0.0
-        while self.is_sound:
+        while self.is_usable:
             self._take_posted()
-            self._hand_out()
+            self._dispatch()
             for source in connection.wait(sources, _CHECK_SECONDS):
                 if source is self._woken:
                     self._woken.recv(4096)
                 else:
-                    self._hear(by_pipe[source])
+                    self._receive(by_pipe[source])
             if time.monotonic() > check_at:
                 # A pipe stays open if the worker's own children have it too.
                 check_at = time.monotonic() + _CHECK_SECONDS
-                for member in self._members:
-                    if self.is_sound and member.process.exitcode is not None and not member.pipe.poll():
-                        self._mourn(member)
-                    # It may hang for ever, in a sample that nobody wants any more.
-                    self.outdated |= any(time.monotonic() - at > _DROP_SECONDS for at in member.told_to_drop.values())
+                for handle in self._handles:
+                    if self.is_usable and handle.process.exitcode is not None and not handle.pipe.poll():
+                        self._note_death(handle)
+                    # The worker may hang for ever, in a sample that nobody wants any more.
+                    if any(time.monotonic() - at > _DROP_SECONDS for at in handle.told_to_drop.values()):
+                        self.closed = True
 
     def _take_posted(self) -> None:
         while self._posted:
             item = self._posted.popleft()
             if isinstance(item, Task):
-                waiting = self._queues[item.order.urgent] if item.only is None else self._members[item.only].own
+                waiting = self._queues[item.request.urgent] if item.only is None else self._handles[item.only].own
                 waiting.extend([] if item.taken else [item])
                 item.taken = True
                 continue
-            for member in self._members:
-                if isinstance(item, p.Forget):
-                    member.own.append(item)
+            for handle in self._handles:
+                if isinstance(item, m.CloseCursor):
+                    handle.own.append(item)
                 else:
-                    member.held.append(item[1])
-                    self._tell(member, item[0])
+                    handle.held.append(item[1])
+                    handle.send(item[0])
 
-    def _hand_out(self) -> None:
-        for member in self._members:
-            for task in member.tasks.values():
-                if task.cancelled and task.order.serial not in member.told_to_drop:
-                    member.told_to_drop[task.order.serial] = time.monotonic()
-                    self._tell(member, p.Cancel(task.order.serial))
+    def _dispatch(self) -> None:
+        for handle in self._handles:
+            for task in handle.tasks.values():
+                if task.cancelled and task.request.serial not in handle.told_to_drop:
+                    handle.told_to_drop[task.request.serial] = time.monotonic()
+                    handle.send(m.CancelJob(task.request.serial))
         # Those with nothing to do come first.
-        for member in sorted(self._members, key=lambda each: len(each.tasks)):
-            if member.ready and True not in member.tasks:
-                self._give(member, self._queues[True])
-        for member in self._members:
-            if member.ready and not member.tasks:
-                self._give(member, member.own or self._queues[False])
+        for handle in sorted(self._handles, key=lambda each: len(each.tasks)):
+            if True not in handle.tasks:
+                handle.take_from(self._queues[True])
+        for handle in self._handles:
+            if not handle.tasks:
+                handle.take_from(handle.own or self._queues[False])
 
-    def _give(self, member: _Member, waiting: collections.deque[Any]) -> None:
-        while waiting:
-            task = waiting.popleft()
-            if isinstance(task, p.Forget):
-                self._tell(member, task)
-            elif not task.cancelled:
-                member.tasks[task.order.urgent] = task
-                self._tell(member, task.order)
-                return
-
-    def _tell(self, member: _Member, message: object) -> None:
-        if not member.listening:
-            member.outbox.append(message)
-            return
-        with contextlib.suppress(OSError):  # Reading from it will show that it is dead.
-            p.send(member.pipe, message)
-
-    def _hear(self, member: _Member) -> None:
+    def _receive(self, handle: _WorkerHandle) -> None:
         try:
-            message = p.receive(member.pipe)
+            message = m.receive(handle.pipe)
         except (EOFError, OSError):
-            self._mourn(member)
+            self._note_death(handle)
             return
-        if isinstance(message, p.Answer):
-            self._take_answer(member, message)
-        elif isinstance(message, p.Hello):
-            member.listening = True
-            while member.outbox:
-                self._tell(member, member.outbox.pop(0))
-        elif isinstance(message, p.Applied):
-            member.held.popleft()
-            member.ready_at = member.ready_at or time.time()
-        elif member.ready:
-            self.outdated = True
+        if isinstance(message, m.JobDone):
+            self._finish(handle, message)
+        elif isinstance(message, m.Listening):
+            handle.state = _WorkerState.LOADING
+            while handle.outbox:
+                handle.send(handle.outbox.pop(0))
+        elif not message.failure:
+            handle.held.popleft()
+            handle.state, handle.ready_at = _WorkerState.READY, handle.ready_at or time.time()
+        elif handle.ready_at:
+            _log.debug("loader worker %d could not apply a change: %s", handle.spec.number, message.failure.headline)
+            self.closed = True
         else:
-            number = member.identity.number
-            self.error = lambda: worker_errors.rebuild(message.failure, number)
+            self.error = functools.partial(worker_errors.rebuild, message.failure, handle.spec.number)
 
-    def _take_answer(self, member: _Member, answer: p.Answer) -> None:
-        urgent = next(urgent for urgent, task in member.tasks.items() if task.order.serial == answer.serial)
-        task, outcome = member.tasks.pop(urgent), answer.outcome
-        member.told_to_drop.pop(answer.serial, None)
-        task.worker = number = member.identity.number
+    def _finish(self, handle: _WorkerHandle, done: m.JobDone) -> None:
+        urgent = next(urgent for urgent, task in handle.tasks.items() if task.request.serial == done.serial)
+        task, outcome = handle.tasks.pop(urgent), done.outcome
+        handle.told_to_drop.pop(done.serial, None)
+        task.worker = number = handle.spec.number
         if outcome is None:
             self._queues[urgent].appendleft(task)
-        elif isinstance(outcome, p.Failure):
+        elif isinstance(outcome, m.WorkerFailure):
             task.finish(_raising(lambda: worker_errors.rebuild(outcome, number)))
         elif self._pinning and not urgent:
             self._pinning.submit(self._pin, task, batch_transfer.receive(outcome))
@@ -291,38 +307,40 @@ class Pool:
             task.finish(batch_transfer.receive(outcome).load)
 
     def _pin(self, task: Task, arrived: batch_transfer.Arrived) -> None:
-        assert self._pinner
         try:
-            pinned = None if task.cancelled else self._pinner.in_other_thread(arrived.load())
+            # A new thread starts on device 0, and would take memory there.
+            torch.accelerator.set_device_index(self._settings.pin_device)
+            pinned = None if task.cancelled else torch_workers.pin_memory(arrived.load())
         except Exception as error:
             failure = error
             task.finish(_raising(lambda: failure))
         else:
             task.finish(lambda: pinned)
 
-    def _mourn(self, member: _Member) -> None:
-        process, identity = member.process, member.identity
+    def _note_death(self, handle: _WorkerHandle) -> None:
+        process, spec = handle.process, handle.spec
         process.join(_STOP_SECONDS)
-        member.dead = True
-        jobs = [member.tasks[urgent].job for urgent in sorted(member.tasks)]
-        text = worker_errors.death(identity, process.pid, process.exitcode, jobs if member.ready else None)
+        handle.state = _WorkerState.DEAD
+        jobs = [handle.tasks[urgent].job for urgent in sorted(handle.tasks)]
+        text = worker_errors.death(spec, process.pid, process.exitcode, jobs if handle.ready_at else None)
         self.error = self.error or (lambda: RuntimeError(text))
 
     def _stop(self) -> None:
-        for member in self._members:
+        for handle in self._handles:
             # Or a fork at this moment would close the same number, which by then may be its own pipe.
-            _ends.discard(member.pipe)
-            member.pipe.close()
+            _ends.discard(handle.pipe)
+            handle.pipe.close()
         deadline = time.monotonic() + _STOP_SECONDS
-        for member in self._members:
-            if member.process.pid is not None:
-                member.process.join(max(0, deadline - time.monotonic()) if member.listening else 0)
-                if member.process.exitcode is None:
-                    member.process.kill()
-                    member.process.join()
-            member.held.clear()
+        for handle in self._handles:
+            if handle.process.pid is not None:
+                reads_pipe = handle.state is not _WorkerState.IMPORTING
+                handle.process.join(max(0, deadline - time.monotonic()) if reads_pipe else 0)
+                if handle.process.exitcode is None:
+                    handle.process.kill()
+                    handle.process.join()
+            handle.held.clear()
             # It holds two descriptors.
-            member.process = None
+            handle.process = None
         if self._pinning:
             self._pinning.shutdown(cancel_futures=True)
         self._woken.close()

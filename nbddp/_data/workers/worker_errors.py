@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import traceback
 from pathlib import Path
@@ -10,13 +9,14 @@ from typing import Any
 
 import torch
 
+from ..._fail_soft import ignoring_own_errors
 from ..._introspect import cell_sources
 from ..._process import crashes
 from ..._serialization import explain
 from ...errors import SendError
 from .. import reading
 from . import batch_transfer
-from .worker_messages import Failure, Identity
+from .worker_messages import WorkerFailure, WorkerSpec
 
 _OURS = str(Path(__file__).parents[1])
 
@@ -39,22 +39,24 @@ def trimmed(error: Exception) -> Exception:
     return error.with_traceback(entry)
 
 
-def describe(error: Exception, doing: str) -> Failure:
+def describe(error: Exception, doing: str) -> WorkerFailure:
     """In the worker."""
     text = "".join(traceback.format_exception(trimmed(error)))
-    sealed = None
-    with contextlib.suppress(Exception):
+    headline, sealed = type(error).__name__, None
+    with ignoring_own_errors():  # The exception's own code may fail at either step.
         sealed = batch_transfer.seal(error)
-    return Failure(sealed, f"{type(error).__name__}: {error}", text, doing)
+    with ignoring_own_errors():
+        headline += f": {error}"
+    return WorkerFailure(sealed, headline, text, doing)
 
 
-def rebuild(failure: Failure, worker: int) -> Exception:
+def rebuild(failure: WorkerFailure, worker: int) -> Exception:
     """The worker's own exception if it can be had, so that `except` clauses work, with where it came from."""
     text = cell_sources.with_labels(failure.traceback)
     where = f"Raised in DataLoader worker {worker} while {failure.doing}.\n{text.rstrip()}"
     error: Exception = RuntimeError(failure.headline)
     if failure.exception:
-        with contextlib.suppress(Exception):
+        with ignoring_own_errors():
             error = batch_transfer.receive(failure.exception).load()
     if len(error.args) <= 1 and type(error).__str__ in (BaseException.__str__, KeyError.__str__):
         error.args = (_Verbatim(f"{error}\n{where}".lstrip()),)
@@ -68,11 +70,11 @@ def add_note(error: BaseException, note: str) -> None:
     vars(error).setdefault("__notes__", []).append(note)
 
 
-def death(identity: Identity, pid: int | None, exitcode: int | None, jobs: list[reading.Job] | None) -> str:
-    """There are no `jobs` if it had not finished starting."""
+def death(spec: WorkerSpec, pid: int | None, exitcode: int | None, jobs: list[reading.Job] | None) -> str:
+    """The message for a worker that died. `jobs` is None if it had not finished starting."""
     when = "starting" if jobs is None else doing(jobs)
-    lines = [f"DataLoader worker {identity.number} (pid {pid}) {crashes.ending(exitcode)} while {when}."]
-    dump = crashes.read_end(identity.crash_file())
+    lines = [f"DataLoader worker {spec.number} (pid {pid}) {crashes.ending(exitcode)} while {when}."]
+    dump = crashes.read_end(spec.crash_file())
     for source in cell_sources.collect(set(re.findall(r'File "(.*)", line', dump))):
         cell_sources.install(source)
     if line := cell_sources.crash_line(dump):
@@ -83,7 +85,7 @@ def death(identity: Identity, pid: int | None, exitcode: int | None, jobs: list[
 def blame_gpu_tensor(error: BaseException, dataset: object) -> None:
     """Raise a SendError if a forked worker failed over a CUDA tensor in the dataset."""
     if re.search("re-initialize CUDA|CUDA error: initialization error", str(error)):
-        steps = explain.find(dataset, lambda obj: isinstance(obj, torch.Tensor) and obj.is_cuda)
+        steps = explain.find(dataset, lambda obj: issubclass(type(obj), torch.Tensor) and obj.is_cuda)
         if steps is not None:
             raise SendError(
                 f"`{explain.describe(dataset, steps, None)[1]}` is on the GPU, which forked workers "
@@ -95,6 +97,6 @@ def doing(jobs: list[reading.Job]) -> str:
     """As in "reading indices [4, 5]"."""
     if not jobs:
         return "it had no batch to read"
-    if isinstance(jobs[-1], reading.Pull):
+    if isinstance(jobs[-1], reading.ReadNext):
         return "iterating over the dataset"
     return f"reading indices {reading.in_words(jobs[-1].indices, most=1024)}"

@@ -1,9 +1,9 @@
 """What a loader and its workers say to each other.
 
-    worker ── Hello ──> pool ── Update (the first starts it) ──> worker ── Applied or Refused ──> pool
-    pool ── Order, Cancel, Forget ──> worker ── one Answer for each Order ──> pool
+    worker ── Listening ──> pool ── Update (the first starts it) ──> worker ── Updated ──> pool
+    pool ── RunJob, CancelJob, CloseCursor ──> worker ── one JobDone for each RunJob ──> pool
 
-A worker has at most one ordinary order and one urgent one, which it does between two samples of the other.
+A worker has at most one ordinary job and one urgent one, which it does between two samples of the other.
 It ends when the pipe closes. Users' values are bytes inside these messages, so receiving one cannot fail.
 """
 
@@ -21,7 +21,7 @@ from .batch_transfer import Sealed
 
 
 @dataclass(frozen=True)
-class Identity:
+class WorkerSpec:
     """Given to a worker as it starts."""
 
     number: int
@@ -35,20 +35,20 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class Hello:
+class Listening:
     """The worker has finished its imports, and reads its pipe."""
 
 
 @dataclass(frozen=True)
 class Update:
-    """Follow these changes. The parcel holds patches, or at first the dataset, unless that was inherited."""
+    """Follow these changes. The payload holds patches, or at first the dataset, unless that was inherited."""
 
     payload: Payload | None
-    ambient: Changes | None = None
+    settings: Changes | None = None
 
 
 @dataclass(frozen=True)
-class Failure:
+class WorkerFailure:
     """An exception in a worker."""
 
     exception: Sealed | None
@@ -58,19 +58,14 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Applied:
-    """The oldest Update that had no answer is done."""
+class Updated:
+    """The answer to the oldest Update that had none. After a `failure`, this worker does nothing more."""
+
+    failure: WorkerFailure | None = None
 
 
 @dataclass(frozen=True)
-class Refused:
-    """It failed, and this worker does nothing more."""
-
-    failure: Failure
-
-
-@dataclass(frozen=True)
-class Order:
+class RunJob:
     """Do a job of reading.py's."""
 
     serial: int
@@ -79,23 +74,23 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Cancel:
+class CancelJob:
     serial: int
 
 
 @dataclass(frozen=True)
-class Forget:
-    """That pass over an iterable dataset is over."""
+class CloseCursor:
+    """That epoch over an iterable dataset is over."""
 
     cursor: int
 
 
 @dataclass(frozen=True)
-class Answer:
-    """No `outcome` means that the job was dropped, for a Cancel or an Update."""
+class JobDone:
+    """No `outcome` means that the job was dropped, for a CancelJob or an Update."""
 
     serial: int
-    outcome: Sealed | Failure | None
+    outcome: Sealed | WorkerFailure | None
 
 
 def send(pipe: Any, message: object) -> None:

@@ -18,15 +18,15 @@ Refer = Callable[[Any], object]
 
 
 @dataclass
-class Packed:
-    """`held` keeps the parcel's files in existence. `inherited` are the locks and queues that it refers to."""
+class WorkerPayload:
+    """`held` keeps the payload's files in existence. `inherited` are the locks and queues that it refers to."""
 
     payload: Payload
     held: list[blobs.Blob]
     inherited: list[Any] = field(default_factory=list)
 
 
-def pack_start(root: dict[str, Any]) -> Packed:
+def pack_start(root: dict[str, Any]) -> WorkerPayload:
     """All that a fresh interpreter needs. Raises SendError."""
     inherited: dict[int, Any] = {}
 
@@ -51,7 +51,7 @@ def pack_start(root: dict[str, Any]) -> Packed:
     return packed
 
 
-def pack_value(value: object, refer: Refer | None = None) -> Packed:
+def pack_value(value: object, refer: Refer | None = None) -> WorkerPayload:
     """`refer` gives a reference for what the workers have already. Raises Unpicklable."""
     return _pack(value, refer, lenient=False)
 
@@ -81,8 +81,9 @@ def _bind(name: str, value: object) -> None:
     notebook.namespace()[name] = value
 
 
-def _pack(value: object, refer: Refer | None, *, lenient: bool) -> Packed:
+def _pack(value: object, refer: Refer | None, *, lenient: bool) -> WorkerPayload:
     style = Style(refer=refer)
+    # What must load before the value, in order.
     first: list[object] = []
     seen: set[str] = set()
     writes: set[str] = set()
@@ -117,4 +118,4 @@ def _pack(value: object, refer: Refer | None, *, lenient: bool) -> Packed:
     found: Serialized = serialize((first, value), style)
     found.anchors = {}
     entry, held = pack("", "", found, Hasher())
-    return Packed(Payload.of([entry], [found.needs]), held)
+    return WorkerPayload(Payload.of([entry], [found.needs]), held)

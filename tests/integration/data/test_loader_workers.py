@@ -82,7 +82,9 @@ def test_the_next_epochs_first_batches_are_read_before_it_begins(sampler, tmp_pa
 
     loader = DataLoader(Calls(read), 2, shuffle=not sampler, sampler=sampler, num_workers=2)
     list(loader)
-    assert eventually(lambda: (tmp_path / "reads").stat().st_size == 28 and not loader._running.feeder.pool.running())
+    assert eventually(
+        lambda: (tmp_path / "reads").stat().st_size == 28 and not loader._running.prefetcher.pool.running()
+    )
     (tmp_path / "begun").touch()
     assert flat(late for _, late in loader) == [False] * 8 + [True] * 12
 
@@ -279,7 +281,7 @@ def test_an_interrupt_at_any_line_loses_and_repeats_nothing(num_workers, request
             if not frame.f_code.co_filename.startswith(folder):
                 return None
             # Once the batch has left its slot only returning remains, which an interrupt cannot be kept from.
-            if event == "line" and len(seen) == batches._drawn - len(batches._slots):
+            if event == "line" and len(seen) == batches._drawn - len(batches._pending):
                 lines -= 1
                 if not lines:
                     raise KeyboardInterrupt
