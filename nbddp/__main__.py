@@ -4,6 +4,7 @@ import argparse
 import signal
 import sys
 
+from ._ipython.options import add_local_options
 from .errors import NbddpError, OptionError
 
 
@@ -11,9 +12,7 @@ def _main() -> None:
     parser = argparse.ArgumentParser(prog="python -m nbddp", description="Multi-process PyTorch in a notebook.")
     commands = parser.add_subparsers(dest="command", required=True)
     check = commands.add_parser("check", help="test this machine, and exit with 1 on a failure", allow_abbrev=False)
-    check.add_argument("-n", dest="nprocs", type=int, metavar="N", help="ranks; default: one for each GPU, else 2")
-    check.add_argument("--devices", metavar="0,1|cpu", help="a GPU for each rank, within CUDA_VISIBLE_DEVICES")
-    check.add_argument("--backend", choices=("nccl", "gloo"), help="default: nccl if each rank has its own GPU")
+    add_local_options(check)
     join = commands.add_parser("join", help="join the ranks of a notebook")
     join.add_argument("ticket", help="the file that `%%ddp start --nnodes` names, or - for standard input")
     given = parser.parse_args()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import io
 import json
@@ -13,7 +14,6 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,8 @@ from .._controller.launch.start import choose_where
 from .._wording import listing, size
 from ..errors import NbddpError, OptionError, RankError
 from ..group import Group
-from .results import BadOptions, Facts, Message, Result, encode
+from .fixes import GpuSetup
+from .supervisor import RESULT_MARK
 
 _STEPS = 5
 
@@ -31,6 +32,7 @@ class Stages:
     """Each stage returns the text of its line, or raises."""
 
     placement: Placement
+    gpus = GpuSetup()
 
     def __init__(self, nprocs: int | None, devices: str | None, backend: str | None) -> None:
         self._nprocs, self._devices, self._backend = nprocs, devices, backend
@@ -49,11 +51,10 @@ class Stages:
             where = choose_where(self._nprocs, self._devices, self._backend)
         assert isinstance(where, Placement)
         self.placement = where
-        _send(
-            Facts(torch.version.cuda or "", driver, driver_error, where.backend, self._lacks_gpus or bool(where.gpus))
-        )
+        wants_gpus = self._lacks_gpus or bool(where.gpus)
+        self.gpus = GpuSetup(torch.version.cuda or "", driver, driver_error, where.backend, wants_gpus)
         found = {
-            "nbddp": _installed_version(),
+            "nbddp": next((each.version for each in importlib.metadata.distributions(name="nbddp")), "(not installed)"),
             "Python": platform.python_version(),
             "torch": torch.__version__,
             "CUDA": torch.version.cuda,
@@ -67,8 +68,7 @@ class Stages:
         if self._lacks_gpus:
             raise NbddpError("nvidia-smi is installed, but torch sees no GPU.")
         # Under gloo, since NCCL can hang as it starts, and that is no fault of a device.
-        self._start("gloo")
-        names = Counter(dict(zip(self.placement.gpus, self._evaluate("use_device()"), strict=False)).values())
+        names = Counter(dict(zip(self.placement.gpus, self._evaluate("use_device()", "gloo"), strict=False)).values())
         if self.placement.backend != "gloo":
             self.close()
         models = f" ({listing(f'{count} x {name}' for name, count in names.items())})" if names else ""
@@ -121,18 +121,16 @@ class Stages:
         if group:
             group.close()
 
-    def _start(self, backend: str) -> Group:
-        self._group = Group(self._nprocs, devices=self._devices, backend=backend)
-        self._group.execute(Path(__file__).with_name("cell.py").read_text("utf-8"))
+    def _execute(self, source: str, backend: str | None = None) -> Group:
+        """Starts ranks if there are none."""
+        if self._group is None:
+            self._group = Group(self._nprocs, devices=self._devices, backend=backend or self.placement.backend)
+            self._group.execute(Path(__file__).with_name("cell.py").read_text("utf-8"))
+        self._group.execute(source)
         return self._group
 
-    def _execute(self, source: str) -> Group:
-        group = self._group or self._start(self.placement.backend)
-        group.execute(source)
-        return group
-
-    def _evaluate(self, expression: str) -> list[Any]:
-        return list(self._execute(f"result = {expression}").pull("result", rank=None))
+    def _evaluate(self, expression: str, backend: str | None = None) -> list[Any]:
+        return list(self._execute(f"result = {expression}", backend).pull("result", rank=None))
 
 
 class _InterruptOn(io.StringIO):
@@ -156,32 +154,22 @@ def main(options: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with contextlib.closing(Stages(*json.loads(options))) as stages:
         for name in sys.stdin:
-            answer = _attempt(getattr(stages, name.strip()))
-            _send(answer)
-            if not (isinstance(answer, Result) and answer.passed):
+            try:
+                verdict, text = "ok", getattr(stages, name.strip())()
+            except Exception as error:
+                verdict, text = "bad options" if isinstance(error, OptionError) else "FAILED", _described(error)
+            print(RESULT_MARK + json.dumps([verdict, text, dataclasses.astuple(stages.gpus)]), flush=True)
+            if verdict != "ok":
                 stages.close()  # The next stage gets ranks that this one has not damaged.
 
 
-def _attempt(stage: Callable[[], str]) -> Message:
-    try:
-        return Result(True, stage())
-    except OptionError as error:
-        return BadOptions(str(error))
-    except RankError as error:
-        # The error's own text has advice about ranks that the user never sees.
-        return Result(False, f"rank {error.rank}: {_described(error.__cause__)}" if error.__cause__ else str(error))
-    except Exception as error:
-        return Result(False, _described(error))
-
-
 def _described(error: BaseException) -> str:
+    # A RankError's own text has advice about ranks that the user never sees.
+    if isinstance(error, RankError) and error.__cause__:
+        return f"rank {error.rank}: {_described(error.__cause__)}"
     text = str(error) if isinstance(error, NbddpError | AssertionError) else f"{type(error).__name__}: {error}"
     # A worker's error quotes a whole traceback, whose frames are indented.
     return "\n".join(line for line in text.splitlines() if not line.startswith("  ")) if "Traceback" in text else text
-
-
-def _send(message: Message) -> None:
-    print(encode(message), flush=True)
 
 
 def _nvidia_driver() -> tuple[str, str]:
@@ -195,10 +183,3 @@ def _nvidia_driver() -> tuple[str, str]:
     if line == "No devices were found":
         return "", ""
     return ("", line or f"exit code {done.returncode}") if done.returncode else (line, "")
-
-
-def _installed_version() -> str:
-    try:
-        return importlib.metadata.version("nbddp")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"

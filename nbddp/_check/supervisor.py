@@ -12,6 +12,7 @@ import subprocess
 import textwrap
 import threading
 import time
+from typing import Any
 
 from .._controller.launch.placement import parse_devices, place
 from .._process import crashes, temp_folders
@@ -19,8 +20,7 @@ from .._process.interpreter import start_python
 from .._process.process_tree import SessionLeader, detached_descendants, end_gently, end_sessions
 from .._wording import listing
 from ..errors import OptionError
-from .fixes import Setting, fix_for
-from .results import BadOptions, Facts, Message, Result, decode
+from .fixes import GpuSetup, Setting, fix_for
 
 # In order, each with the stage that must have passed.
 STAGES = {
@@ -38,6 +38,8 @@ START_SECONDS = 120.0
 STAGE_SECONDS = 30.0
 _EXIT_SECONDS = 10.0
 _INDENT = " " * 21
+# In the runner's output, a stage's result follows this as JSON: "ok", "FAILED" or "bad options", a text, a GpuSetup.
+RESULT_MARK = "nbddp-check-result:"
 
 
 def check(nprocs: int | None, devices: str | None, backend: str | None, *, in_notebook: bool) -> bool:
@@ -46,28 +48,27 @@ def check(nprocs: int | None, devices: str | None, backend: str | None, *, in_no
     place(nprocs, "cpu", None, gpu_count=0, visible=None)
     parse_devices(devices)
     started = time.monotonic()
-    passed: list[str] = []
+    verdicts: dict[str | None, str] = {None: "ok"}
     failed: list[str] = []
     limit = START_SECONDS
     with contextlib.closing(_Runner(json.dumps([nprocs, devices, backend]))) as runner:
         for stage, needed in STAGES.items():
-            if runner.is_lost or (needed and needed not in passed):
+            if not runner.is_ready or verdicts.get(needed) != "ok":
                 print(f"{stage:<12}skipped  since {needed if needed in failed else failed[-1]} failed", flush=True)
                 continue
             try:
                 print(f"{stage:<12}", end="", flush=True)
-                result = runner.run(stage, limit)
+                verdicts[stage], text = runner.run(stage, limit)
             except BaseException:
                 print("not finished", flush=True)
                 raise
-            (passed if result.passed else failed).append(stage)
-            if result.passed:
-                print(f"ok       {result.text}", flush=True)
-            else:
-                problem = "\n".join([result.text.strip(), *runner.output])
-                fix = fix_for(stage, problem, runner.facts, Setting(in_notebook, os.environ, _free_shared_memory()))
-                lines = textwrap.indent(f"{problem}\nFix: {fix}", _INDENT).lstrip()
-                print(f"FAILED   {lines}", flush=True)
+            if verdicts[stage] != "ok":
+                failed.append(stage)
+                problem = "\n".join([text.strip(), *runner.output])
+                free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
+                fix = fix_for(stage, problem, runner.gpus, Setting(in_notebook, os.environ, free))
+                text = textwrap.indent(f"{problem}\nFix: {fix}", _INDENT).lstrip()
+            print(f"{verdicts[stage]:<9}{text}", flush=True)
             if stage == "devices":
                 limit = STAGE_SECONDS + time.monotonic() - started
     verdict = f"Failed: {listing(failed)}." if failed else "All checks passed."
@@ -79,15 +80,14 @@ class _Runner:
     """The handle on the runner's process."""
 
     def __init__(self, options: str) -> None:
-        self.facts = Facts()
+        self.gpus = GpuSetup()
         # The last lines that it or its ranks wrote in this stage.
         self.output: collections.deque[str] = collections.deque(maxlen=10)
-        # It hung or crashed, and can run no more stages.
-        self.is_lost = False
-        self._is_busy = False
-        self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        # False during a stage, and for good once it has hung or crashed in one.
+        self.is_ready = True
+        self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._reaper = temp_folders.reaper()
-        self._process = start_python(
+        self._process: Any = start_python(
             f"{__package__}.runner",
             options,
             stdin=subprocess.PIPE,
@@ -99,60 +99,49 @@ class _Runner:
         self._reaper.watch(self._leader, gently=True)
         threading.Thread(target=self._read, name="nbddp-check", daemon=True).start()
 
-    def run(self, stage: str, seconds: float) -> Result:
-        assert self._process.stdin
+    def run(self, stage: str, seconds: float) -> tuple[str, str]:
+        """The verdict, and the text that goes with it."""
         self.output.clear()
-        self._is_busy = True
-        with contextlib.suppress(OSError):
+        self.is_ready = False
+        with contextlib.suppress(OSError):  # It has ended, which the reading thread reports.
             os.write(self._process.stdin.fileno(), f"{stage}\n".encode())
-        deadline = time.monotonic() + seconds
         try:
-            while isinstance(message := self._messages.get(timeout=max(0, deadline - time.monotonic())), Facts):
-                self.facts = message
+            result = self._results.get(timeout=seconds)
         except queue.Empty:
-            self.is_lost = True
-            return Result(False, f"It hung: no result within {seconds:.0f} s.")
-        if message is None:
-            self.is_lost = True
-            return Result(False, f"The check's process {crashes.ending(self._wait())}.")
-        self._is_busy = False
-        if isinstance(message, BadOptions):
-            raise OptionError(message.text)
-        return message
+            return "FAILED", f"It hung: no result within {seconds:.0f} s."
+        if result is None:
+            return "FAILED", f"The check's process {crashes.ending(self._wait())}."
+        verdict, text, gpus = result
+        self.is_ready, self.gpus = True, GpuSetup(*gpus)
+        if verdict == "bad options":
+            raise OptionError(text)
+        return verdict, text
 
     def close(self) -> None:
-        assert self._process.stdin
         descendants = [SessionLeader.of(process.pid) for process in detached_descendants([self._leader])]
         try:
             self._process.stdin.close()
-            if not self._is_busy:
+            if self.is_ready:
                 self._wait()
         finally:
-            # The runner alone, so that its janitor is left to end the ranks and remove their files.
+            # The runner alone, so that its reaper is left to end the ranks and remove their files.
             self._process.kill()
             end_gently(descendants, _EXIT_SECONDS)
             end_sessions([self._leader])
             self._wait()
             self._reaper.forget(self._leader)
 
-    def _wait(self) -> int | None:
+    def _wait(self) -> Any:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
-        return self._process.returncode
+            return self._process.wait(_EXIT_SECONDS)
 
     def _read(self) -> None:
-        assert self._process.stdout
         with self._process.stdout as lines:
             for line in lines:
-                if not isinstance(item := decode(line.decode(errors="replace").rstrip()), str):
-                    self._messages.put(item)
-                elif item:
-                    self.output.append(item)
-        self._messages.put(None)
-
-
-def _free_shared_memory() -> int | None:
-    try:
-        return shutil.disk_usage("/dev/shm").free
-    except OSError:
-        return None
+                text, mark, result = line.decode(errors="replace").rstrip().partition(RESULT_MARK)
+                if mark:
+                    # Another thread's output can follow on the same line.
+                    self._results.put(json.JSONDecoder().raw_decode(result)[0])
+                elif text:
+                    self.output.append(text)
+        self._results.put(None)

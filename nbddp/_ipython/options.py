@@ -32,19 +32,20 @@ class _Parser(argparse.ArgumentParser):
         except ValueError as error:
             self.error(str(error).lower())
 
-    def with_local_options(self) -> _Parser:
-        self.add_argument("-n", dest="nprocs", type=int, metavar="N")
-        self.add_argument("--devices")
-        self.add_argument("--backend", choices=("nccl", "gloo"))
-        return self
-
     def with_start_options(self) -> _Parser:
-        self.with_local_options()
+        add_local_options(self)
         self.add_argument("--hosts")
         self.add_argument("--launcher")
         self.add_argument("--nnodes", type=int, metavar="M")
         self.add_argument("--listen")
         return self
+
+
+def add_local_options(parser: argparse.ArgumentParser) -> None:
+    """Those for ranks on this machine. `python -m nbddp check` has them too, and shows their help."""
+    parser.add_argument("-n", dest="nprocs", type=int, metavar="N", help="ranks; default: one for each GPU, else 2")
+    parser.add_argument("--devices", metavar="0,1|cpu", help="a GPU for each rank, within CUDA_VISIBLE_DEVICES")
+    parser.add_argument("--backend", choices=("nccl", "gloo"), help="default: nccl if each rank has its own GPU")
 
 
 def expand_around_placeholder(line: str, expand: Callable[[str], str]) -> str:
@@ -80,7 +81,7 @@ def parse_line(line: str) -> tuple[str, argparse.Namespace]:
     if command in ("start", "restart"):
         parser.with_start_options()
     if command == "check":
-        parser.with_local_options()
+        add_local_options(parser)
     if command in ("push", "pull"):
         parser.add_argument("names", nargs="+")
     if command == "pull":

@@ -10,8 +10,7 @@ import psutil
 import pytest
 from harness import LONGEST_RUN, PATIENCE, ROOT, small_mounts, started
 
-from nbddp._check.fixes import Setting, fix_for
-from nbddp._check.results import Facts
+from nbddp._check.fixes import GpuSetup, Setting, fix_for
 
 NBDDP = [sys.executable, "-m", "nbddp"]
 STAGES = ("versions", "devices", "collective", "training", "workers", "error", "stop")
@@ -113,21 +112,21 @@ def test_wrong_results_are_noticed(notebook):
         assert problem in notebook.fail(f"%%ddp\ntraining = Training()\n{cell}").traceback
 
 
-NCCL = Facts("13.0", "580.65", backend="nccl", wants_gpus=True)
+NCCL = GpuSetup("13.0", "580.65", backend="nccl", wants_gpus=True)
 
 
 @pytest.mark.parametrize(
     ("stage", "problem", "facts", "environment", "words"),
     [
-        ("devices", "", Facts("", "550.54", wants_gpus=True), {}, "CPU only. Install a build of torch for CUDA 12"),
-        ("devices", "", Facts("13.0", "550.54", wants_gpus=True), {}, "from 550.54 to 580 or later"),
+        ("devices", "", GpuSetup("", "550.54", wants_gpus=True), {}, "CPU only. Install a build of torch for CUDA 12"),
+        ("devices", "", GpuSetup("13.0", "550.54", wants_gpus=True), {}, "from 550.54 to 580 or later"),
         ("devices", "torch sees no GPU", NCCL, {"CUDA_VISIBLE_DEVICES": "7"}, "`export CUDA_VISIBLE_DEVICES=0`"),
         ("devices", "no kernel image is available", NCCL, {}, "compute capability"),
         ("training", "CUDA out of memory", NCCL, {}, "Free the GPUs"),
         ("collective", "It hung", NCCL, {}, "`export NCCL_P2P_DISABLE=1`"),
         ("collective", "It hung", NCCL, {"NCCL_P2P_DISABLE": "1"}, "`--backend gloo`"),
         ("collective", "creating shared memory segment /dev/shm/nccl-a", NCCL, {}, "`export NCCL_SHM_DISABLE=1`"),
-        ("collective", "It hung", Facts(backend="gloo"), {}, "fewer ranks"),
+        ("collective", "It hung", GpuSetup(backend="gloo"), {}, "fewer ranks"),
     ],
 )
 def test_the_fix_fits_the_failure(stage, problem, facts, environment, words):
