@@ -1,1 +1,1 @@
-"""Inside a rank: do the kernel's jobs, capture output, and recover from a fault."""
+"""Inside a rank: serve the kernel's requests, capture output, and recover from a fault."""

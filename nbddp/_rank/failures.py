@@ -9,15 +9,20 @@ import linecache
 import os
 import pickle
 import re
+import sys
 import time
 import traceback
 from pathlib import Path
+from typing import Any, cast
 
 import tblib
 
-from .._introspect import cell_sources
+from .._compat import torch_dispatch
+from .._introspect import cell_sources, objects
 from .._protocol.messages import Failure
 from .._serialization import results
+from .._serialization.payload import Payload
+from .._wording import counted
 from ..errors import SendError
 from .interrupts import Aborted
 
@@ -38,67 +43,81 @@ def outline(error: BaseException) -> Failure:
 
 
 def describe(error: BaseException, when: float) -> Failure:
-    text = _message(error)
-    kind = _kind(error, text)
-    exception = frames = None
-    if kind in ("own", "peer"):
-        with contextlib.suppress(Exception):
+    """Runs the error's own code, in which collectives raise: the other ranks would never join them."""
+    text, shown, exception, frames = headline(error), _stack(error), None, None
+    # Whatever that code raises, the error is reported with what has been gathered so far.
+    with contextlib.suppress(BaseException), torch_dispatch.refusing_collectives() as refused:
+        text = _message(error)
+        shown = f"{shown}{_earlier_errors(error)}".strip("\n")
+        if refused:
+            shown += "\nA message is missing here, since making it needs a collective with the other ranks."
+        if (kind := _kind(error, text)) == "send":
+            text = str(error)
+        elif kind != "aborted":
             frames = _frames_for_tblib(error)
-            payload, _ = results.pack_result(results.serialize_result(error, "the exception"))
-            # A copy, since the parcel only points into the exception's tensors.
-            exception = pickle.loads(pickle.dumps(payload, protocol=5))
-    shown = _chain(error)
+            exception = _pickled(error)
     # A failed cell's locals may be all that fills the GPU.
-    traceback.clear_frames(error.__traceback__)
-    return Failure(str(error) if kind == "send" else text, shown, when, kind, exception, frames)
+    traceback.clear_frames(_field(error, "__traceback__"))
+    return Failure(text, shown, when, _kind(error, text), exception, frames)
 
 
 def headline(error: BaseException) -> str:
-    """From any thread. Turning a tensor into text waits for its GPU, so other than plain arguments are left out."""
-    is_plain = all(type(each) in (str, int) for each in error.args) and not inspect.isfunction(error.__class__.__str__)
-    return _message(error).partition("\n")[0] if is_plain else type(error).__name__
+    """From any thread. It runs no code of the user's, and leaves out tensors, whose text waits for their GPU."""
+    cls = type(error)
+    if inspect.ismethoddescriptor(cls.__str__) and all(type(each) in (str, int) for each in _field(error, "args")):
+        module = "" if cls.__module__ in ("__main__", "builtins") else f"{cls.__module__}."
+        with contextlib.suppress(ValueError):  # An int can be too long to print.
+            line = str(error).partition("\n")[0][:_MOST_CHARACTERS].rstrip()
+            return f"{module}{cls.__qualname__}{line and ': '}{line}"
+    return cls.__name__
+
+
+def _field(error: BaseException, name: str, owner: type = BaseException) -> Any:
+    """As the interpreter has stored it, whatever the error's class overrides."""
+    return vars(owner)[name].__get__(error)
 
 
 def _kind(error: BaseException, text: str) -> str:
-    if _comes_from_abort(error):
-        return "aborted"
-    if isinstance(error, RuntimeError) and _BROKEN_CONNECTION.search(text):
-        return "peer"
-    return "send" if isinstance(error, SendError) else "own"
-
-
-def _comes_from_abort(error: BaseException | None) -> bool:
     # Lightning, for one, answers an interrupt with SystemExit.
+    earlier = error
     for _ in range(100):
-        if error is None or isinstance(error, Aborted):
+        if issubclass(type(earlier), Aborted):
+            return "aborted"
+        if (earlier := _field(earlier, "__context__")) is None:
             break
-        error = error.__context__
-    return isinstance(error, Aborted)
+    if issubclass(type(error), RuntimeError) and _BROKEN_CONNECTION.search(text):
+        return "peer"
+    return "send" if issubclass(type(error), SendError) else "own"
 
 
 def _message(error: BaseException) -> str:
-    if isinstance(error, SyntaxError):
-        return f"{type(error).__name__}: {error.msg}"
-    text = "".join(traceback.format_exception_only(type(error), error)).strip()
+    if issubclass(type(error), SyntaxError):
+        return f"{type(error).__name__}: {_field(error, 'msg', SyntaxError)}"
+    try:
+        text = "".join(traceback.format_exception_only(type(error), error)).strip()
+    except Exception:  # It reads attributes of this error and of all earlier ones.
+        text = f"{type(error).__name__}: {error}"
     if len(text) > _MOST_CHARACTERS:
         text = f"{text[:_MOST_CHARACTERS]} [{len(text) - _MOST_CHARACTERS:,} more characters]"
     # A worker's error holds its traceback as text.
     return cell_sources.with_labels(text)
 
 
-def _chain(error: BaseException, depth: int = 3) -> str:
-    shown = _stack(error)
-    earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    if earlier and depth:
-        verb = "was caused by" if error.__cause__ else "came while handling"
-        shown += f"\nThis {verb} {_message(earlier)}\n{_chain(earlier, depth - 1)}"
-    return shown.strip("\n")
+def _earlier_errors(error: BaseException, depth: int = 3) -> str:
+    earlier, verb = _field(error, "__cause__"), "was caused by"
+    if earlier is None and not _field(error, "__suppress_context__"):
+        earlier, verb = _field(error, "__context__"), "came while handling"
+    if earlier is None or not depth:
+        return ""
+    rest = f"{_stack(earlier)}{_earlier_errors(earlier, depth - 1)}".strip("\n")
+    return f"\nThis {verb} {_message(earlier)}\n{rest}"
 
 
 def _stack(error: BaseException) -> str:
-    frames = [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in traceback.walk_tb(error.__traceback__)]
-    if isinstance(error, SyntaxError) and error.filename:
-        frames.append((error.filename, error.lineno or 0, "<module>"))
+    entries = traceback.walk_tb(_field(error, "__traceback__"))
+    frames = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in entries]
+    if issubclass(type(error), SyntaxError) and type(filename := _field(error, "filename", SyntaxError)) is str:
+        frames.append((filename, _field(error, "lineno", SyntaxError) or 0, "<module>"))
     frames = [frame for frame in frames if not frame[0].startswith(_OURS) and _IPYTHON not in frame[0]]
     blocks: list[str] = []
     for is_users, run in itertools.groupby(frames, key=lambda frame: cell_sources.is_users(frame[0])):
@@ -106,8 +125,7 @@ def _stack(error: BaseException) -> str:
         # Of a library's frames, only the one that raised says much.
         shown = together if is_users else together[-1:] if together[-1] is frames[-1] else []
         if len(shown) < len(together) and blocks:
-            hidden = len(together) - len(shown)
-            blocks.append(f"  ({hidden} library frame{'s' * (hidden > 1)})")
+            blocks.append(f"  ({counted(len(together) - len(shown), 'library frame')})")
         blocks += [_frame(*frame) for frame in shown]
     if len(blocks) > _MOST_FRAMES:
         half = _MOST_FRAMES // 2
@@ -122,8 +140,19 @@ def _frame(filename: str, number: int, function: str) -> str:
     return f"  {place}, line {number}{inside}" + (f"\n    {text}" if text else "")
 
 
+def _pickled(error: BaseException) -> Payload | None:
+    # Pickling this wrapper gathers its weights, and it does not recover from a gather that was refused.
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        parts = objects.walk((error, _field(error, "args")))
+        if any(issubclass(type(part.obj), fsdp.FullyShardedDataParallel) for part in parts):
+            return None
+    payload, _ = results.pack_result(results.serialize_result(error, "the exception"))
+    # A copy, since the payload only points into the exception's tensors.
+    return cast(Payload, pickle.loads(pickle.dumps(payload, protocol=5)))
+
+
 def _frames_for_tblib(error: BaseException) -> dict[str, object] | None:
-    entry = error.__traceback__
+    entry = _field(error, "__traceback__")
     while entry and not cell_sources.is_users(entry.tb_frame.f_code.co_filename):
         entry = entry.tb_next
     return tblib.Traceback(entry).to_dict() if entry else None

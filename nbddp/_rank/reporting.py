@@ -1,10 +1,11 @@
-"""While a rank does a job, a thread passes on its output, the line that it is at, and its progress."""
+"""While a rank runs a request, a thread sends its output and its progress, and notes the line that it is at."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import importlib
+import itertools
 import os
 import threading
 import time
@@ -13,6 +14,7 @@ from types import CodeType, FrameType
 
 from .. import _settings, distributed
 from .._compat import torch_distributed
+from .._fail_soft import fail_soft
 from .._introspect import cell_sources
 from .._monitor import current
 from .._monitor.collect import hooks, stock_loader, tqdm_bars, wrapped_models
@@ -24,15 +26,17 @@ from .collectives.process_groups import ProcessGroups
 from .output import Capture
 from .recovery.replicas import Replicas
 
-# Each look takes the processor from training, and in a step with a collective from all the other ranks too.
-_LOOK_SECONDS = 0.08
-_LOOKS_PER_REPORT = 6
-# Shares are of the last eight seconds, once there are five. A state must last for most of one to show.
-_LOOKS_KEPT, _LEAST_LOOKS, _STATE_LOOKS = 100, 60, 10
+# Each sample takes the processor from training, and in a step with a collective from all the other ranks too.
+_SAMPLE_SECONDS = 0.08
+_SAMPLES_PER_REPORT = 6
+# The share of time in collectives is that of the last eight seconds, once there are five.
+_SAMPLES_KEPT, _FEWEST_SAMPLES = 100, 60
+# A rank is said to wait only once it has for most of a second.
+_STATE_SAMPLES = 10
 _LINE_BYTES = 1024
+_SOFTLY = fail_soft("follow a rank's progress")
 
-
-# Now, in the template, rather than in each rank at its first batch.
+# Imported in the fork server, rather than in each rank at its first batch.
 for _module in ("watched_epoch", "training"):
     importlib.import_module(f"nbddp._monitor.collect.{_module}")
 hooks.hide_from_compiler()
@@ -49,41 +53,42 @@ class Reporter:
     ) -> None:
         self._capture, self._groups, self._send = capture, groups, send
         self._pid = os.getpid()
-        self._seen: Observation | None = None
-        # Where the main thread was at each look: "data", "ranks" or "own".
-        self._looks: collections.deque[str] = collections.deque(maxlen=_LOOKS_KEPT)
+        self._observation: Observation | None = None
+        # What the main thread was at in each sample: "data", "ranks" or "own".
+        self._samples: collections.deque[str] = collections.deque(maxlen=_SAMPLES_KEPT)
         self._line = ""
         self._busy = threading.Event()
         self._lock = threading.RLock()
         self._line_file = open(spec.file("line"), "wb", buffering=0)  # noqa: SIM115 (open for life)
         replicas.on_wrap = wrapped_models.add
-        current.host = lambda: self._seen
+        current.host = lambda: self._observation
         hooks.install()
         tqdm_bars.adopt_tqdm()
 
     def start(self) -> None:
-        threading.Thread(target=self._look, name="nbddp-report", daemon=True).start()
+        threading.Thread(target=self._run, name="nbddp-report", daemon=True).start()
 
     def begin(self, runs_code: bool) -> None:
         if runs_code:
-            self._looks = collections.deque(maxlen=_LOOKS_KEPT)
-            self._seen = Observation(
-                self, doctor=_wants_doctor(), shows_all=True, has_peers=distributed.world_size() > 1
-            )
+            self._samples.clear()
+            with _SOFTLY:
+                has_peers = distributed.world_size() > 1
+                self._observation = Observation(self, doctor=_wants_doctor(), shows_all=True, has_peers=has_peers)
         self._write_line("")
         self._busy.set()
 
     def pause(self) -> None:
-        """The job is over."""
+        """The request is over."""
         self._busy.clear()
 
     def conclude(self, failed: bool) -> None:
         """The last report on users' code. None may follow, or a pull would show the cell's bars again."""
         with self._lock:
-            if self._seen:
-                self._seen.end(ok=not failed)
+            if self._observation:
+                with _SOFTLY:
+                    self._observation.end(ok=not failed)
             self._report()
-            self._seen = None
+            self._observation = None
 
     def mend(self) -> None:
         stock_loader.mend()
@@ -100,22 +105,23 @@ class Reporter:
         if urgent:
             self._report()
 
-    def _look(self) -> None:
-        while True:
+    def _run(self) -> None:
+        for count in itertools.count(1):
             self._busy.wait()
-            for _ in range(_LOOKS_PER_REPORT):
-                time.sleep(_LOOK_SECONDS)
-                if self._busy.is_set():
-                    self._capture.drain()
-                    self._look_at_stack()
+            time.sleep(_SAMPLE_SECONDS)
             if self._busy.is_set():
-                self._report()
+                self._capture.drain()
+                with _SOFTLY:
+                    self._sample()
+                if count % _SAMPLES_PER_REPORT == 0:
+                    self._report()
 
-    def _look_at_stack(self) -> None:
-        frame, seen = main_thread.main_frame(), self._seen
+    def _sample(self) -> None:
+        frame, observation = main_thread.main_frame(), self._observation
         if line := main_thread.users_line(frame):
             self._write_line(line)
-        self._looks.append("data" if seen and seen.waiting_since else "ranks" if self._is_syncing(frame) else "own")
+        waits_for_data = observation and observation.waiting_since
+        self._samples.append("data" if waits_for_data else "ranks" if self._is_syncing(frame) else "own")
 
     def _is_syncing(self, frame: FrameType | None) -> bool:
         if self._groups.uses_nccl:
@@ -127,30 +133,29 @@ class Reporter:
     def _report(self) -> None:
         if os.getpid() != self._pid:
             return
-        with self._lock:
-            if (seen := self._seen) and seen.has_news:
-                looks = list(self._looks)
-                syncing = looks.count("ranks") / len(looks) if len(looks) >= _LEAST_LOOKS else None
-                report = seen.report(self._state(looks[-_STATE_LOOKS:]), syncing)
+        with self._lock, _SOFTLY:
+            if (observation := self._observation) and observation.has_news:
+                samples = list(self._samples)
+                syncing = samples.count("ranks") / len(samples) if len(samples) >= _FEWEST_SAMPLES else None
+                report = observation.report(self._state(samples[-_STATE_SAMPLES:]), syncing)
                 self._capture.drain()
                 self._send(Progress(report))
 
-    def _state(self, looks: list[str]) -> str:
-        if looks.count("data") > _STATE_LOOKS // 2:
+    def _state(self, samples: list[str]) -> str:
+        if samples.count("data") > _STATE_SAMPLES // 2:
             return "waits for data"
         # On the CPU a long backward pass looks the same from outside, but has no collective pending.
-        if looks.count("ranks") == _STATE_LOOKS and (self._groups.uses_nccl or self._groups.unfinished()):
+        if samples.count("ranks") == _STATE_SAMPLES and (self._groups.uses_nccl or self._groups.unfinished()):
             return "waits for ranks"
         return "running"
 
     def _write_line(self, line: str) -> None:
-        """A rank that is killed cannot say where it was, so it keeps that written down."""
-        if line == self._line:
-            return
-        self._line = line
-        with contextlib.suppress(OSError):
-            self._line_file.seek(0)
-            self._line_file.write(line.encode()[:_LINE_BYTES].ljust(_LINE_BYTES))
+        """A rank that is killed cannot say where it was, so it keeps that in a file."""
+        if line != self._line:
+            self._line = line
+            with contextlib.suppress(OSError):  # The folder is full.
+                self._line_file.seek(0)
+                self._line_file.write(line.encode(errors="replace")[:_LINE_BYTES].ljust(_LINE_BYTES))
 
 
 def _wants_doctor() -> bool:

@@ -18,6 +18,7 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from .._compat import ipython
 from .._introspect import cell_sources, notebook
 from .._protocol.messages import Clear, Display, Execute, Output
 
@@ -69,7 +70,7 @@ class RankShell(InteractiveShell):
     @classmethod
     def create(cls, main: ModuleType) -> RankShell:
         config = Config()
-        # The history has a thread, which a template must not.
+        # The history has a thread, and the fork server must have none.
         config.HistoryManager.enabled = False
         shell = cls.instance(
             config=config,
@@ -81,6 +82,7 @@ class RankShell(InteractiveShell):
         )
         shell.loop_runner = shell._run_to_end
         notebook.mended(shell.input_transformer_manager)
+        ipython.stop_recording_output(shell)
         shell.builtin_trap.__enter__()
         return shell
 
@@ -92,13 +94,13 @@ class RankShell(InteractiveShell):
         self._error = None
         try:
             result = self.run_cell(job.code)
-            self._error = self._error or result.error_before_exec or result.error_in_exec
+            self._keep_first(result.error_before_exec, result.error_in_exec)
             result.error_before_exec = result.error_in_exec = None
         except BaseException as late:
             # A signal can raise inside IPython, after the cell has failed already.
-            self._error = self._error or late
+            self._keep_first(late)
         try:
-            if self._error:
+            if self._error is not None:
                 raise self._error
         finally:
             self._error = None
@@ -116,7 +118,7 @@ class RankShell(InteractiveShell):
         return self._error is not None
 
     def showtraceback(self, *_: Any, **__: Any) -> None:
-        self._error = self._error or sys.exc_info()[1]
+        self._keep_first(sys.exc_info()[1])
 
     showsyntaxerror = showindentationerror = showtraceback
 
@@ -136,6 +138,10 @@ class RankShell(InteractiveShell):
 
     def ask_exit(self) -> None:
         raise SystemExit(0)
+
+    def _keep_first(self, *errors: BaseException | None) -> None:
+        # Not with `or`: an exception can be false, or raise when it is asked.
+        self._error = next((each for each in (self._error, *errors) if each is not None), None)
 
     def _run_to_end(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         if self._loop is None or self._loop.is_closed():

@@ -1,4 +1,4 @@
-"""A rank's life: from its RankSpec to the server's loop."""
+"""Start a rank: from its RankSpec to the server's loop."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ import threadpoolctl
 import torch
 
 from .. import distributed
-from .._compat import torch_compile
+from .._compat import cpython, ipython, registry, torch_compile
 from .._introspect import user_modules
 from .._multiprocessing import pickling
 from .._process import temp_folders
@@ -39,7 +39,7 @@ def main() -> None:
 
 
 def warm_up() -> None:
-    """Pay in the template for what each rank would otherwise pay for at its first step."""
+    """Do once, in the fork server, what each rank would otherwise do at its start or its first step."""
     for name in (*torch_compile.SLOW_IMPORTS, *_LATE_IMPORTS):
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
@@ -48,6 +48,10 @@ def warm_up() -> None:
     _limit_blas(1)
     _notebook()
     user_modules.imported_files()
+    # Only to fill the probes' cache. A rank reports what they find, since nobody reads this process's output.
+    for feature in list(registry.FEATURES.values()):
+        if sys.modules.get(feature.library):
+            feature.probe()
 
 
 def run(spec: RankSpec) -> None:
@@ -57,10 +61,16 @@ def run(spec: RankSpec) -> None:
     output.redirect(spec)
     faulthandler.enable(open(spec.file("crash"), "w"))  # noqa: SIM115 (open for life)
     temp_folders.adopt(spec.folders)
-    _configure_multiprocessing(spec)
-    _limit_threads()
+    multiprocessing.current_process().authkey = spec.authkey
+    # Its sockets go in a folder that is removed even if the rank is killed, if their paths then still fit.
+    if len(str(spec.folders.disk)) < 80:
+        cpython.set_multiprocessing_folder(str(spec.folders.disk))
+    # The libraries read this variable when the fork server imported them, before a rank's share was known.
+    with contextlib.suppress(ValueError):
+        torch.set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"])))
+    _limit_blas(torch.get_num_threads())
     shell, complaint = _notebook()
-    # One rank speaks for its machine, where all have the same IPython.
+    # The ranks on one machine have the same IPython, so only the first says so.
     if complaint and os.environ["LOCAL_RANK"] == "0":
         print(complaint, file=sys.stderr)
     pickling.enable()
@@ -83,7 +93,7 @@ def _notebook() -> tuple[Any, str | None]:
     try:
         from .shell import RankShell
 
-        return RankShell.create(main), None
+        return None if ipython.RANK_SHELL.probe() else RankShell.create(main), None
     except Exception as error:
         return None, (
             f"nbddp: The ranks cannot use IPython ({failures.headline(error)}), so they run plain Python, "
@@ -101,21 +111,6 @@ def _limit_blas(threads: int) -> None:
         for library in _blas_libraries():
             if library.num_threads != threads:
                 library.set_num_threads(threads)
-
-
-def _limit_threads() -> None:
-    # The libraries read these variables when the template imported them, before the share was known.
-    with contextlib.suppress(ValueError):
-        torch.set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"])))
-    _limit_blas(torch.get_num_threads())
-
-
-def _configure_multiprocessing(spec: RankSpec) -> None:
-    process: Any = multiprocessing.current_process()
-    process.authkey = spec.authkey
-    # Its sockets go in a folder that is removed even if the rank is killed, if their paths then still fit.
-    if len(str(spec.folders.disk)) < 80:
-        process._config["tempdir"] = str(spec.folders.disk)
 
 
 def _claim_device() -> str | None:
