@@ -20,7 +20,7 @@ _old_objects: dict[Any, Any] = {}
 
 
 def is_loaded(shell: Any) -> bool:
-    return shell is not None and _magics(shell) is not None
+    return shell is not None and "AutoreloadMagics" in getattr(shell.magics_manager, "registry", ())
 
 
 def reloads_all(shell: Any) -> bool:
@@ -34,14 +34,9 @@ def superreload(module: ModuleType) -> None:
     upgrade(module, importlib.reload, _old_objects) if upgrade else importlib.reload(module)
 
 
-@AUTORELOAD.or_else(None)
-def _magics(shell: Any) -> Any:
-    return shell.magics_manager.registry.get("AutoreloadMagics")
-
-
 @AUTORELOAD.or_else(False)
 def _reloads_all(shell: Any) -> bool:
-    reloader = _magics(shell)._reloader
+    reloader = shell.magics_manager.registry["AutoreloadMagics"]._reloader
     return bool(reloader.enabled and reloader.check_all)
 
 

@@ -131,7 +131,7 @@ class DataLoader(data.DataLoader[_T_co]):
         running = self._process_state()
         if running.seed is None:
             epoch = self._epochs.upcoming(self.seed)
-            running.seed = derive(epoch.seed, epoch.number, "no pass yet")
+            running.seed = derive(epoch.seed, epoch.number, "no pass yet")  # Other words would give other batches.
         reader = self._reader(running.seed, fresh=False)
         running.fetches += 1
         seed = derive(running.seed, distributed.rank(), "fetch", running.fetches)

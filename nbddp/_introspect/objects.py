@@ -35,7 +35,7 @@ LINKS: dict[type, tuple[str, ...]] = {
 
 _CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
 # By id, since hashing a class runs its metaclass's code.
-_ATOM_IDS = frozenset(map(id, ATOMS))
+_ATOM_IDS, _CONTAINER_IDS = frozenset(map(id, ATOMS)), frozenset(map(id, _CONTAINERS))
 _LINKS_BY_ID = {id(kind): names for kind, names in LINKS.items()}
 _class_vars = vars(type)["__dict__"].__get__
 mro: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
@@ -103,6 +103,10 @@ def is_atom(obj: object) -> bool:
     return id(type(obj)) in _ATOM_IDS
 
 
+def are_atoms(values: Iterable[object]) -> bool:
+    return _ATOM_IDS.issuperset(map(id, map(type, values)))
+
+
 def variables(obj: object) -> Mapping[str, Any]:
     """`vars(obj)` itself, not a copy. Empty if there is none."""
     for base in mro(type(obj)):
@@ -131,6 +135,8 @@ def links(obj: object) -> list[tuple[Step, Any]]:
 def container_type(obj: object) -> Any:
     """The built-in container that it is or derives from, whose methods read it without its own code. Or None."""
     kind = type(obj)
+    if id(kind) in _CONTAINER_IDS:
+        return kind
     return next(base for base in _CONTAINERS if issubclass(kind, base)) if issubclass(kind, _CONTAINERS) else None
 
 

@@ -6,6 +6,7 @@ Nothing is hooked. The parts are compared with a shallow snapshot, which also se
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 import operator
 from collections.abc import Iterable
@@ -18,12 +19,12 @@ import xxhash
 from ..._fail_soft import raise_if_from_handler
 from ..._introspect import objects
 from ..._introspect.notebook import MISSING
-from ..._introspect.objects import is_atom
+from ..._introspect.objects import are_atoms, is_atom
 from ..._serialization import blobs
 from ..._serialization.explain import Unpicklable
 from ..._serialization.pickler import Hasher, serialize
 from . import graph
-from .graph import ATOMS, Holder, How
+from .graph import Holder, How
 from .patches import Patch, Replacement
 
 # What is compared before each batch, and before each epoch. The rest is compared only on refresh().
@@ -99,7 +100,7 @@ class Outline:
                 if _identical(new, old):
                     continue
                 patch = None if len(new) == len(old) and all(map(is_same, new, old)) else Patch(holder.obj, None, new)
-                reshaped |= len(new) != len(old) or not all(map(is_atom, new + old))
+                reshaped |= len(new) != len(old) or not are_atoms(new + old)
             else:
                 if list(new) == list(old) and _identical(list(new.values()), list(old.values())):
                     continue
@@ -231,7 +232,7 @@ def _patch_of(holder: Holder, old: dict[Any, Any], new: dict[Any, Any]) -> Patch
 
 def _is_flat(items: Iterable[Any]) -> bool:
     """Whether no item can change, as with labels, or pairs of a path and a label."""
-    return all(type(item) in ATOMS or (type(item) is tuple and ATOMS.issuperset(map(type, item))) for item in items)
+    return all(are_atoms(item) if type(item) is tuple else is_atom(item) for item in items)
 
 
 def _length(container: Holder) -> int:
@@ -239,7 +240,7 @@ def _length(container: Holder) -> int:
 
 
 def _shallow(container: Holder) -> list[Any]:
-    return list(itertools.chain.from_iterable(container.views()))
+    return functools.reduce(operator.iadd, container.views(), [])
 
 
 def _smallest(items: list[Any], size: Any, budget: int) -> list[Any]:

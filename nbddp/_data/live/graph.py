@@ -43,6 +43,7 @@ _IGNORED = frozenset(
     {"IPython", "h5py", "ipykernel", "ipywidgets", "loguru", "matplotlib", "nbddp", "tqdm", "wandb", "zmq"}
 )
 _PLAIN_STDLIB = (types.SimpleNamespace, collections.UserDict, collections.UserList, collections.ChainMap)
+_LOOKING = fail_soft("look inside a part of the dataset, so changes to that part may be missed")
 
 
 class How(enum.Enum):
@@ -174,9 +175,9 @@ class _Walk:
             if not self._queue:
                 self._queue, self._later, self._live = collections.deque(self._later), [], False
             obj, path = self._queue.popleft()
-            if not objects.is_atom(obj) and id(obj) not in self._graph.places:
+            if id(obj) not in self._graph.places and not objects.is_atom(obj):
                 self._graph.places[id(obj)] = (path, obj)
-                with fail_soft("look inside a part of the dataset, so changes to that part may be missed"):
+                with _LOOKING:
                     self._visit(obj, path)
         for module, names in self._globals.items():
             self._graph.places[id(module)] = ((("module", module.__name__),), module)
@@ -185,7 +186,9 @@ class _Walk:
 
     def _visit(self, obj: Any, path: Path) -> None:
         kind, graph = type(obj), self._graph
-        if issubclass(kind, random_streams.KINDS):
+        if objects.container_type(obj) is kind:
+            self._visit_container(obj, path)
+        elif issubclass(kind, random_streams.KINDS):
             if not issubclass(kind, random.SystemRandom):
                 name = "/".join(str(key) if objects.is_atom(key) else f"#{len(graph.generators)}" for _, key in path)
                 graph.generators.append((name, obj))
@@ -248,7 +251,7 @@ class _Walk:
             or (callable(first) and size <= _MOST_COMPARED)
         ):
             self._enter(zip(keys, values, strict=False), path, "item")
-        elif size > _MOST_COMPARED or not all(map(objects.is_atom, values)):
+        elif size > _MOST_COMPARED or not objects.are_atoms(values):
             self._graph.closed.append(obj)
             self._note_class(type(first), (*path, ("item", next(iter(keys)))))
 
@@ -310,7 +313,7 @@ class _Walk:
 
 
 def _nature(kind: type) -> str:
-    """How to treat objects of this class. Only "plain" ones are entered."""
+    """How to treat objects of this class. Only the attributes of "plain" ones are entered."""
     module = notebook.module_of(kind)
     package = module.partition(".")[0]
     if package in ("multiprocessing", "mmap"):

@@ -67,22 +67,14 @@ class Task:
         self.request = m.RunJob(next(_serials), pickled, urgent)
         self.taken = self.cancelled = False
         self.worker = 0
+        # When its worker was told to drop it.
+        self.dropped_at: float | None = None
         # Once it is done, this returns the result or raises.
         self.result: Callable[[], Any] | None = None
-        # Whoever waits for the task reads this. Unlike an Event, it has no lock that an interrupt could leave held.
-        self.waiter: queue.SimpleQueue[None] | None = None
 
     def is_for(self, job: reading.Job) -> bool:
         # Indices may be arrays, which == does not compare.
         return batch_transfer.pickle_plain(job) == self.request.job
-
-    def finish(self, result: Callable[[], Any]) -> None:
-        self.result = result
-        self.wake_waiter()
-
-    def wake_waiter(self) -> None:
-        if waiter := self.waiter:
-            waiter.put(None)
 
 
 class _WorkerState(enum.Enum):
@@ -105,8 +97,6 @@ class _WorkerHandle:
     held: collections.deque[object] = field(default_factory=collections.deque)
     # Its ordinary task and its urgent one, by urgency.
     tasks: dict[bool, Task] = field(default_factory=dict)
-    # When it was told to drop each, by serial.
-    told_to_drop: dict[int, float] = field(default_factory=dict)
     # What waits for this worker alone.
     own: collections.deque[Task | m.CloseCursor] = field(default_factory=collections.deque)
 
@@ -142,6 +132,8 @@ class Pool:
         self._handles: list[_WorkerHandle] = []
         self._posted: collections.deque[Any] = collections.deque()
         self._queues: dict[bool, collections.deque[Task]] = {True: collections.deque(), False: collections.deque()}
+        # By the thread that has waited. Unlike a Condition, these have no lock that an interrupt could leave held.
+        self._waiters: dict[int, queue.SimpleQueue[None]] = {}
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         self._pinning = None if settings.pin_device is None else ThreadPoolExecutor(1, "nbddp-pin")
@@ -185,8 +177,7 @@ class Pool:
     def wait(self, tasks: Sequence[Task], timeout: float) -> Task | None:
         """The first of the tasks that is done. None if the pool ends first, or after `timeout`, unless that is 0."""
         waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
-        for task in tasks:
-            task.waiter = waiter
+        self._waiters[threading.get_ident()] = waiter
         deadline = time.monotonic() + (timeout or float("inf"))
         while self.is_usable and not any(task.result for task in tasks) and (left := deadline - time.monotonic()) > 0:
             with contextlib.suppress(queue.Empty):
@@ -214,10 +205,7 @@ class Pool:
             failure = error
             self.error = lambda: RuntimeError(f"The DataLoader lost touch with its workers: {failure!r}")
         finally:
-            waiting = [*self.running(), *self._queues[True], *self._queues[False], *self._posted]
-            for task in (*waiting, *(task for handle in self._handles for task in handle.own)):
-                if isinstance(task, Task):
-                    task.wake_waiter()
+            self._wake_waiters()
             self._stop()
 
     def _serve(self) -> None:
@@ -232,15 +220,15 @@ class Pool:
                     self._woken.recv(4096)
                 else:
                     self._receive(by_pipe[source])
-            if time.monotonic() > check_at:
+            if (now := time.monotonic()) > check_at:
+                check_at = now + _CHECK_SECONDS
                 # A pipe stays open if the worker's own children have it too.
-                check_at = time.monotonic() + _CHECK_SECONDS
                 for handle in self._handles:
                     if self.is_usable and handle.process.exitcode is not None and not handle.pipe.poll():
                         self._note_death(handle)
-                    # The worker may hang for ever, in a sample that nobody wants any more.
-                    if any(time.monotonic() - at > _DROP_SECONDS for at in handle.told_to_drop.values()):
-                        self.closed = True
+                # A worker may hang for ever, in a sample that nobody wants any more.
+                if any(task.dropped_at and now - task.dropped_at > _DROP_SECONDS for task in self.running()):
+                    self.closed = True
 
     def _take_posted(self) -> None:
         while self._posted:
@@ -260,8 +248,8 @@ class Pool:
     def _dispatch(self) -> None:
         for handle in self._handles:
             for task in handle.tasks.values():
-                if task.cancelled and task.request.serial not in handle.told_to_drop:
-                    handle.told_to_drop[task.request.serial] = time.monotonic()
+                if task.cancelled and not task.dropped_at:
+                    task.dropped_at = time.monotonic()
                     handle.send(m.CancelJob(task.request.serial))
         # Those with nothing to do come first.
         for handle in sorted(self._handles, key=lambda each: len(each.tasks)):
@@ -278,7 +266,7 @@ class Pool:
             self._note_death(handle)
             return
         if isinstance(message, m.JobDone):
-            self._finish(handle, message)
+            self._take_result(handle, message)
         elif isinstance(message, m.Listening):
             handle.state = _WorkerState.LOADING
             while handle.outbox:
@@ -292,19 +280,18 @@ class Pool:
         else:
             self.error = functools.partial(worker_errors.rebuild, message.failure, handle.spec.number)
 
-    def _finish(self, handle: _WorkerHandle, done: m.JobDone) -> None:
+    def _take_result(self, handle: _WorkerHandle, done: m.JobDone) -> None:
         urgent = next(urgent for urgent, task in handle.tasks.items() if task.request.serial == done.serial)
         task, outcome = handle.tasks.pop(urgent), done.outcome
-        handle.told_to_drop.pop(done.serial, None)
         task.worker = number = handle.spec.number
         if outcome is None:
             self._queues[urgent].appendleft(task)
         elif isinstance(outcome, m.WorkerFailure):
-            task.finish(_raising(lambda: worker_errors.rebuild(outcome, number)))
+            self._finish(task, _raising(lambda: worker_errors.rebuild(outcome, number)))
         elif self._pinning and not urgent:
             self._pinning.submit(self._pin, task, batch_transfer.receive(outcome))
         else:
-            task.finish(batch_transfer.receive(outcome).load)
+            self._finish(task, batch_transfer.receive(outcome).load)
 
     def _pin(self, task: Task, arrived: batch_transfer.Arrived) -> None:
         try:
@@ -313,9 +300,17 @@ class Pool:
             pinned = None if task.cancelled else torch_workers.pin_memory(arrived.load())
         except Exception as error:
             failure = error
-            task.finish(_raising(lambda: failure))
+            self._finish(task, _raising(lambda: failure))
         else:
-            task.finish(lambda: pinned)
+            self._finish(task, lambda: pinned)
+
+    def _finish(self, task: Task, result: Callable[[], Any]) -> None:
+        task.result = result
+        self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
+        for waiter in list(self._waiters.values()):
+            waiter.put(None)
 
     def _note_death(self, handle: _WorkerHandle) -> None:
         process, spec = handle.process, handle.spec
