@@ -13,8 +13,7 @@ if _TYPE_CHECKING:
     from ._monitor.api import findings, history, log, progress
     from ._monitor.doctor.case import DoctorWarning
     from ._multiprocessing.pickling import disable, enable
-    from ._reduce import reduce
-    from .distributed import device, local_rank, rank, world_size, wrap
+    from .distributed import device, local_rank, rank, reduce, world_size, wrap
     from .group import Group, launch
 
 __all__ = [
@@ -48,8 +47,7 @@ _HOMES = {
     "._monitor.api": ("findings", "history", "log", "progress"),
     "._monitor.doctor.case": ("DoctorWarning",),
     "._multiprocessing.pickling": ("disable", "enable"),
-    "._reduce": ("reduce",),
-    ".distributed": ("device", "local_rank", "rank", "world_size", "wrap"),
+    ".distributed": ("device", "local_rank", "rank", "reduce", "world_size", "wrap"),
     ".group": ("Group", "launch"),
 }
 

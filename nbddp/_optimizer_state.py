@@ -6,15 +6,14 @@ each of its steps, until they have moved.
 
 from __future__ import annotations
 
-import functools
-import inspect
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any
 
-from ._introspect import heap
+from . import _model_registry
+from ._introspect import bytecode
+from ._model_registry import has_state as has_state
 
 # By a group's index and a key of its options or its parameters' state: whether that belongs on their device.
 Layout = dict[tuple[int, Any], bool]
@@ -31,13 +30,6 @@ class _Pending:
 
 
 _pending: weakref.WeakKeyDictionary[Any, _Pending] = weakref.WeakKeyDictionary()
-
-
-def has_state(obj: object) -> bool:
-    """Whether it is an optimizer with state of its own, which accelerate's wrapper is not."""
-    import torch
-
-    return issubclass(type(obj), torch.optim.Optimizer) and vars(obj).keys() >= {"state", "param_groups"}
 
 
 def layout_of(optimizer: Any) -> Layout:
@@ -58,36 +50,26 @@ def note_arrival(optimizer: Any, layout: Layout) -> None:
     _pending[optimizer] = _Pending(weights, layout)
     _follow(optimizer)
     if optimizer in _pending:
-        _watch_steps()
+        from ._step_hooks import step_hooks  # It imports torch.
+
+        if _follow not in step_hooks().on_call:
+            step_hooks().on_call.append(_follow)
 
 
 def follow_moved(weights: Iterable[Any]) -> None:
     """These parameters have just left the CPU. Move their state, and any other that is due."""
-    import torch
-
     if moved := set(map(id, weights)):
         # A parameter does not know its optimizers.
-        for optimizer in filter(has_state, heap.instances(torch.optim.Optimizer)):
+        for optimizer in _model_registry.optimizers():
             if own := moved.intersection(map(id, optimizer.state)):
                 _pending.setdefault(optimizer, _Pending()).weights |= own
     for optimizer in list(_pending):
         _follow(optimizer)
 
 
-@functools.cache
-def _watch_steps() -> None:
-    import torch
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-    def before_step(optimizer: Any, *_: object) -> None:
-        if not torch.compiler.is_compiling() and optimizer in _pending:
-            _follow(optimizer)
-
-    register_optimizer_step_pre_hook(before_step)
-
-
 def _follow(optimizer: Any) -> None:
-    pending = _pending[optimizer]
+    if not _pending or (pending := _pending.get(optimizer)) is None:
+        return
     moved = [each for each in _weights(optimizer) if not each[2].is_cpu and id(each[2]) in pending.weights]
     # Without a layout, nothing but its code shows that an optimizer keeps its state on the CPU on purpose.
     offloads = bool(moved) and _names_the_cpu(type(optimizer))
@@ -145,11 +127,5 @@ def _moved(value: Any, device: Any) -> Any:
 
 def _names_the_cpu(kind: type) -> bool:
     """Whether its methods do, apart from those that it has from torch.optim."""
-    own = [base for base in kind.__mro__ if not base.__module__.startswith("torch.optim.")]
-    methods = [inspect.unwrap(each) for base in own for each in vars(base).values() if inspect.isfunction(each)]
-    codes = [method.__code__ for method in methods if hasattr(method, "__code__")]
-    for code in codes:
-        if {"cpu", "pin_memory"} & {*code.co_names, *code.co_consts}:
-            return True
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return False
+    uses = [bytecode.uses(method.__code__) for method in bytecode.methods(kind, skip="torch.optim.")]
+    return any({"cpu", "pin_memory"} & (each.attributes | each.strings) for each in uses)

@@ -1,8 +1,9 @@
-"""Private names of torch's, for process groups and the flight recorder."""
+"""torch's private names for process groups and the flight recorder, and the patches on them."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import itertools
 import math
@@ -17,29 +18,78 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any
 
-NEW_GROUP_FRAMES = {("torch.distributed.distributed_c10d", "_new_group_with_tag")}
+from .registry import Feature
+
+_C10D = "torch.distributed.distributed_c10d"
+# Frames, by module and function.
+NEW_GROUP_FRAMES = {(_C10D, "_new_group_with_tag")}
+CREATING_FRAMES = NEW_GROUP_FRAMES | {(_C10D, "init_process_group"), (_C10D, "split_group")}
 WAITING_MODULES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd")
+
+_TABLES = "pg_map pg_names pg_group_ranks pg_backend_config pg_to_tag tags_to_pg pg_coalesce_state"
+_CREATE, _CONNECT, _SPLIT = (
+    f"{_C10D}:{name}" for name in ("_new_process_group_helper", "ProcessGroupGloo.__init__", "ProcessGroup.split_group")
+)
+GROUPS = Feature(
+    "process groups",
+    "After a fault only the default process group is formed again, and nothing can end a wait in NCCL.",
+    needs=[
+        *(f"{_C10D}:_world.{name}" for name in (*_TABLES.split(), "group_count")),
+        *(f"{_C10D}:{name}" for name in ("_update_default_pg", "_unregister_all_process_groups")),
+        *(f"{_C10D}:ProcessGroup.{name}" for name in ("_get_backend", "_device_types")),
+    ],
+    patches=[_CREATE, _CONNECT],
+)
+# The flight recorder's functions are not probed, since some builds of the supported versions have none.
+COLLECTIVES = Feature(
+    "pending collectives",
+    "A deadlock is not noticed, so stop such a cell yourself.",
+    needs=[f"{_C10D}:ProcessGroupGloo._get_sequence_number_for_group"],
+    patches=[f"{_C10D}:ProcessGroup.{name}" for name in ("send", "recv", "recv_anysource", "monitored_barrier")],
+)
+SCRIPTS = Feature(
+    "init_process_group in cells",
+    "Leave init_process_group and destroy_process_group out of your cells, and give new groups a long timeout.",
+    needs=[f"{_C10D}:set_timeout|{_C10D}:_set_pg_timeout"],
+    patches=[
+        *(f"{module}:{verb}_process_group" for module in (_C10D, "torch.distributed") for verb in ("init", "destroy")),
+        *(f"{_C10D}:{name}" for name in ("default_pg_timeout", "default_pg_nccl_timeout")),
+    ],
+)
 
 
 def _c10d() -> Any:
-    import torch.distributed
-
-    return torch.distributed.distributed_c10d
+    return sys.modules.get(_C10D) or importlib.import_module(_C10D)
 
 
 def process_groups() -> dict[str, Any]:
     """The groups that this rank belongs to, by name, oldest first. A group has one name on all ranks."""
-    return {name: group for group, name in list(_c10d()._world.pg_names.items())}
+    if GROUPS.is_on:
+        return {name: group for group, name in list(_c10d()._world.pg_names.items())}
+    return {world.group_name: world} if (world := _c10d().group.WORLD) else {}
 
 
+@GROUPS.or_else(0)
 def groups_created() -> int:
     return int(_c10d()._world.group_count)
 
 
+@GROUPS.or_else(None)
 def set_groups_created(count: int) -> None:
     _c10d()._world.group_count = count
 
 
+@GROUPS.or_else(None)
+def forget_groups() -> None:
+    """The last part of `destroy_process_group()`. Unlike that, it also works on groups that are half created."""
+    _c10d()._update_default_pg(None)
+    for table in _TABLES.split():
+        getattr(_c10d()._world, table).clear()
+    _c10d()._unregister_all_process_groups()
+    set_groups_created(0)
+
+
+@GROUPS.or_else({})
 def backends(group: Any) -> dict[str, Any]:
     """A group's backends, by name. One with NCCL's has gloo's too, for tensors on the CPU."""
     found = map(group._get_backend, group._device_types)
@@ -47,25 +97,53 @@ def backends(group: Any) -> dict[str, Any]:
     return {backend.name(): getattr(backend, "wrapped_pg", backend) for backend in found}
 
 
+@COLLECTIVES.or_else(0)
 def sequence_number(backend: Any) -> int:
     """Counts its collectives and, on gloo, its sends and receives."""
     return int(backend._get_sequence_number_for_group())
 
 
-def wrap_group_creation(wrapper: Callable[..., Any]) -> None:
-    """However a group is made, `wrapper(create, size, rank, ranks, backend, store, name, **options)` does it.
+def wrap_group_creation(create: Callable[..., Any], split: Callable[..., Any] | None, connect: Any) -> None:
+    """Each of these is called in the place of a function of torch's, and gets that function first.
 
-    It is called on the ranks that are not members too, and returns the group and its store.
+    `create(stock, ranks, backend, store, name)` is called for any new group, also on ranks that are not members. Its
+    `stock` takes only the arguments that are to be changed. `connect` replaces the constructor of gloo's backend.
     """
-    _c10d()._new_process_group_helper = functools.partial(wrapper, _c10d()._new_process_group_helper)
+
+    def creating(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (parsed := _parse_creation(stock, args, kwargs)):
+            return stock(*args, **kwargs)
+        return create(functools.partial(stock, **parsed[0]), *parsed[1])
+
+    GROUPS.patch(_CREATE, lambda stock: functools.partial(creating, stock))
+    GROUPS.patch(_CONNECT, lambda stock: lambda *args, **kwargs: connect(stock, *args, **kwargs))
+    # Device meshes use it. Older versions of torch lack it, so it is not probed.
+    if split and hasattr(_c10d().ProcessGroup, "split_group"):
+        GROUPS.patches += (_SPLIT,)
+        GROUPS.patch(_SPLIT, lambda stock: lambda *args, **kwargs: split(stock, *args, **kwargs))
 
 
+@GROUPS.or_else(None)
+def _parse_creation(stock: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[Any]]:
+    given = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs
+    return given, [given[name] for name in ("global_ranks_in_group", "backend", "store", "group_name")]
+
+
+def replace_init_and_destroy(init: Callable[..., None], destroy: Callable[..., None], timeout: timedelta) -> None:
+    """`timeout` becomes the default of new groups."""
+    replacements = {"init_process_group": init, "destroy_process_group": destroy}
+    for name in SCRIPTS.patches:
+        SCRIPTS.patch(name, functools.partial(lambda ours, _: ours, replacements.get(name.partition(":")[2], timeout)))
+
+
+@GROUPS.or_else(None)
 def rename_backend(group: Any, name: str) -> None:
     """Set what `get_backend` says of it."""
     groups = _c10d()._world.pg_map
     groups[group] = (name, groups[group][1])
 
 
+@GROUPS.or_else({})
 def group_options(group: Any) -> dict[str, Any]:
     """The arguments with which `new_group` makes one like it, but for the ranks and the backend."""
     found = backends(group)
@@ -104,6 +182,7 @@ class Operation:
 _SAME_SIZE = re.compile(r"all_reduce|broadcast|reduce|_?all_?gather(_base)?|_?reduce_scatter(_base)?")
 
 
+@COLLECTIVES.or_else([])
 def unfinished_operations() -> list[Operation]:
     """Oldest first. gloo's sends and receives are not among them."""
     entries = _flight_record(only_active=True)
@@ -146,12 +225,11 @@ def _operation(entry: dict[str, Any], parts: list[dict[str, Any]]) -> Operation:
     )
 
 
+@COLLECTIVES.or_else(False)
 def is_in_nccl_collective() -> bool:
     """As the watchdog saw the GPU at most 0.1 s ago. It makes no call to CUDA, and costs next to nothing."""
-    import torch
-
     uids = {str(nccl.uid) for group in process_groups().values() if (nccl := backends(group).get("nccl"))}
-    record = pickle.loads(torch._C._distributed_c10d._dump_nccl_trace(False, False, True))  # type: ignore[attr-defined]
+    record = pickle.loads(_recorder("_dump_nccl_trace")(False, False, True))
     return any(
         int(status["last_started_collective"]) > (completed := int(status["last_completed_collective"]))
         and int(status["last_enqueued_collective"]) != completed
@@ -160,6 +238,7 @@ def is_in_nccl_collective() -> bool:
     )
 
 
+@COLLECTIVES.or_else([])
 def collective_sizes(since: int) -> list[int]:
     """For each collective that the recorder still has from that time on (in ns), its floating-point elements.
 
@@ -176,21 +255,18 @@ def collective_sizes(since: int) -> list[int]:
     ]
 
 
-def _flight_record(only_active: bool) -> list[dict[str, Any]]:
-    import torch
+def _recorder(name: str) -> Any:
+    return getattr(sys.modules.get("torch._C._distributed_c10d"), name, None)
 
-    entries = []
-    for name in ("_dump_fr_trace", "_dump_nccl_trace"):
-        if dump := getattr(torch._C._distributed_c10d, name, None):
-            entries += pickle.loads(dump(True, False, only_active)).get("entries", [])
-    return entries
+
+def _flight_record(only_active: bool) -> list[dict[str, Any]]:
+    dumps = filter(None, map(_recorder, ("_dump_fr_trace", "_dump_nccl_trace")))
+    return [entry for dump in dumps for entry in pickle.loads(dump(True, False, only_active)).get("entries", [])]
 
 
 def records_gloo() -> bool:
     """Before torch 2.8, the flight recorder knows only NCCL's collectives."""
-    import torch
-
-    return hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
+    return bool(_c10d() and _recorder("_dump_fr_trace"))
 
 
 def size_older_recorder() -> None:
@@ -206,18 +282,6 @@ def collective_in(frame: FrameType | None) -> tuple[Any, str] | None:
     return frame.f_locals.get("group") or _c10d().GroupMember.WORLD, frame.f_code.co_name
 
 
-def set_default_timeouts(timeout: timedelta) -> None:
-    _c10d().default_pg_timeout = _c10d().default_pg_nccl_timeout = timeout
-
-
+@SCRIPTS.or_else(None)
 def set_timeout(timeout: timedelta) -> None:
     (getattr(_c10d(), "set_timeout", None) or _c10d()._set_pg_timeout)(timeout)
-
-
-def abort_group(group: Any) -> None:
-    """For NCCL. In torch 2.6 only the backend has the method."""
-    (group if hasattr(group, "abort") else group._get_backend(sys.modules["torch"].device("cuda"))).abort()
-
-
-def abort_all_groups() -> None:
-    _c10d()._abort_process_group()

@@ -1,4 +1,4 @@
-"""This rank's GPU: whether it is at work or beyond use, and waiting for it. All of it is a no-op on the CPU."""
+"""This rank's GPU: whether it is busy or unusable, and waiting for it. All of it is a no-op on the CPU."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import distributed
+from .._compat import torch_training
 
 
 def is_busy() -> bool:
@@ -38,6 +39,8 @@ def wait_before_saving(prepare: Callable[[object], None]) -> None:
     Their own wait holds the GIL, so that behind a stuck collective no thread could release them. And `torch.save`
     would by then have emptied the last good checkpoint.
     """
+    if not torch_training.SAVING.is_on:
+        return
     stock_save, stock_copy = torch.save, torch.UntypedStorage.copy_
 
     @functools.wraps(stock_save)
@@ -54,8 +57,9 @@ def wait_before_saving(prepare: Callable[[object], None]) -> None:
             torch.cuda.current_stream((storage if storage.is_cuda else src).device).synchronize()
         return stock_copy(storage, src, bool(non_blocking))
 
-    torch.save = torch.serialization.save = save
-    torch.UntypedStorage.copy_ = copy_  # type: ignore[assignment, method-assign]
+    torch_training.SAVING.patch("torch:save", lambda _: save)
+    torch_training.SAVING.patch("torch.serialization:save", lambda _: save)
+    torch_training.SAVING.patch("torch:UntypedStorage.copy_", lambda _: copy_)
 
 
 def _is_idle() -> bool | None:

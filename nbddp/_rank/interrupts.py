@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
 from types import FrameType
 from typing import NoReturn, TypeVar
 
 import psutil
 
-from .._compat import torch_loader, torch_training
+from .._compat import torch_distributed, torch_loader, torch_training
+from .._fail_soft import fail_soft
 from .._process.fork_hooks import in_each_fork
 from .._protocol.messages import Phase
-from . import main_thread
+from . import background, main_thread
 
 _T = TypeVar("_T")
 
@@ -27,16 +31,19 @@ _COMMAND_SECONDS = 0.25
 _RAISE_AGAIN_SECONDS = 3.0
 _WORKER_SECONDS = 0.5
 
-# For how long each of these may put an interrupt off.
+# For how many seconds a frame of this module and function puts an interrupt off.
 _SHIELDS: dict[tuple[str, str], float] = {
-    **dict.fromkeys(torch_training.SAVING_FRAMES, float("inf")),
+    **dict.fromkeys(torch_training.SAVING_FRAMES, math.inf),
     **dict.fromkeys(torch_training.STEPPING_FRAMES, 3.0),
     **dict.fromkeys(torch_training.RECEIVING_BATCH_FRAMES, 3.0),
+    # If all ranks have begun to create a group, it is best that all finish. Inside NCCL they could not be released.
+    **dict.fromkeys(torch_distributed.CREATING_FRAMES, 1.0),
     ("multiprocessing.connection", "_recv_bytes"): 0.5,
     ("importlib._bootstrap", "_find_and_load"): 8.0,
-    ("nbddp._rank.gpu", "save"): float("inf"),
-    ("nbddp._protocol.channel", "send"): float("inf"),
-    ("nbddp._rank.output", "drain"): float("inf"),
+    ("nbddp._rank.gpu", "save"): math.inf,
+    ("nbddp._protocol.channel", "send"): math.inf,
+    ("nbddp._rank.output", "drain"): math.inf,
+    ("nbddp._rank.output", "hushed"): math.inf,
 }
 
 
@@ -48,127 +55,160 @@ Aborted.__name__ = Aborted.__qualname__ = "KeyboardInterrupt"
 Aborted.__module__ = "builtins"
 
 
+class MainThreadState(Enum):
+    IDLE = auto()
+    RUNNING = auto()  # Only in this state does a signal raise anything.
+    HELD = auto()  # It waits for a Release or for the GPU.
+    ENDING = auto()  # The job has returned or raised, and Done has yet to be sent.
+
+
+_TRANSITIONS = {
+    MainThreadState.IDLE: {MainThreadState.RUNNING},
+    MainThreadState.RUNNING: {MainThreadState.HELD, MainThreadState.ENDING},
+    MainThreadState.HELD: {MainThreadState.RUNNING, MainThreadState.ENDING},
+    MainThreadState.ENDING: {MainThreadState.HELD, MainThreadState.IDLE},
+}
+
+
+@dataclass
+class _Abort:
+    """The kernel's order to leave a request, in force from the time `since`."""
+
+    serial: int
+    since: float
+    raised_at: float | None = None
+    # Not once the step runs on an aborted collective's garbage.
+    shields_steps: bool = True
+
+
 class Interrupter:
-    """The main thread is first held where it is, and raises once `may_raise(serial)`.
+    """The main thread is first held where it is, and raises once `may_raise(serial)`. Only it changes the state.
 
     Users' handlers save checkpoints and call collectives, so none may run before the ranks and their GPUs have settled.
     """
 
     def __init__(self, may_raise: Callable[[int], bool]) -> None:
         self._may_raise = may_raise
-        self._armed = self._is_held = self._steps_are_void = False
-        self._running = self._finished = 0
-        self._aborting = 0
-        self._since = 0.0
-        self._raised_at: float | None = None
-        if hasattr(signal, "SIGCHLD"):
-            self._torchs_child_handler = torch_loader.install_child_handler()
-            signal.signal(signal.SIGCHLD, self._on_child)
-        signal.signal(signal.SIGINT, self._on_interrupt)
-        signal.signal(_SIGNAL, self._on_abort)
+        self._state, self._serial = MainThreadState.IDLE, 0
+        self._abort = _Abort(-1, 0)
+        if hasattr(signal, "SIGCHLD") and callable(torchs := torch_loader.install_child_handler()):
+            # torch's handler raises when a worker has died, which between requests would hit our own loop.
+            signal.signal(signal.SIGCHLD, lambda *args: torchs(*args) if self._is_running else None)
+        self._set_handlers()
         in_each_fork(lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
 
     def run(self, serial: int, job: Callable[[], _T]) -> _T:
-        """Call `job`. Only in here does a signal raise anything."""
-        self._running, self._steps_are_void = serial, False
+        self._serial = serial
         try:
             try:
-                self._armed = True
+                self._move_to(MainThreadState.RUNNING)
                 return job()
             finally:
-                self._armed = False
+                self._move_to(MainThreadState.ENDING)
         finally:
-            # Again, since a signal can raise just before the line above.
-            self._armed = False
-            signal.signal(signal.SIGINT, self._on_interrupt)
-            signal.signal(_SIGNAL, self._on_abort)
+            # Again, since a signal can raise just before the call above.
+            self._move_to(MainThreadState.ENDING)
+            self._set_handlers()
 
-    def finish(self, serial: int) -> None:
-        self._finished = serial
+    def finish(self) -> None:
+        self._move_to(MainThreadState.IDLE)
 
     def abort(self, serial: int, delay: float) -> None:
-        threading.Thread(target=self._pursue, args=(serial, delay), name="nbddp-abort", daemon=True).start()
+        if serial != self._abort.serial:
+            abort = self._abort = _Abort(serial, time.monotonic() + delay)
+            background.start("abort", lambda: self._keep_signalling(abort, delay))
 
     @property
     def phase(self) -> Phase:
-        if self._is_held:
+        abort = self._abort
+        if self._state is MainThreadState.HELD:
             return Phase.HELD
-        if self._aborting != self._running or self._finished >= self._running:
+        if abort.serial != self._serial or self._state is MainThreadState.IDLE or time.monotonic() < abort.since:
             return Phase.RUNNING
-        return Phase.INTERRUPTED if self._raised_at else Phase.SIGNALLED
+        return Phase.INTERRUPTED if abort.raised_at else Phase.SIGNALLED
 
     def hold(self, until: Callable[[], bool]) -> None:
         """In the main thread."""
-        self._is_held = True
+        before = self._state
         try:
+            self._move_to(MainThreadState.HELD)
             while not until():
                 time.sleep(_HOLD_SECONDS)
         finally:
-            self._is_held = False
+            self._move_to(before)
 
     def interrupt_again(self) -> None:
-        """What the main thread computes from here on is garbage, be it in a handler or in an optimizer's step."""
-        self._raised_at, self._steps_are_void = None, True
+        """What the main thread computes from here on is garbage, even in a handler or in an optimizer's step."""
+        self._abort.raised_at, self._abort.shields_steps = None, False
         _signal_main_thread()
 
     def is_shielded(self) -> bool:
-        return self._armed and self._shielded(main_thread.main_frame())
+        return self._is_running and self._is_shielded(main_thread.main_frame())
 
     def raise_if_aborted(self) -> None:
-        if self._aborting == self._running:
+        if (
+            self._is_running
+            and self.phase is not Phase.RUNNING
+            and threading.current_thread() is threading.main_thread()
+        ):
             self._raise()
 
-    def _pursue(self, serial: int, delay: float) -> None:
+    @property
+    def _is_running(self) -> bool:
+        return self._state is MainThreadState.RUNNING
+
+    def _move_to(self, state: MainThreadState) -> None:
+        assert state is self._state or state in _TRANSITIONS[self._state], (self._state, state)
+        self._state = state
+
+    def _set_handlers(self) -> None:
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        signal.signal(_SIGNAL, self._on_abort)
+
+    def _keep_signalling(self, abort: _Abort, delay: float) -> None:
         time.sleep(delay)
-        if self._finished >= serial or self._aborting == serial:
-            return
-        self._since = free_at = time.monotonic()
-        self._raised_at = None
-        self._aborting = serial
-        while self._finished < serial:
+        heard_at = time.monotonic()
+        while self._serial < abort.serial or (self._serial == abort.serial and self._state is not MainThreadState.IDLE):
             now = time.monotonic()
-            # A bare `except:` in a loop swallows the first. But a handler that saves must not get a second.
-            swallowed = self._raised_at and now - self._raised_at > _RAISE_AGAIN_SECONDS and not _is_cleaning_up()
-            if self._raised_at is None or swallowed:
-                self._raised_at = None
-                _signal_main_thread()
-            if not self._armed or self.phase is not Phase.SIGNALLED:
-                free_at = now
-            elif now - free_at > _COMMAND_SECONDS:
-                _interrupt_os_system()
-                free_at = now
-            if now - self._since > _WORKER_SECONDS:
-                torch_loader.hurry_closing_loader(main_thread.main_frame())
+            with fail_soft("interrupt a rank"):
+                # A bare `except:` in a loop swallows the first. But a handler that saves must not get a second.
+                if not abort.raised_at or (now - abort.raised_at > _RAISE_AGAIN_SECONDS and not _is_cleaning_up()):
+                    abort.raised_at = None
+                    _signal_main_thread()
+                if not self._is_running or self.phase is not Phase.SIGNALLED:
+                    heard_at = now
+                elif now - heard_at > _COMMAND_SECONDS:
+                    _interrupt_os_system()
+                    heard_at = now
+                if now - abort.since > _WORKER_SECONDS:
+                    torch_loader.hurry_closing_loader(main_thread.main_frame())
             time.sleep(_RETRY_SECONDS)
 
     def _on_abort(self, _: int, frame: FrameType | None) -> None:
-        if self._armed and self.phase is Phase.SIGNALLED and not self._shielded(frame):
+        if self._is_running and self.phase is Phase.SIGNALLED and not self._is_shielded(frame):
             self._raise()
 
     def _raise(self) -> NoReturn:
         def is_over() -> bool:
-            # While still held, or the next signal would get in between.
-            if over := self._may_raise(self._running):
-                self._raised_at = time.monotonic()
+            # Noted while still held, or the next signal would get in between.
+            if over := self._may_raise(self._serial):
+                self._abort.raised_at = time.monotonic()
             return over
 
         self.hold(is_over)
         raise Aborted
 
     def _on_interrupt(self, _: int, frame: FrameType | None) -> None:
-        if self._armed:
+        if self._is_running:
             raise KeyboardInterrupt
 
-    def _shielded(self, frame: FrameType | None) -> bool:
-        waited = time.monotonic() - self._since
-        places = set(main_thread.places(frame)) - (torch_training.STEPPING_FRAMES if self._steps_are_void else set())
+    def _is_shielded(self, frame: FrameType | None) -> bool:
+        waited = time.monotonic() - self._abort.since
+        places = set(main_thread.places(frame)) - (
+            set() if self._abort.shields_steps else torch_training.STEPPING_FRAMES
+        )
         # An exception in a finalizer is printed and dropped.
-        return any(waited < _SHIELDS.get(place, 0) or (place[1] == "__del__" and waited < 8) for place in places)
-
-    def _on_child(self, number: int, frame: FrameType | None) -> None:
-        # torch's handler raises when a worker has died, which between requests would hit our own loop.
-        if self._armed:
-            self._torchs_child_handler(number, frame)
+        return any(waited < _SHIELDS.get(place, 8 if place[1] == "__del__" else -math.inf) for place in places)
 
 
 def _is_cleaning_up() -> bool:
@@ -179,7 +219,7 @@ def _is_cleaning_up() -> bool:
 
 
 def _interrupt_os_system() -> None:
-    """`os.system` is deaf to signals until its command ends, so the command has to hear the interrupt."""
+    """`os.system` ignores signals until its command ends, so the command is interrupted instead."""
     if "os.system(" in main_thread.text(main_thread.main_frame()):
         with contextlib.suppress(psutil.Error, ValueError):
             command = max(psutil.Process().children(), key=lambda child: (child.create_time(), child.pid))

@@ -1,4 +1,4 @@
-"""A rank's loop: the main thread does the jobs, and another listens."""
+"""A rank's loop: the main thread does the jobs, and another reads the kernel's messages."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import ast
 import atexit
 import builtins
 import contextlib
-import ctypes
 import dataclasses
 import getpass
 import os
@@ -19,7 +18,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .. import _log, distributed
+from .._compat import registry
 from .._data import cell_state
+from .._fail_soft import fail_soft
 from .._introspect import assignments, cell_sources, notebook, user_modules
 from .._monitor import current
 from .._process import crashes
@@ -27,19 +28,31 @@ from .._protocol import messages as m
 from .._protocol.channel import Channel
 from .._serialization import classes, receivers, results
 from .._serialization.environment import kernel_state
+from .._step_hooks import step_hooks
 from ..errors import NbddpError, SendError
-from . import failures, gpu
+from . import background, failures, gpu
 from .collectives.position import PositionTracker
 from .collectives.process_groups import ProcessGroups
+from .descriptor_reserve import DescriptorReserve
 from .output import Capture, hushed
 from .recovery import spoiled
 from .recovery.abort import Releaser
 from .recovery.queued_steps import QueuedSteps
+from .recovery.recover import Recovery
 from .recovery.replicas import Replicas
 from .reporting import Reporter
-from .step_boundaries import Boundaries
-from .step_hooks import StepHooks
+from .step_boundaries import StepBoundaries
 from .variables import Variables
+
+
+class _bookkeeping(fail_soft):
+    """Between jobs no code of the user's is running to take an exception, so this lets none at all through."""
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> bool:
+        if error is not None:
+            with contextlib.suppress(BaseException):  # A signal's handler raised it.
+                super().__exit__(kind, error, frames)
+        return True
 
 
 class Server:
@@ -55,14 +68,19 @@ class Server:
         self._positions = PositionTracker(self._groups)
         self._replicas = Replicas()
         self._steps = QueuedSteps()
-        self._hooks = StepHooks()
-        self._boundaries = current.boundaries = Boundaries(self._hooks.catch_up, self._send)
+        hooks = step_hooks()
+        self._boundaries = current.boundaries = StepBoundaries(hooks.catch_up, self._send)
         self._releaser = Releaser(self._groups, self._steps, self._replicas, self._send)
         self._interrupter = self._releaser.interrupter
         self._reporter = Reporter(spec, self._capture, self._groups, self._replicas, self._send)
-        self._hooks.listeners += [self._steps.on_step, self._replicas.on_step, self._boundaries.on_step]
+        self._recovery = Recovery(self._groups, self._replicas, self._reporter.mend)
+        # New groups take a few each, and rank 0's store takes one for each rank.
+        self._reserve = DescriptorReserve(24 + 2 * distributed.world_size())
+        hooks.on_update += [self._steps.begin_step, self._replicas.begin_step]
+        hooks.on_end += [self._steps.end_step, self._replicas.end_step, self._boundaries.end_step]
         if distributed.device().type == "cuda":
             gpu.wait_before_saving(self._releaser.prepare_save)
+        # The last request in which this rank's code raised an error of its own.
         self._raised_in = 0
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
@@ -76,9 +94,10 @@ class Server:
     def serve(self) -> NoReturn:
         threading.Thread(target=self._listen, name="nbddp-listen", daemon=True).start()
         self._reporter.start()
-        while request := self._requests.get():
-            self._handle(request)
-            del request
+        while True:
+            with _bookkeeping("finish a request"):
+                if not self._handle(self._requests.get()):
+                    break
         try:
             # As at a script's end: files that were left open are flushed, and loggers finish.
             atexit._run_exitfuncs()
@@ -86,64 +105,102 @@ class Server:
         finally:
             os._exit(0)
 
-    def _handle(self, request: m.Request) -> None:
-        job = request.job
+    def _handle(self, request: m.Request | None) -> bool:
+        """Returns whether to go on. Whatever fails in here, the kernel gets its Done."""
+        if request is None:
+            return False
+        serial, job = request.serial, request.job
         if isinstance(job, m.Settle):
             self._variables.settle(job.keep)
-            return
+            return True
         runs_code = isinstance(job, m.Execute | m.Call)
-        assigned: dict[str, bool] = {}
-        self._releaser.begin()
-        self._steps.begin()
-        self._boundaries.begin(request.serial)
-        if runs_code:
-            classes.set_scope(f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{request.serial}")
-            cell_state.enter(getattr(job, "cell", None))
-            crashes.mark()
-            self._replicas.begin(request.serial)
-        self._reporter.begin(runs_code)
-        with self._variables.noting_assignments(assigned) if runs_code else contextlib.nullcontext():
-            value, failure, exited = _attempt(
-                lambda: self._interrupter.run(request.serial, lambda: self._do(job)),
-                lambda error: self._settle(request.serial, error),
+        done: dict[str, Any] = {"assigned": {}}
+        try:
+            self._before_job(request, runs_code)
+            noting = contextlib.ExitStack()
+            with _bookkeeping("note which variables were assigned"):
+                if runs_code:
+                    noting.enter_context(self._variables.noting_assignments(done["assigned"]))
+            done |= _attempt(
+                lambda: self._interrupter.run(serial, lambda: self._do(job)),
+                lambda error: self._after_raise(serial, error),
             )
-        if os.getpid() != self._pid:
-            os._exit(bool(failure))  # The user's own os.fork() ran off the end of the cell.
-        if failure and failure.kind == "own":
-            self._raised_in = request.serial
-        with contextlib.suppress(RuntimeError):  # After a fatal CUDA error.
-            self._hooks.catch_up()
-        self._reporter.pause()
-        self._interrupter.finish(request.serial)
-        self._capture.finish()
-        if runs_code:
-            self._reporter.conclude(failed=failure is not None)
-            self._groups.end_cell()
-            self._variables.tidy()
-        modules = user_modules.imported_files() if runs_code else {}
-        is_lost = bool(failure) and gpu.is_lost()
-        # What a collective's timeout ended is still on record.
-        collectives = {} if is_lost else self._positions.collectives(self._groups.timed_out() or None)
-        damage = dataclasses.replace(self._releaser.damage, device_lost=is_lost, spoiled=spoiled.names())
-        epochs, boundary = cell_state.take_reports(), self._boundaries.stopped_at
-        self._send(
-            m.Done(request.serial, value, failure, assigned, collectives, modules, exited, epochs, boundary, damage)
-        )
+            if os.getpid() != self._pid:
+                os._exit("failure" in done)  # The user's own os.fork() ran off the end of the cell.
+            self._reserve.release_if_needed()
+            with _bookkeeping("note which variables were assigned"):
+                noting.close()
+            self._after_job(serial, runs_code, done)
+        finally:
+            with _bookkeeping("finish a request"):
+                self._interrupter.finish()
+            self._send_done(serial, done)
+        return True
 
-    def _settle(self, serial: int, error: BaseException | None) -> None:
+    def _before_job(self, request: m.Request, runs_code: bool) -> None:
+        with _bookkeeping("prepare to stop a request"):
+            self._releaser.begin()
+            self._steps.begin()
+            self._boundaries.begin(request.serial)
+        if runs_code:
+            with _bookkeeping("prepare a cell"):
+                classes.set_scope(f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{request.serial}")
+                cell_state.enter(getattr(request.job, "cell", None))
+                crashes.mark()
+            with _bookkeeping("look at the wrapped models"):
+                self._replicas.begin(request.serial)
+        with _bookkeeping("start watching a cell"):
+            self._reporter.begin(runs_code)
+        if runs_code:
+            self._reserve.fill()
+
+    def _after_raise(self, serial: int, error: BaseException | None) -> None:
         """The GPU may be far behind, and in a collective that only the kernel can tell to be stuck."""
-        if not self._releaser.is_settled() and os.getpid() == self._pid:
-            if error:
-                self._send(m.Failed(serial, failures.outline(error)))
-            self._interrupter.hold(self._releaser.is_settled)
-        self._steps.drop_partial_state()
+        self._reserve.release()
+        with _bookkeeping("wait for the GPU"):
+            if not self._releaser.is_settled() and os.getpid() == self._pid:
+                if error is not None:
+                    self._send(m.Failed(serial, _described(error, failures.outline)))
+                self._interrupter.hold(self._releaser.is_settled)
+        with _bookkeeping("drop the state of an unfinished optimizer step"):
+            self._steps.drop_partial_state()
+
+    def _after_job(self, serial: int, runs_code: bool, done: dict[str, Any]) -> None:
+        """Adds to `done`, which has the fields of the Done."""
+        failure = done.get("failure")
+        if failure and failure.kind == "own" and runs_code:
+            self._raised_in = serial
+        is_lost = bool(failure) and gpu.is_lost()
+        done["damage"] = dataclasses.replace(self._releaser.damage, device_lost=is_lost)
+        done["boundary"] = self._boundaries.stopped_at
+        if not is_lost:
+            step_hooks().catch_up()
+        with _bookkeeping("send the last of the output"):
+            self._reporter.pause()
+            self._capture.finish()
+        if runs_code:
+            with _bookkeeping("report on the cell's training"):
+                self._reporter.conclude(failed=failure is not None)
+            with _bookkeeping("reset the process group's timeout"):
+                self._groups.end_cell()
+            with _bookkeeping("let go of deleted variables"):
+                self._variables.tidy()
+            with _bookkeeping("list the modules of yours that were imported"):
+                done["modules"] = user_modules.imported_files()
+        with _bookkeeping("count the collectives"):
+            # What a collective's timeout ended is still on record.
+            done["collectives"] = {} if is_lost else self._positions.collectives(self._groups.timed_out() or None)
+        with _bookkeeping("list the spoiled variables"):
+            done["damage"] = dataclasses.replace(self._releaser.damage, device_lost=is_lost, spoiled=spoiled.names())
+        with _bookkeeping("report the loaders' epochs"):
+            done["epochs"] = cell_state.take_reports()
 
     def _do(self, job: m.Job) -> object:
         match job:
             case m.Join():
+                registry.probe_all()
                 with hushed():
-                    self._groups.join(job.store_port, job.backend)
-                return list(filter(None, [self._groups.creation.note]))
+                    return self._groups.join(job.store_port, job.backend)
             case m.Follow():
                 kernel_state.follow(job.changes, self._rank)
             case m.Inspect():
@@ -157,7 +214,8 @@ class Server:
             case m.Call():
                 return self._call(job)
             case m.Recover():
-                return self._recover(job)
+                self._reserve.release()
+                return self._recovery.run(job, raised=self._raised_in == job.failed)
         return None
 
     def _fetch(self, job: m.Fetch) -> m.Fetched:
@@ -196,49 +254,35 @@ class Server:
             found = results.serialize_result(result, "result", job.shared_names)
             return results.pack_result(found, job.shared_names)[0]
 
-    def _recover(self, job: m.Recover) -> list[str]:
-        # The fault may be that memory ran out. So all that can go goes first, and NCCL needs some beside torch's.
-        self._replicas.drop_gradients()
-        gpu.free_cache()
-        with hushed():
-            new_groups = self._groups.rebuild(job.generation)
-        self._replicas.drop_reducers(new_groups)
-        self._groups.drop_retired()
-        gpu.free_cache()
-        lines = self._replicas.mend(job, new_groups, raised=self._raised_in == job.failed)
-        self._reporter.mend()
-        gpu.wait()
-        gpu.free_cache()
-        # The old groups' threads and buckets leave holes in glibc's heaps, which would add up over many faults.
-        with contextlib.suppress(AttributeError, OSError, TypeError):
-            ctypes.CDLL(None).malloc_trim(0)
-        return lines
-
     def _listen(self) -> None:
         try:
             while True:
-                match self._channel.receive():
-                    case m.Request(aside=True) as request:
-                        threading.Thread(target=self._handle_aside, args=(request,), daemon=True).start()
-                    case m.Request() as request:
-                        self._requests.put(request)
-                    case m.Pause() as pause:
-                        self._boundaries.pause(pause)
-                    case m.Preserve() | m.Release() as message:
-                        self._releaser.hear(message)
-                    case m.Abort(serial, delay):
-                        self._boundaries.cancel(serial)
-                        self._interrupter.abort(serial, delay)
-                    case m.Where(poll):
-                        self._send(self._position(poll))
-                    case m.Stop():
-                        self._requests.put(None)
+                self._on_message(self._channel.receive())
         except EOFError:
             pass
         except BaseException:
             # A rank that lived on without this thread would keep every later cell waiting.
             traceback.print_exc()
         os._exit(1)
+
+    def _on_message(self, message: object) -> None:
+        with _bookkeeping("act on a message from the kernel"):
+            match message:
+                case m.Request(serial, job, aside=True):
+                    background.start("aside", lambda: self._send_done(serial, _attempt(lambda: self._do(job))))
+                case m.Request():
+                    self._requests.put(message)
+                case m.Pause():
+                    self._boundaries.pause(message)
+                case m.Preserve() | m.Release():
+                    self._releaser.receive(message)
+                case m.Abort(serial, delay):
+                    self._boundaries.cancel(serial)
+                    self._interrupter.abort(serial, delay)
+                case m.Where(poll):
+                    self._send(self._position(poll))
+                case m.Stop():
+                    self._requests.put(None)
 
     def _position(self, poll: int) -> m.Position:
         try:
@@ -247,9 +291,11 @@ class Server:
             # It looks into frames and objects that the main thread is changing. The next poll will do.
             return m.Position(poll)
 
-    def _handle_aside(self, request: m.Request) -> None:
-        value, failure, _ = _attempt(lambda: self._do(request.job), lambda error: None)
-        self._send(m.Done(request.serial, value, failure))
+    def _send_done(self, serial: int, fields: dict[str, Any]) -> None:
+        try:
+            self._send(m.Done(serial, **fields))
+        except Exception as error:  # It cannot be pickled.
+            self._send(m.Done(serial, failure=_described(error, failures.outline)))
 
     def _send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # The listening thread sees that the kernel has gone.
@@ -257,17 +303,24 @@ class Server:
 
 
 def _attempt(
-    job: Callable[[], object], on_raise: Callable[[BaseException | None], None]
-) -> tuple[object, m.Failure | None, bool]:
-    """The job's value or its failure, and whether it ended with a successful `sys.exit`, which is no error."""
+    job: Callable[[], object], on_raise: Callable[[BaseException | None], None] = lambda error: None
+) -> dict[str, Any]:
+    """Fields of a Done: the job's value, or its failure, or that it ended with a successful `sys.exit`."""
     try:
-        return job(), None, False
+        return {"value": job()}
     except BaseException as error:
-        when = time.time()
-        # Scripts end with sys.exit(main()). If others still need this rank, that shows as a deadlock.
-        exited = isinstance(error, SystemExit) and not error.code and error.__context__ is None
+        when, exited = time.time(), False
+        with _bookkeeping("read an exit code"):
+            # Scripts end with sys.exit(main()). If others still need this rank, that shows as a deadlock.
+            exited = isinstance(error, SystemExit) and not error.code and error.__context__ is None
         on_raise(None if exited else error)
-        return None, None if exited else failures.describe(error, when), exited
+        return {"exited": True} if exited else {"failure": _described(error, lambda e: failures.describe(e, when))}
+
+
+def _described(error: BaseException, describe: Callable[[BaseException], m.Failure]) -> m.Failure:
+    with _bookkeeping("describe an error"):
+        return describe(error)
+    return m.Failure(type(error).__name__, "", time.time(), "own", None, None)
 
 
 def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:

@@ -1,7 +1,7 @@
 """Step boundaries: the places in a loop at which all ranks can hold with whole and equal training state.
 
 A boundary is the main thread's request for a batch, if no gradients are half accumulated: the first after an optimizer
-step, and each one in a loop that does not train. A request that ends a pass is none, since the epoch's own scheduler
+step, and each one in a loop that does not train. A request that ends an epoch is none, since the epoch's own scheduler
 step is still to come. Where nothing hands out batches, it is the next forward of the stepped model.
 
 Until the kernel asks for a pause, this only counts.
@@ -18,6 +18,8 @@ from typing import Any
 
 import torch
 
+from .. import _model_registry
+from .._compat import torch_training
 from .._protocol.messages import Boundary, NextBoundary, Pause, Paused
 
 # A loop that has done nothing for this long is not waited for.
@@ -29,8 +31,8 @@ _SIGNAL_SECONDS = 1.0
 _ANY = Boundary(0, 0)
 
 
-class Boundaries:
-    """`catch_up` tells of the steps that compiled code has taken."""
+class StepBoundaries:
+    """`catch_up` reports the steps that compiled code has taken."""
 
     def __init__(self, catch_up: Callable[[], None], send: Callable[[object], None]) -> None:
         self._catch_up, self._send = catch_up, send
@@ -39,20 +41,21 @@ class Boundaries:
         # The last request that the kernel has sent a Pause for, and the last that it has aborted.
         self._pause = Pause(0)
         self._aborted = (0, 0.0)
-        self._news = threading.Event()
+        self._pause_changed = threading.Event()
         # Counts on across cells, so that an outer loop can tell whether an inner one has made a request.
         self.requests = 0
         self.begin(0)
-        stock = torch.autograd.backward
+        torch_training.AUTOGRAD.patch("torch.autograd:backward", self._watch_backward)
 
+    def _watch_backward(self, stock: Any) -> Any:
         @functools.wraps(stock)
         def backward(*args: Any, **kwargs: Any) -> None:
-            catch_up()
+            self._catch_up()
             self._has_gradients = True
             self._advance()
             stock(*args, **kwargs)
 
-        torch.autograd.backward = backward
+        return backward
 
     def begin(self, serial: int) -> None:
         self._steps = self._since_step = 0
@@ -68,7 +71,7 @@ class Boundaries:
 
     def pause(self, message: Pause) -> None:
         self._pause = message
-        self._news.set()
+        self._pause_changed.set()
         if message.target is None:
             is_advancing = message.serial == self._serial and time.monotonic() - self._advanced_at < _ADVANCING_SECONDS
             following = (
@@ -93,8 +96,8 @@ class Boundaries:
         if self._is_pausing and (self._since_step == 1 or not self._has_gradients):
             self._hold(Boundary(self._steps, self._since_step))
 
-    def on_step(self, optimizer: Any, finished: bool) -> None:
-        if not finished or threading.get_ident() != self._main:
+    def end_step(self, optimizer: Any) -> None:
+        if threading.get_ident() != self._main:
             return
         self._since_step, self._has_gradients = 0, False
         self._steps += 1
@@ -118,21 +121,21 @@ class Boundaries:
         answered = None
         try:
             while self._is_pausing or time.monotonic() - self._aborted[1] < _SIGNAL_SECONDS:
-                self._news.clear()
+                self._pause_changed.clear()
                 pause = self._pause
                 if here < (pause.target or _ANY):
                     return
                 if pause.target and pause is not answered:
                     answered = pause
                     self._send(Paused(self._serial, here))
-                self._news.wait(0.05)
+                self._pause_changed.wait(0.05)
         except KeyboardInterrupt:
             self.stopped_at = here
             raise
 
     def _await_forward(self, optimizer: Any) -> None:
         """A hook on all modules slows each of them down, so it is there only until the next forward."""
-        stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        stepped = set(map(id, _model_registry.weights_of(optimizer)))
 
         def before_forward(module: torch.nn.Module, _: object) -> None:
             if torch.compiler.is_compiling() or threading.get_ident() != self._main:

@@ -136,7 +136,7 @@ def in_two_ranks():
     assert world._get_backend(torch.device("cpu")).options._timeout.seconds == 77
     # Only NCCL's groups are aborted, and torch 2.6 cannot do it if it was built without NCCL.
     if dist.is_nccl_available() or torch.__version__ >= "2.7.0.dev0":
-        torch_distributed.abort_all_groups()
+        torch_distributed.forget_groups()
         assert not dist.is_initialized()
     return "done"
 

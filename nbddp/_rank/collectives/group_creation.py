@@ -1,18 +1,23 @@
-"""What happens around the making of any process group, be it by the user, a library or recovery."""
+"""What happens around the creation of any process group, whether by the user, a library or recovery."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-import time
-from collections.abc import Iterable
-from typing import Any
+import socket
+from collections.abc import Callable, Iterable
+from concurrent import futures
+from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from ..._compat import torch_distributed
-from .. import main_thread
+from .. import background, main_thread
+
+_T = TypeVar("_T")
 
 _BOTH_BACKENDS = "cpu:gloo,cuda:nccl"
 _NCCL_DEFAULTS = {
@@ -39,31 +44,29 @@ class GroupCreation:
         # The name that the next group is to have, and the group that the main thread is splitting.
         self._name: str | None = None
         self._splitting: Any = None
-        self.awaits_ranks = False
-        # What the user should know about the settings, if anything.
-        self.note = ""
+        # The call of `interruptibly` that has not returned, or that an interrupt left behind.
+        self._wait: futures.Future[Any] | None = None
 
     @property
     def is_under_way(self) -> bool:
-        """Whether the main thread is making a group in a call that all ranks must make."""
+        """Whether the main thread is creating a group in a call that all ranks must make."""
         in_new_group = not torch_distributed.NEW_GROUP_FRAMES.isdisjoint(main_thread.places(main_thread.main_frame()))
         return in_new_group or (self._splitting is not None and self._splitting is dist.group.WORLD)
 
-    def install(self, uses_nccl: bool) -> None:
+    def install(self, uses_nccl: bool) -> list[str]:
+        """Returns lines for the user."""
         self._uses_nccl = uses_nccl
-        torch_distributed.wrap_group_creation(self._create)
+        # gloo waits for its peers in the store and then on its own sockets, and nothing can end the second wait.
+        torch_distributed.wrap_group_creation(self._create, self._split if uses_nccl else None, self.interruptibly)
         if not uses_nccl:
-            return
+            return []
         for name, value in nccl_defaults(torch.cuda.nccl.version()).items():
             os.environ.setdefault(name, value)
-        if dist.get_debug_level() == dist.DebugLevel.DETAIL:
-            # At that level each collective first waits in a hidden group, from which nothing could release it.
-            dist.set_debug_level(dist.DebugLevel.INFO)
-            self.note = "TORCH_DISTRIBUTED_DEBUG=DETAIL would keep these ranks from recovering, so they use INFO."
-        # Device meshes make their groups with it. Older versions of torch lack it.
-        with contextlib.suppress(AttributeError):
-            stock = dist.ProcessGroup.split_group
-            dist.ProcessGroup.split_group = lambda *a, **k: self._split(stock, *a, **k)  # type: ignore[method-assign]
+        if dist.get_debug_level() != dist.DebugLevel.DETAIL:
+            return []
+        # At that level each collective first waits in a hidden group, from which nothing could release it.
+        dist.set_debug_level(dist.DebugLevel.INFO)
+        return ["TORCH_DISTRIBUTED_DEBUG=DETAIL would keep these ranks from recovering, so they use INFO."]
 
     def new_group(self, name: str, ranks: Iterable[int], **options: Any) -> Any:
         self._name = name
@@ -72,19 +75,36 @@ class GroupCreation:
         finally:
             self._name = None
 
-    def _create(
-        self, create: Any, size: int, rank: int, ranks: list[int], backend: str, store: Any, name: str, **options: Any
-    ) -> tuple[Any, Any]:
+    def interruptibly(self, call: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+        """Make a call that waits for other ranks in C++ on another thread, which an interrupt leaves behind."""
+        wait = self._wait = background.start("connect", functools.partial(call, *args, **kwargs))
+        while not futures.wait([wait], 0.1).done:  # On Windows no signal ends an unlimited wait.
+            pass
+        self._wait = None
+        return wait.result()
+
+    def release(self, port: int) -> None:
+        """From another thread: end the main thread's wait for NCCL's id, which comes through the store."""
+        places = main_thread.places(main_thread.main_frame())
+        if self._wait is None and {(__name__, "_create"), (__name__, "_split")} & set(places):
+            _close_connections(port)
+
+    def end_abandoned_wait(self, port: int) -> None:
+        if self._wait:
+            _close_connections(port)
+            futures.wait([self._wait], 1)
+            self._wait = None
+
+    def _create(self, create: Any, ranks: list[int], backend: str, store: Any, name: str) -> tuple[Any, Any]:
         """`ranks` is empty for the default group."""
         if self._uses_nccl and ranks:
             if backend == "gloo" and dist.get_rank() not in ranks:
                 # torch would split NCCL's communicator here, which the members do not join.
                 return dist.GroupMember.NON_GROUP_MEMBER, None
-            if backend != "gloo" and name.isdigit():  # The others are made by their members alone.
-                self._await_ranks(store, dist.get_world_size())
+            if backend != "gloo" and name.isdigit():  # Groups with hashed names are created by their members alone.
+                self.interruptibly(_barrier, store, dist.get_world_size())
         both = backend == "nccl" and dist.is_gloo_available()
-        backends = _BOTH_BACKENDS if both else backend
-        group, store = create(size, rank, ranks, backends, store, self._name or name, **options)
+        group, store = create(backend=_BOTH_BACKENDS if both else backend, group_name=self._name or name)
         if both and group != dist.GroupMember.NON_GROUP_MEMBER:
             # Lightning and users' scripts compare it with "nccl".
             torch_distributed.rename_backend(group, backend)
@@ -93,19 +113,24 @@ class GroupCreation:
     def _split(self, stock: Any, parent: Any, *args: Any, **kwargs: Any) -> Any:
         self._splitting = parent
         try:
-            self._await_ranks(parent.get_group_store(), parent.size())
+            self.interruptibly(_barrier, parent.get_group_store(), parent.size())
             return stock(parent, *args, **kwargs)
         finally:
             self._splitting = None
 
-    def _await_ranks(self, store: Any, count: int) -> None:
-        """A barrier. A rank that waited for the others inside NCCL's set-up could not be released."""
-        self.awaits_ranks = True
-        try:
-            arrived = store.add("arrived", 1)
-            complete = arrived + -arrived % count
-            while arrived < complete:
-                time.sleep(0.005)
-                arrived = store.add("arrived", 0)
-        finally:
-            self.awaits_ranks = False
+
+def _barrier(store: Any, count: int) -> None:
+    """Before NCCL's set-up, since a rank that waited for the others in there could not be released."""
+    number, position = divmod(store.add("arrived", 1) - 1, count)
+    if position == count - 1:
+        store.set(f"all arrived {number}", "yes")
+    store.wait([f"all arrived {number}"])
+
+
+def _close_connections(port: int) -> None:
+    process: Any = psutil.Process()
+    # Before psutil 6 it has the other name.
+    for connection in (getattr(process, "net_connections", None) or process.connections)("tcp"):
+        if connection.raddr and connection.raddr.port == port:
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as sock:
+                sock.shutdown(socket.SHUT_RDWR)

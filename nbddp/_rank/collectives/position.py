@@ -22,24 +22,34 @@ from .process_groups import ProcessGroups
 _NEW_GROUP = "new_group"
 _MONITORED = "monitored_barrier"
 
-Exchange = tuple[str, tuple[int, ...]]
+# "send" or "recv", and the ranks of which any one can complete it.
+_Transfer = tuple[str, tuple[int, ...]]
+
+
+@dataclasses.dataclass
+class _Counts:
+    """What torch does not count for a group."""
+
+    # The part of gloo's sequence number that comes from sends and receives, and so differs between ranks.
+    transfers: int = 0
+    monitored_barriers: int = 0
 
 
 class PositionTracker:
     def __init__(self, groups: ProcessGroups) -> None:
         self._groups = groups
-        self._uncounted: collections.Counter[tuple[int, str]] = collections.Counter()
-        self._started: weakref.WeakKeyDictionary[Any, Exchange] = weakref.WeakKeyDictionary()
-        self._barriers: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._counts: weakref.WeakKeyDictionary[Any, _Counts] = weakref.WeakKeyDictionary()
+        self._started: weakref.WeakKeyDictionary[Any, _Transfer] = weakref.WeakKeyDictionary()
+        # The name of the group whose monitored_barrier the main thread is in.
         self._in_barrier: str | None = None
-        self._exchanges = 0
-        for name in ("send", "recv", "recv_anysource", "monitored_barrier"):
-            setattr(dist.ProcessGroup, name, self._watch(name, getattr(dist.ProcessGroup, name)))
+        self._transfers = 0
+        for name in torch_distributed.COLLECTIVES.patches:
+            torch_distributed.COLLECTIVES.patch(name, functools.partial(self._counting, name.rpartition(".")[2]))
 
     def collectives(self, unfinished: list[Operation] | None = None) -> dict[str, Collectives]:
         """By group and backend. Without `unfinished`, it has only the counts."""
         pending = self._pending(unfinished or [])
-        # A lead over the others may be the work of another thread, unless the main one is seen to wait.
+        # Without a record, pending collectives show only as a lead over other ranks, which another thread may cause.
         partial = (
             unfinished is not None
             and not torch_distributed.records_gloo()
@@ -51,23 +61,22 @@ class PositionTracker:
         with contextlib.suppress(RuntimeError, ValueError, KeyError):
             for name, group in torch_distributed.process_groups().items():
                 members = tuple(dist.get_process_group_ranks(group))
+                counts = self._counts.get(group) or _Counts()
                 for kind, backend in torch_distributed.backends(group).items():
-                    uncounted = self._uncounted[self._groups.formed_at, name] if kind == "gloo" else 0
                     own = pending.get((name, kind), [])
                     found[f"{name} {kind}"] = Collectives(
                         members,
-                        torch_distributed.sequence_number(backend) - uncounted,
+                        torch_distributed.sequence_number(backend) - (counts.transfers if kind == "gloo" else 0),
                         tuple(each.name for each in own) or self._seen_on_stack(group, kind, partial),
                         partial=partial and kind == "gloo",
                         queued=sum(not each.started for each in own),
                         size=own[0].size if own else "",
                         exceeded=exceeded.get(name),
                     )
-                if barriers := self._barriers[self._groups.formed_at, name]:
-                    found[f"{_MONITORED} {name}"] = Collectives(
-                        members, barriers, (_MONITORED,) * (self._in_barrier == name)
-                    )
-            # Every rank must make every group, which makes that a collective of sorts.
+                if counts.monitored_barriers:
+                    waiting = (_MONITORED,) * (self._in_barrier == name)
+                    found[f"{_MONITORED} {name}"] = Collectives(members, counts.monitored_barriers, waiting)
+            # Every rank must take part in creating every group, so that is counted like a collective.
             everyone = tuple(range(dist.get_world_size()))
             making = self._groups.creation.is_under_way
             found[_NEW_GROUP] = Collectives(everyone, torch_distributed.groups_created(), (_NEW_GROUP,) * making)
@@ -94,9 +103,9 @@ class PositionTracker:
             position,
             collectives=self.collectives(unfinished),
             waiting=self._is_waiting(unfinished),
-            exchange=_as_one(on_gpu) or self._exchange(frame, unfinished),
-            offers=self._offers() + on_gpu,
-            exchanges=self._exchanges,
+            exchange=_as_one(on_gpu) or self._awaited_transfer(frame, unfinished),
+            offers=self._open_transfers() + on_gpu,
+            exchanges=self._transfers,
             busy=(is_stopping and gpu.is_busy()) or any(each.backend == "nccl" for each in unfinished),
         )
 
@@ -107,23 +116,23 @@ class PositionTracker:
             # Wherever the host is, all that it launches queues up behind a collective that its stream waits for.
             return gpu.is_busy() or function == "synchronize"
         in_call = module.startswith("torch.distributed.") or self._in_barrier or self._groups.creation.is_under_way
-        if in_call or self._exchange(frame, unfinished):
+        if in_call or self._awaited_transfer(frame, unfinished):
             return True
         may_wait = module.startswith(torch_distributed.WAITING_MODULES) or _calls_wait(frame)
         return may_wait and bool(self._pending(unfinished) or not torch_distributed.records_gloo())
 
-    def _offers(self) -> tuple[Exchange, ...]:
+    def _open_transfers(self) -> tuple[_Transfer, ...]:
         with contextlib.suppress(RuntimeError):  # The main thread is adding one.
-            return tuple(exchange for work, exchange in list(self._started.items()) if not work.is_completed())
+            return tuple(transfer for work, transfer in list(self._started.items()) if not work.is_completed())
         return ()
 
-    def _exchange(self, frame: FrameType | None, unfinished: list[Operation]) -> Exchange | None:
+    def _awaited_transfer(self, frame: FrameType | None, unfinished: list[Operation]) -> _Transfer | None:
         """The send or receive of gloo's that the main thread waits in."""
         module, function = next(main_thread.places(frame), ("", ""))
         if module.startswith("torch.distributed.") and function in ("send", "recv"):
-            return _as_one(self._offers()[-1:])
+            return _as_one(self._open_transfers()[-1:])
         if _calls_wait(frame) and not self._pending(unfinished) and not torch_distributed.collective_in(frame):
-            return _as_one(self._offers())
+            return _as_one(self._open_transfers())
         return None
 
     def _pending(self, unfinished: list[Operation]) -> dict[tuple[str, str], list[Operation]]:
@@ -142,41 +151,38 @@ class PositionTracker:
         call = torch_distributed.collective_in(frame) if _calls_wait(frame) else None
         return (call[1],) if call and call[0] is group else ()
 
-    def _watch(self, name: str, stock: Any) -> Any:
-        """gloo's sends and receives advance a group's sequence number, but not equally on all its ranks."""
-
+    def _counting(self, name: str, stock: Any) -> Any:
         @functools.wraps(stock)
-        def watched(group: Any, *args: Any, **kwargs: Any) -> Any:
-            self._exchanges += 1
-            key = (self._groups.formed_at, group.group_name)
+        def counted(group: Any, *args: Any, **kwargs: Any) -> Any:
+            self._transfers += 1
+            counts, backends = self._counts.setdefault(group, _Counts()), torch_distributed.backends(group)
+            if "gloo" not in backends or ("nccl" in backends and name != _MONITORED and args[0][0].is_cuda):
+                return stock(group, *args, **kwargs)  # The flight recorder has NCCL's.
             if name == _MONITORED:
-                self._barriers[key] += 1
+                counts.monitored_barriers += 1
                 self._in_barrier = group.group_name
-            backends = torch_distributed.backends(group)
-            if "nccl" in backends and name != _MONITORED and args[0][0].is_cuda:
-                return stock(group, *args, **kwargs)  # The flight recorder has these.
             before = torch_distributed.sequence_number(backends["gloo"])
             try:
                 work = stock(group, *args, **kwargs)
             finally:
                 self._in_barrier = None
-                self._uncounted[key] += torch_distributed.sequence_number(backends["gloo"]) - before
+                counts.transfers += torch_distributed.sequence_number(backends["gloo"]) - before
+            # torch does not know the group, the peer was given by keyword, or there is no Work.
             with contextlib.suppress(KeyError, IndexError, TypeError):
                 members = dist.get_process_group_ranks(group)
                 peers = [members[args[1]]] if name in ("send", "recv") else set(members) - {dist.get_rank()}
                 self._started[work] = (name.partition("_")[0], tuple(peers))
             return work
 
-        return watched
+        return counted
 
 
-def _as_one(offers: tuple[Exchange, ...]) -> Exchange | None:
-    if not offers:
-        return None
-    return " or ".join(sorted({op for op, _ in offers})), tuple(sorted({rank for _, peers in offers for rank in peers}))
+def _as_one(transfers: tuple[_Transfer, ...]) -> _Transfer | None:
+    kinds, ranks = {kind for kind, _ in transfers}, {rank for _, peers in transfers for rank in peers}
+    return (" or ".join(sorted(kinds)), tuple(sorted(ranks))) if transfers else None
 
 
-def _transfers_on_gpu(unfinished: list[Operation]) -> tuple[Exchange, ...]:
+def _transfers_on_gpu(unfinished: list[Operation]) -> tuple[_Transfer, ...]:
     """NCCL's sends and receives that the GPU has come to."""
     return tuple(
         (kind, (dist.get_global_rank(torch_distributed.process_groups()[each.group], peer),))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import queue
 import threading
 import time
-import traceback
 from collections.abc import Callable
 
+from ..._fail_soft import fail_soft
 from ..._protocol.messages import Damage, Phase, Preserve, Preserved, Release
-from .. import gpu
+from .. import background, gpu
 from ..collectives import process_groups
 from ..collectives.process_groups import ProcessGroups
 from ..interrupts import Interrupter
@@ -33,18 +33,16 @@ class Releaser:
         self._released = 0
         self._awaits_abort = False
         self._before: BeforeAbort | None = None
-        self._thread: threading.Thread | None = None
+        self._worker: object = None
         # Of this request.
         self.damage = Damage()
 
-    def hear(self, message: Preserve | Release) -> None:
+    def receive(self, message: Preserve | Release) -> None:
         self._messages.put(message)
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name="nbddp-release", daemon=True)
-            self._thread.start()
+        self._worker = self._worker or background.start("release", self._work)
 
     def begin(self) -> None:
-        """In the main thread, before a request. What concerns the last one comes first."""
+        """In the main thread, before a request. Messages about the last one are carried out first."""
         self._messages.join()
         # A rank that was done by the time of the abort is not told of it.
         self._awaits_abort, self._before, self.damage = False, None, Damage()
@@ -64,13 +62,14 @@ class Releaser:
     def _work(self) -> None:
         while True:
             message = self._messages.get()
-            try:
-                self._preserve(message) if isinstance(message, Preserve) else self._release(message)
-            except Exception:
-                if not gpu.is_lost():  # Then there is nothing to put back.
-                    traceback.print_exc()
-            finally:
-                self._messages.task_done()
+            with fail_soft("abort this rank's collectives safely"):
+                try:
+                    self._preserve(message) if isinstance(message, Preserve) else self._release(message)
+                except Exception:
+                    if not gpu.is_lost():  # Then there is nothing to put back.
+                        raise
+                finally:
+                    self._messages.task_done()
 
     def _preserve(self, message: Preserve) -> None:
         self._awaits_abort, in_flight = True, False
@@ -90,7 +89,7 @@ class Releaser:
             self._awaits_abort &= not message.abort
 
     def _abort(self, is_late: bool) -> None:
-        # Also what was launched since the Preserve, and what that failed to copy.
+        # Collectives that were launched after the Preserve, or for which it failed to make copies.
         is_unprotected = self._before is None and self._groups.in_flight()
         self._groups.release()
         if not (is_late or is_unprotected or self._before):
@@ -101,12 +100,12 @@ class Releaser:
             time.sleep(0.005)
         gpu.wait()
         if is_late or self._before is None:
-            self._steps.distrust()
+            self._steps.spoil_all()
             return
         try:
             undone = self._steps.restore(self._before)
         except Exception:
-            self._steps.distrust()
+            self._steps.spoil_all()
             raise
         self._replicas.note_undone(undone)
         self.damage = Damage(undone=max(undone.values(), default=0), unprotected=not self._before.snapshot.is_whole)

@@ -1,4 +1,4 @@
-"""Optimizer steps that the host has launched and the GPU has not finished, and how to take them back.
+"""Optimizer steps that the host has launched and the GPU has not finished, and how to undo them.
 
 An abort makes NCCL's kernels return with garbage, and all that is queued behind them then runs on it.
 """
@@ -16,16 +16,16 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ... import _optimizer_state
+from ... import _model_registry, _optimizer_state
 from ..._compat import torch_tensors, torch_training
 from ..._introspect import heap
 from . import spoiled
 from .snapshot import Snapshot
 
-# Only with more than this many on record is the GPU asked which are over.
+# The GPU is asked which steps are over only when more than this many are on record.
 _UNCHECKED_STEPS = 8
-# The tensors that exist are noted at a request's first step, and again after so many times as many.
-_CENSUS_FACTOR = 8
+# The tensors that exist are noted at a request's steps 1, 8, 64 and so on.
+_SCAN_AT = frozenset(8**power for power in range(20))
 # No average is written to more often than this in a step.
 _WRITES_IN_A_STEP = 4
 
@@ -58,38 +58,36 @@ class BeforeAbort:
 
 class QueuedSteps:
     def __init__(self) -> None:
+        self.begin()
+
+    def begin(self) -> None:
         self._queue: collections.deque[_Step] = collections.deque()
         # The calls that have not returned. A subclass's `step` can call its parent's.
         self._open: list[_Step] = []
         # The optimizers that have stepped on a GPU in this request.
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         # The steps on a GPU in this request, and the one at which each storage was first seen.
-        self._steps, self._next_census = 0, 1
+        self._steps = 0
         self._seen_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-    def begin(self) -> None:
-        self._queue, self._open, self._stepped = collections.deque(), [], weakref.WeakSet()
-        self._steps, self._next_census, self._seen_at = 0, 1, weakref.WeakKeyDictionary()
-
-    def on_step(self, optimizer: Any, finished: bool) -> None:
-        if finished:
-            # Also a call that raised, if the user's code caught that and tried again.
-            own = [step for step in self._open if step.optimizer() is optimizer]
-            self._open = [step for step in self._open if step not in own]
-            for step in own:
-                step.finished = step.started and _event_after(optimizer)
-            return
+    def begin_step(self, optimizer: Any) -> None:
         step = _Step(weakref.ref(optimizer), len(optimizer.state))
         self._open.append(step)
         if started := _event_after(optimizer):
             step.count, step.addresses, step.started = _host_count(optimizer), _addresses(optimizer), started
             step.number = self._steps = self._steps + 1
-            if self._steps == self._next_census:
-                self._take_census()
+            for tensor in _on_gpu(heap.instances(torch.Tensor)) if self._steps in _SCAN_AT else ():
+                self._seen_at.setdefault(tensor.untyped_storage(), self._steps)
             self._stepped.add(optimizer)
             self._queue.append(step)
             while len(self._queue) > _UNCHECKED_STEPS and self._queue[1].started.query():
                 self._queue.popleft()
+
+    def end_step(self, optimizer: Any) -> None:
+        # Also a call that raised, if the user's code caught that and tried again.
+        for step in [step for step in self._open if step.optimizer() is optimizer]:
+            self._open.remove(step)
+            step.finished = step.started and _event_after(optimizer)
 
     def drop_partial_state(self) -> None:
         """After a failure. A first step that ran out of memory has made only some of a parameter's state."""
@@ -107,8 +105,8 @@ class QueuedSteps:
             optimizers = [each for each in (*begun, *self._optimizers_after(reached)) if each is not None]
             stepped = [tensor for optimizer in optimizers for tensor in _tensors_of(optimizer)]
             trained = [*stepped, *_trained_otherwise()]
-            followers = _followers(trained) if stepped else []
-            snapshot = Snapshot.take([*trained, *followers])
+            alike = _like_weights(trained) if stepped else []
+            snapshot = Snapshot([*trained, *alike])
             # Otherwise the stream was not waiting after all, and the copy may have half of a step.
             if self._progress() == before:
                 break
@@ -120,8 +118,8 @@ class QueuedSteps:
             return was_seen or torch_training.versions([tensor]) > most_writes
 
         # A state_dict's tensors are new, but their memory is the model's.
-        sound = {each.untyped_storage() for each in (*trained, *filter(is_old, followers))}
-        return BeforeAbort(snapshot, reached, [each for each in followers if each.untyped_storage() not in sound])
+        sound = {each.untyped_storage() for each in (*trained, *filter(is_old, alike))}
+        return BeforeAbort(snapshot, reached, [each for each in alike if each.untyped_storage() not in sound])
 
     def restore(self, preserved: BeforeAbort) -> dict[int, int]:
         """Once the aborted work has drained. Returns how many whole steps were undone, by the optimizer's id."""
@@ -140,15 +138,10 @@ class QueuedSteps:
                 spoiled.mark(_tensors_of(optimizer))
         return undone
 
-    def distrust(self) -> None:
-        """It cannot be known which steps came before the abort."""
+    def spoil_all(self) -> None:
+        """For when it cannot be known which steps came before the abort."""
         for optimizer in self._stepped:
             spoiled.mark(_tensors_of(optimizer))
-
-    def _take_census(self) -> None:
-        self._next_census *= _CENSUS_FACTOR
-        for tensor in _on_gpu(heap.instances(torch.Tensor)):
-            self._seen_at.setdefault(tensor.untyped_storage(), self._steps)
 
     def _progress(self) -> tuple[_Step | None, bool]:
         """The last step that the GPU has begun, and whether it has finished that one."""
@@ -199,7 +192,7 @@ def _on_gpu(values: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def _tensors_of(optimizer: Any) -> list[torch.Tensor]:
-    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+    weights = [weight for weight in _model_registry.weights_of(optimizer) if weight.requires_grad]
     return _on_gpu([*weights, *_optimizer_state.tensors_in(list(optimizer.state.values()))])
 
 
@@ -210,12 +203,12 @@ def _trained_otherwise() -> Iterator[torch.Tensor]:
             yield from _on_gpu([*ddp.buffers(), *(weight for weight in ddp.parameters() if weight.requires_grad)])
     for scaler in heap.instances(torch.amp.GradScaler):
         yield from _on_gpu(torch_training.scaler_tensors(scaler))
-    for optimizer in heap.instances(torch.optim.Optimizer):
-        yield from _tensors_of(optimizer) if vars(optimizer).get("state") else ()
+    for optimizer in _model_registry.optimizers():
+        yield from _tensors_of(optimizer) if optimizer.state else ()
 
 
-def _followers(trained: list[torch.Tensor]) -> list[torch.Tensor]:
-    """An average or a copy of the model is known by its shapes, whoever keeps it and however."""
+def _like_weights(trained: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Averages and copies of the model, which are recognized by their shapes, and all buffers."""
     shapes = {tensor.shape for tensor in trained if tensor.dim()}
     gradients = {id(tensor.grad) for tensor in trained if tensor.is_leaf}
     modules = [each for each in heap.instances(torch.nn.Module) if "_buffers" in vars(each)]
@@ -231,7 +224,7 @@ def _drop_state(optimizer: Any, kept: int) -> None:
 
 
 def _rewind(optimizer: Any, first: _Step, steps: int) -> None:
-    """Take back what these steps did on the host."""
+    """Undo what these steps did on the host."""
     _drop_state(optimizer, first.states)
     for state in optimizer.state.values():
         if isinstance(state, dict) and (count := state.get("step")) is not None and first.count is not None:

@@ -1,14 +1,16 @@
-"""Decide whether a fault left a model's replicas apart, and which one the others should copy."""
+"""Decide whether a fault left a model's replicas unequal, which one the others should copy, and what to say."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..._wording import name_ranks
+
 
 @dataclass(frozen=True)
-class Replica:
-    """One rank's account of its copy of a wrapped model."""
+class ReplicaStatus:
+    """What one rank knows about its copy of a wrapped model."""
 
     rank: int
     # Optimizer steps that ran to their end.
@@ -20,8 +22,8 @@ class Replica:
     # A few of the weights, after each of the last steps.
     samples: dict[int, str]
     # How far its schedulers and GradScaler have come, and a digest of their state.
-    followers: int
-    followers_digest: str
+    schedule_steps: int
+    schedule_digest: str
     # How many optimizers share the steps.
     optimizers: int = 1
     # Digests of its weights at the start of the cell, and now.
@@ -31,29 +33,41 @@ class Replica:
     raised: bool = False
     # Released steps could not be undone.
     spoiled: bool = False
+    # The rank that an earlier attempt at this recovery began to copy from.
+    source: int | None = None
 
     @property
     def clean(self) -> bool:
         return self.sound_steps == self.steps and not self.mid_step and not self.spoiled
 
 
-def choose_source(replicas: Sequence[Replica], unreduced: bool = False) -> Replica | None:
-    """The replica to copy, or None if they are level or were meant to differ.
+def choose_source(replicas: Sequence[ReplicaStatus], unreduced: bool = False) -> ReplicaStatus | None:
+    """The replica to copy, or None if they are equal or were meant to differ.
 
     `unreduced` says that the fault is known to have followed a step without an all-reduce.
     """
+    # The others may have been half overwritten since, and their counts no longer describe their weights.
+    if earlier := [each for each in replicas if any(other.source == each.rank for other in replicas)]:
+        return earlier[0]
     if not (usable := [each for each in replicas if not each.spoiled]):
         return None
     best = max(
         usable,
-        key=lambda each: (each.clean, not each.mid_step, each.sound_steps, each.followers, not each.raised, -each.rank),
+        key=lambda each: (
+            each.clean,
+            not each.mid_step,
+            each.sound_steps,
+            each.schedule_steps,
+            not each.raised,
+            -each.rank,
+        ),
     )
     began_equal = len({each.at_start for each in replicas}) == 1
     if len(usable) < len(replicas):
         return best if began_equal else None
-    if unreduced and have_parted(replicas):
+    if unreduced and _have_diverged(replicas):
         return best
-    states = {(each.steps, each.followers_digest) for each in replicas}
+    states = {(each.steps, each.schedule_digest) for each in replicas}
     if len(replicas) < 2 or (len(states) == 1 and all(each.clean for each in replicas)):
         return None
     # Replicas that differed before the fault, as in local SGD, are the user's business. So is one that is
@@ -66,6 +80,26 @@ def choose_source(replicas: Sequence[Replica], unreduced: bool = False) -> Repli
     return best if were_equal and lead <= 0 else None
 
 
-def have_parted(replicas: Sequence[Replica]) -> bool:
+def explain(what: str, replicas: Sequence[ReplicaStatus], source: ReplicaStatus | None) -> list[str]:
+    """A line for the user, if the model `what` was copied or its replicas now differ."""
+    if source is None:
+        line = (
+            f"The replicas of {what} now differ, though not by a step, and were left as they are. "
+            "If that is not meant, wrap the inner model again, which copies rank 0's weights to the others."
+        )
+        return [line] if _have_diverged(replicas) and not any(each.spoiled for each in replicas) else []
+    others = name_ranks({each.rank for each in replicas} - {source.rank})
+    line = (
+        f"The fault left the replicas of {what} a step apart, so it and its optimizer were copied "
+        f"from rank {source.rank} to {others}. Counters of your own were not."
+    )
+    if all(each.mid_step for each in replicas):
+        line = (
+            f"The fault came in the middle of a step, so {what} and its optimizer were copied from rank {source.rank}."
+        )
+    return [f"{line} No rank's last step was whole, so one step may be off." if source.mid_step else line]
+
+
+def _have_diverged(replicas: Sequence[ReplicaStatus]) -> bool:
     """Whether they were equal when the cell began, and are no longer."""
     return len({each.at_start for each in replicas}) == 1 and len({each.now for each in replicas}) > 1

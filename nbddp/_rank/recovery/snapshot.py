@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
-import threading
 import time
 from collections.abc import Iterable
+from concurrent import futures
 
 import torch
 
 from ..._process import machine
+from .. import background
 
 _SECONDS = 20.0
 # torch hands out the streams of a pool of this size in turn.
@@ -20,21 +21,15 @@ _STREAMS = 32
 class Snapshot:
     """Whole storages as bytes. That needs no memory on the GPU and no kernel, whose loading could wait for the GPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Copies them in their order, for as long as time and the host's memory allow."""
         # The tensor over the storage on the GPU and its copy, by address.
-        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self.is_whole = False
-
-    @classmethod
-    def take(cls, tensors: Iterable[torch.Tensor]) -> Snapshot:
-        """In their order, for as long as time and the host's memory allow."""
-        growing, snapshot = cls(), cls()
-        thread = threading.Thread(target=growing._fill, args=(tensors,), name="nbddp-snapshot", daemon=True)
-        thread.start()
-        thread.join(_SECONDS)
+        copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        done, _ = futures.wait([background.start("snapshot", lambda: _copy_all(tensors, copies))], _SECONDS)
+        # Whatever went wrong, the ranks must be released. The user is then told what is missing.
+        self.is_whole = any(not each.exception() and each.result() for each in done)
         # A copy that ends later may have been let through by the abort.
-        snapshot.is_whole, snapshot._copies = growing.is_whole, growing._copies.copy()
-        return snapshot
+        self._copies = copies.copy()
 
     def has(self, tensors: Iterable[torch.Tensor]) -> bool:
         return all(not tensor.numel() or tensor.untyped_storage().data_ptr() in self._copies for tensor in tensors)
@@ -51,25 +46,22 @@ class Snapshot:
             if (storage := on_gpu.untyped_storage()).data_ptr() == address and storage.nbytes() == len(copy):
                 on_gpu.copy_(copy)
 
-    def _fill(self, tensors: Iterable[torch.Tensor]) -> None:
-        deadline = time.monotonic() + _SECONDS
-        # The other ranks on this machine are doing the same.
-        room = 0.8 * machine.free_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        streams: dict[torch.device, torch.cuda.Stream] = {}
-        # Whatever goes wrong, the ranks must be released. The user is then told what is missing.
-        with contextlib.suppress(Exception):
-            for tensor in tensors:
-                storage = tensor.untyped_storage()
-                if storage.data_ptr() in self._copies or not storage.nbytes():
-                    continue
-                if (room := room - storage.nbytes()) < 0 or time.monotonic() > deadline:
-                    return
-                if tensor.device not in streams:
-                    streams[tensor.device] = _idle_stream(tensor.device)
-                with torch.cuda.stream(streams[tensor.device]):
-                    on_gpu = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-                    self._copies[storage.data_ptr()] = (on_gpu, on_gpu.cpu())
-            self.is_whole = True
+
+def _copy_all(tensors: Iterable[torch.Tensor], copies: dict[int, tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    deadline = time.monotonic() + _SECONDS
+    # The other ranks on this machine are doing the same.
+    room = 0.8 * machine.free_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    stream_of = functools.cache(_idle_stream)
+    for tensor in tensors:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() in copies or not storage.nbytes():
+            continue
+        if (room := room - storage.nbytes()) < 0 or time.monotonic() > deadline:
+            return False
+        with torch.cuda.stream(stream_of(tensor.device)):
+            on_gpu = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            copies[storage.data_ptr()] = (on_gpu, on_gpu.cpu())
+    return True
 
 
 def _idle_stream(device: torch.device) -> torch.cuda.Stream:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import collections
-import gc
-import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,74 +11,81 @@ import torch.distributed as dist
 import xxhash
 from torch.optim.lr_scheduler import LRScheduler
 
+from ... import _model_registry
 from ..._compat import torch_training
 from ..._introspect import heap, notebook
+from . import spoiled
 
 
 class TrainingState:
     """A wrapped model with its optimizers, schedulers and scalers."""
 
-    def __init__(self, weights: list[Any], buffers: list[Any], helpers: list[Any]) -> None:
-        self._weights, self._buffers = weights, buffers
-        optimizers = [each for each in helpers if isinstance(each, torch.optim.Optimizer) and updates(each, weights)]
-        # ZeRO holds a different share of the state on each rank, and accelerate's wrapper holds none.
-        sharded = any(hasattr(each, "consolidate_state_dict") for each in optimizers)
-        self._optimizers = [each for each in optimizers if "state" in vars(each) and not sharded]
-        self._followers = [
+    def __init__(self, model: _model_registry.WrappedModel) -> None:
+        module: Any = model.module()
+        self._weights = model.weights
+        self._buffers = [buffer for name, buffer in module.named_buffers() if name in model.buffer_names]
+        optimizers = [each for each in _model_registry.optimizers() if _model_registry.updates(each, self._weights)]
+        # ZeRO holds a different share of the state on each rank.
+        self._optimizers = [] if any(hasattr(each, "consolidate_state_dict") for each in optimizers) else optimizers
+        self._scalers = heap.instances(torch.amp.GradScaler)
+        self._schedulers = [
             each
-            for each in helpers
-            if isinstance(each, torch.amp.GradScaler)
-            or (isinstance(each, LRScheduler) and any(each.optimizer is other for other in optimizers))
+            for each in heap.instances(LRScheduler)
+            if "optimizer" in vars(each) and _model_registry.updates(each.optimizer, self._weights)
         ]
 
-    def progress(self) -> tuple[int, str]:
+    def schedule(self) -> tuple[int, str]:
         """How far the schedulers and scalers have come, and a digest of that and of the learning rates."""
-        epochs = sorted(each.last_epoch for each in self._followers if hasattr(each, "last_epoch"))
-        scalers = [each.state_dict() for each in self._followers if isinstance(each, torch.amp.GradScaler)]
-        ahead = sum(epochs) + sum(map(torch_training.scaler_streak, scalers))
+        epochs = sorted(each.last_epoch for each in self._schedulers if hasattr(each, "last_epoch"))
+        scalers = [each.state_dict() for each in self._scalers]
+        steps = sum(epochs) + sum(map(torch_training.scaler_streak, scalers))
         rates = sorted(repr(_numbers(group)) for each in self._optimizers for group in each.param_groups)
-        return ahead, digest([epochs, sorted(map(repr, scalers)), rates])
+        return steps, digest([epochs, sorted(map(repr, scalers)), rates])
 
     def copy_from(self, source: int, group: Any) -> None:
-        weights = self._weights
-        for tensor in (*weights, *self._buffers):
-            # Through the host, if a contiguous copy would take memory on the GPU.
-            dense = tensor.detach() if tensor.is_contiguous() else tensor.detach().cpu().contiguous()
-            dist.broadcast(dense, source, group)
-            tensor.detach().copy_(dense)
+        """On all ranks of the group. Nothing is written on the source, so a copy that was cut off can be repeated."""
+        is_receiver = dist.get_rank() != source
 
         def share(value: Any) -> Any:
             box = [value]
             dist.broadcast_object_list(box, source, group)
             return box[0]
 
+        try:
+            for tensor in (*self._weights, *self._buffers):
+                # Through the host, if a contiguous copy would take memory on the GPU.
+                dense = tensor.detach() if tensor.is_contiguous() else tensor.detach().cpu().contiguous()
+                dist.broadcast(dense, source, group)
+                if is_receiver:
+                    tensor.detach().copy_(dense)
+            self._copy_optimizers(share, is_receiver)
+            self._copy_schedules(share, is_receiver)
+        except BaseException:
+            spoiled.mark(self._weights if is_receiver else (), spoiled.HALF_COPIED)
+            raise
+
+    def _copy_optimizers(self, share: Callable[[Any], Any], is_receiver: bool) -> None:
         # Matched by label: a rank may have an object that the source lacks, and the other way round.
-        optimizers, followers = _labelled(self._optimizers), _labelled(self._followers)
+        optimizers = _labelled(self._optimizers)
         for label in share(list(optimizers)):
             optimizer = optimizers.get(label)
             groups = optimizer.param_groups if optimizer else []
             settings = share([_to_host({k: v for k, v in each.items() if k != "params"}) for each in groups])
-            for own, theirs in zip(groups, settings, strict=False):
-                own.update(_from_host(theirs, weights[0].device))
-            for weight in weights:
+            for own, theirs in zip(groups if is_receiver else (), settings, strict=False):
+                own.update(_from_host(theirs, self._weights[0].device))
+            for weight in self._weights:
                 state = share(_to_host(optimizer.state.get(weight) or {}) if optimizer else None)
-                if optimizer and dist.get_rank() != source:
+                if optimizer and is_receiver:
                     optimizer.state.pop(weight, None)
                     optimizer.state.update({weight: _from_host(state, weight.device)} if state else {})
-        for label, state in share({label: _numbers(each.state_dict()) for label, each in followers.items()}).items():
-            if label in followers and dist.get_rank() != source:
-                if isinstance(followers[label], torch.amp.GradScaler):
-                    followers[label].load_state_dict({**followers[label].state_dict(), **state})
-                else:
-                    vars(followers[label]).update(state)
 
-
-def find_helpers() -> list[Any]:
-    """Every optimizer, scheduler, scaler and Accelerator in this process."""
-    gc.collect()
-    accelerator = getattr(sys.modules.get("accelerate"), "Accelerator", None)
-    kinds = filter(None, (torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler, accelerator))
-    return [obj for kind in kinds for obj in heap.instances(kind)]
+    def _copy_schedules(self, share: Callable[[Any], Any], is_receiver: bool) -> None:
+        own = _labelled(self._schedulers + self._scalers)
+        for label, state in share({label: _numbers(each.state_dict()) for label, each in own.items()}).items():
+            if is_receiver and isinstance(own.get(label), torch.amp.GradScaler):
+                own[label].load_state_dict(own[label].state_dict() | state)
+            elif is_receiver and label in own:
+                vars(own[label]).update(state)
 
 
 def _labelled(objects: list[Any]) -> dict[tuple[str, int], Any]:
@@ -97,11 +103,6 @@ def _labelled(objects: list[Any]) -> dict[tuple[str, int], Any]:
         found[label, counts[label]] = obj
         counts[label] += 1
     return found
-
-
-def updates(optimizer: Any, weights: list[Any]) -> bool:
-    own = set(map(id, weights))
-    return any(id(weight) in own for group in optimizer.param_groups for weight in group["params"])
 
 
 def _numbers(state: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from nbddp._controller.stop.release import Verdict, judge
 from nbddp._introspect import heap
 from nbddp._process import crashes
 from nbddp._protocol.messages import Collectives, Phase, Position
-from nbddp._rank.recovery.resync import Replica, choose_source
+from nbddp._rank.recovery.resync import ReplicaStatus, choose_source
 
 ALL = (0, 1, 2)
 
@@ -107,7 +107,7 @@ def test_only_collectives_that_can_never_finish_are_aborted(positions, finished,
 
 def replica(rank, steps, sound=None, mid_step=False, followers=0, differs=False):
     samples = {step: f"{step}{rank if differs else ''}" for step in range(steps + 1)}
-    return Replica(rank, steps, steps if sound is None else sound, mid_step, samples, followers, str(followers))
+    return ReplicaStatus(rank, steps, steps if sound is None else sound, mid_step, samples, followers, str(followers))
 
 
 @pytest.mark.parametrize(

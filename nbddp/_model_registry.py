@@ -1,0 +1,79 @@
+"""The models that DistributedDataParallel wraps in this process, and its optimizers. Importing it imports no torch."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ._compat import torch_training
+from ._fail_soft import fail_soft
+from ._introspect import heap, objects
+
+
+class WrappedModel:
+    """It keeps neither the wrapper nor the model alive. `key` is the same on all the ranks that wrapped it together."""
+
+    def __init__(self, serial: tuple[int, int], ddp: Any) -> None:
+        self.ranks = tuple(sys.modules["torch.distributed"].get_process_group_ranks(ddp.process_group))
+        self.key, address = (serial, self.ranks), id(ddp.module)
+        self.wrapper = weakref.ref(ddp)
+        self.module = weakref.ref(ddp.module, lambda _, forget=models.pop: forget(address, None))  # type: ignore[misc]
+        self.class_name = type(ddp.module).__name__
+        # The parameters and the buffers that the wrapper synchronizes.
+        self.weights = torch_training.ddp_parameters(ddp)
+        self.buffer_names = torch_training.ddp_buffer_names(ddp)
+        self.names = {id(weight): name for name, weight in ddp.module.named_parameters()}
+        # Recovery's record of its steps in this cell.
+        self.history: Any = None
+
+
+# By the id of the model inside the wrapper. A model that is wrapped again gets a new entry.
+models: dict[int, WrappedModel] = {}
+# Also those whose models have been wrapped again.
+wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+_serials = zip(itertools.repeat(0), itertools.count())
+
+
+def track_wrappers(on_wrap: Callable[[WrappedModel], None]) -> None:
+    def wrap(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def __init__(ddp: Any, *args: Any, **kwargs: Any) -> None:
+            stock(ddp, *args, **kwargs)
+            with fail_soft("keep track of a wrapped model"):
+                wrappers.add(ddp)
+                # Wrapping is a collective, so the ranks of a group count alike.
+                on_wrap(model := WrappedModel(next(_serials), ddp))
+                models[id(ddp.module)] = model
+
+        return __init__
+
+    torch_training.DDP.patch(torch_training.DDP_INIT, wrap)
+
+
+def restart_serials(generation: int) -> None:
+    """After a fault, which may have cut a wrap short on some ranks only."""
+    global _serials
+    _serials = zip(itertools.repeat(generation), itertools.count())
+
+
+def optimizers() -> list[Any]:
+    """Those that `has_state`. It searches the heap, since an optimizer can be made in many ways."""
+    return list(filter(has_state, heap.instances(sys.modules["torch"].optim.Optimizer)))
+
+
+def has_state(obj: object) -> bool:
+    """Whether it is an optimizer with state of its own. accelerate's wrapper is not, nor is one that is half made."""
+    is_optimizer = issubclass(type(obj), sys.modules["torch"].optim.Optimizer)
+    return is_optimizer and objects.variables(obj).keys() >= {"state", "param_groups"}
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def updates(optimizer: Any, weights: list[Any]) -> bool:
+    return not set(map(id, weights)).isdisjoint(map(id, weights_of(optimizer)))

@@ -1,0 +1,31 @@
+"""Spare file descriptors, so that a rank can recover and run another cell after one has used up all the others."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+
+class DescriptorReserve:
+    """It holds them open, since a cell can lower the hard limit too."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._held: list[int] = []
+
+    def fill(self) -> None:
+        """Before the user's code runs. It takes as many as it can get."""
+        with contextlib.suppress(OSError):
+            while len(self._held) < self._size:
+                self._held.append(os.dup(self._held[0]) if self._held else os.open(os.devnull, os.O_RDONLY))
+
+    def release(self) -> None:
+        while self._held:
+            with contextlib.suppress(OSError):  # The user's code has closed it.
+                os.close(self._held.pop())
+
+    def release_if_needed(self) -> None:
+        try:
+            os.close(os.dup(2))
+        except OSError:
+            self.release()

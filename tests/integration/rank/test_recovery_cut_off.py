@@ -1,0 +1,58 @@
+"""A recovery can be cut off at any step, and the next cell finishes it."""
+
+import pytest
+from cut_recoveries import STEPS, assert_trains_on, fail_and_cut, set_up
+
+
+@pytest.mark.parametrize("how", ["error", "interrupt"])
+def test_one_rank_raises_at_each_step(notebook, how):
+    groups = set_up(notebook)
+    for number, step in enumerate(STEPS):
+        fail_and_cut(notebook, step, how, rank=(number + (how == "error")) % 3)
+        assert_trains_on(notebook, groups, step)
+
+
+def test_stop_is_pressed_while_the_others_wait_for_one_rank(notebook):
+    groups = set_up(notebook)
+    for step in ("not begun", "before gloo connects", "between subgroups", "copying weights"):
+        fail_and_cut(notebook, step, "wait", rank=2)
+        assert_trains_on(notebook, groups, step)
+
+
+def test_a_half_copied_replica_is_not_handed_out(notebook):
+    groups = set_up(notebook)
+    fail_and_cut(notebook, "copying weights", "error", rank=0)
+    assert "a recovery was cut off" in notebook.fail("%ddp pull model").traceback
+    notebook.run("%ddp pull sound --rank 1")
+    notebook.run("%%ddp -o model\npass")
+    assert notebook.by_rank("state()") == [notebook.value("sound")] * 3
+    fail_and_cut(notebook, "copying weights", "error", rank=2)
+    assert_trains_on(notebook, groups, "again")
+
+
+def test_a_wrapper_that_can_get_no_reducer_does_not_block_the_ranks(notebook):
+    notebook.run("%%ddp -n 2\nmodel = nbddp.wrap(torch.nn.Linear(1, 1))\nmodel.requires_grad_(False);")
+    notebook.fail("%%ddp\n1 / 0")
+    assert "wrap its `module` again" in notebook.run("%%ddp\npass").stderr
+
+
+@pytest.mark.parametrize("is_caught", [False, True], ids=["raised", "caught"])
+def test_the_cell_after_one_that_used_up_all_descriptors_runs(notebook, is_caught):
+    notebook.run("""
+        %%ddp -n 3
+        import os, resource
+        model, pair = nbddp.wrap(torch.nn.Linear(1, 1)), torch.distributed.new_group([0, 1])
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+        files = []
+    """)
+    leak = "while True: files.append(open(os.devnull))"
+    for _ in range(3):
+        if is_caught:
+            notebook.run(f"%%ddp\ntry:\n    {leak}\nexcept OSError: pass")
+        else:
+            text = notebook.fail(f"%%ddp\nif nbddp.rank() == 2: torch.distributed.barrier()\n{leak}").traceback
+            assert "Too many open files" in text and "The ranks keep their variables." in text
+            assert "could not be formed" not in text
+    notebook.run("sent = torch.ones(2**20)")
+    notebook.run("%%ddp\ndel files\nmodel(sent[:1]).backward()\nopen(os.devnull).close()")
+    assert notebook.by_rank("nbddp.reduce(1)") == [3, 3, 3]
