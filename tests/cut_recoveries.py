@@ -15,6 +15,7 @@ STEPS = {
     "inside init_process_group": ("c10d._new_process_group_helper", 1, True),
     "comparing the groups": ("dist.all_gather_object", 1, False),
     "inside a subgroup": ("c10d.ProcessGroupGloo.__init__", 2, False),
+    "inside a subgroup of some ranks": ("c10d.ProcessGroupGloo.__init__", 3, False),
     "between subgroups": ("collectives.group_creation.GroupCreation.new_group", 2, True),
     "references replaced": ("recovery.rebuild_groups.GroupRebuild.replace_references", 1, True),
     "reducers dropped": ("compat.torch_training.drop_reducer", 1, True),

@@ -27,9 +27,7 @@ CREATING_FRAMES = NEW_GROUP_FRAMES | {(_C10D, "init_process_group"), (_C10D, "sp
 WAITING_MODULES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd")
 
 _TABLES = "pg_map pg_names pg_group_ranks pg_backend_config pg_to_tag tags_to_pg pg_coalesce_state"
-_CREATE, _CONNECT, _SPLIT = (
-    f"{_C10D}:{name}" for name in ("_new_process_group_helper", "ProcessGroupGloo.__init__", "ProcessGroup.split_group")
-)
+_CREATE = f"{_C10D}:_new_process_group_helper"
 GROUPS = Feature(
     "process groups",
     "After a fault only the default process group is formed again, and nothing can end a wait in NCCL.",
@@ -38,7 +36,7 @@ GROUPS = Feature(
         *(f"{_C10D}:{name}" for name in ("_update_default_pg", "_unregister_all_process_groups")),
         *(f"{_C10D}:ProcessGroup.{name}" for name in ("_get_backend", "_device_types")),
     ],
-    patches=[_CREATE, _CONNECT],
+    patches=[_CREATE, f"{_C10D}:ProcessGroupGloo.__init__"],
 )
 # The flight recorder's functions are not probed, since some builds of the supported versions have none.
 COLLECTIVES = Feature(
@@ -103,11 +101,11 @@ def sequence_number(backend: Any) -> int:
     return int(backend._get_sequence_number_for_group())
 
 
-def wrap_group_creation(create: Callable[..., Any], split: Callable[..., Any] | None, connect: Any) -> None:
+def wrap_group_creation(create: Callable[..., Any], methods: dict[str, Callable[..., Any]]) -> None:
     """Each of these is called in the place of a function of torch's, and gets that function first.
 
     `create(stock, ranks, backend, store, name)` is called for any new group, also on ranks that are not members. Its
-    `stock` takes only the arguments that are to be changed. `connect` replaces the constructor of gloo's backend.
+    `stock` takes only the arguments that are to be changed. The keys of `methods` are as in "ProcessGroup.send".
     """
 
     def creating(stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -115,12 +113,17 @@ def wrap_group_creation(create: Callable[..., Any], split: Callable[..., Any] | 
             return stock(*args, **kwargs)
         return create(functools.partial(stock, **parsed[0]), *parsed[1])
 
-    GROUPS.patch(_CREATE, lambda stock: functools.partial(creating, stock))
-    GROUPS.patch(_CONNECT, lambda stock: lambda *args, **kwargs: connect(stock, *args, **kwargs))
-    # Device meshes use it. Older versions of torch lack it, so it is not probed.
-    if split and hasattr(_c10d().ProcessGroup, "split_group"):
-        GROUPS.patches += (_SPLIT,)
-        GROUPS.patch(_SPLIT, lambda stock: lambda *args, **kwargs: split(stock, *args, **kwargs))
+    GROUPS.patch(_CREATE, functools.partial(_as_method, creating))
+    for name, ours in methods.items():
+        owner, _, method = name.partition(".")
+        # Builds without NCCL and older versions lack some, which are therefore not probed.
+        if hasattr(_c10d(), owner) and hasattr(getattr(_c10d(), owner), method):
+            GROUPS.patches = tuple(dict.fromkeys([*GROUPS.patches, f"{_C10D}:{name}"]))
+            GROUPS.patch(f"{_C10D}:{name}", functools.partial(_as_method, ours))
+
+
+def _as_method(ours: Callable[..., Any], stock: Any) -> Any:
+    return lambda *args, **kwargs: ours(stock, *args, **kwargs)
 
 
 @GROUPS.or_else(None)

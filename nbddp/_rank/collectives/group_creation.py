@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import socket
 from collections.abc import Callable, Iterable
@@ -14,6 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from ... import distributed
 from ..._compat import torch_distributed
 from .. import background, main_thread
 
@@ -44,6 +44,8 @@ class GroupCreation:
         # The name that the next group is to have, and the group that the main thread is splitting.
         self._name: str | None = None
         self._splitting: Any = None
+        # The store in which all ranks are to meet before NCCL sets up the next group.
+        self._barrier_store: Any = None
         # The call of `interruptibly` that has not returned, or that an interrupt left behind.
         self._wait: futures.Future[Any] | None = None
 
@@ -57,7 +59,10 @@ class GroupCreation:
         """Returns lines for the user."""
         self._uses_nccl = uses_nccl
         # gloo waits for its peers in the store and then on its own sockets, and nothing can end the second wait.
-        torch_distributed.wrap_group_creation(self._create, self._split if uses_nccl else None, self.interruptibly)
+        methods: dict[str, Callable[..., Any]] = {"ProcessGroupGloo.__init__": self.interruptibly}
+        if uses_nccl:
+            methods |= {"ProcessGroupNCCL.__init__": self._init_nccl, "ProcessGroup.split_group": self._split}
+        torch_distributed.wrap_group_creation(self._create, methods)
         if not uses_nccl:
             return []
         for name, value in nccl_defaults(torch.cuda.nccl.version()).items():
@@ -77,7 +82,7 @@ class GroupCreation:
 
     def interruptibly(self, call: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
         """Make a call that waits for other ranks in C++ on another thread, which an interrupt leaves behind."""
-        wait = self._wait = background.start("connect", functools.partial(call, *args, **kwargs))
+        wait = self._wait = background.start("connect", lambda: call(*args, **kwargs))
         while not futures.wait([wait], 0.1).done:  # On Windows no signal ends an unlimited wait.
             pass
         self._wait = None
@@ -97,18 +102,28 @@ class GroupCreation:
 
     def _create(self, create: Any, ranks: list[int], backend: str, store: Any, name: str) -> tuple[Any, Any]:
         """`ranks` is empty for the default group."""
-        if self._uses_nccl and ranks:
-            if backend == "gloo" and dist.get_rank() not in ranks:
+        # Groups with hashed names are created by their members alone.
+        self._barrier_store = store if self._uses_nccl and "nccl" in backend and name.isdigit() else None
+        if self._uses_nccl and ranks and dist.get_rank() not in ranks:
+            if "nccl" not in backend:
                 # torch would split NCCL's communicator here, which the members do not join.
                 return dist.GroupMember.NON_GROUP_MEMBER, None
-            if backend != "gloo" and name.isdigit():  # Groups with hashed names are created by their members alone.
-                self.interruptibly(_barrier, store, dist.get_world_size())
+            self._meet()
         both = backend == "nccl" and dist.is_gloo_available()
         group, store = create(backend=_BOTH_BACKENDS if both else backend, group_name=self._name or name)
         if both and group != dist.GroupMember.NON_GROUP_MEMBER:
             # Lightning and users' scripts compare it with "nccl".
             torch_distributed.rename_backend(group, backend)
         return group, store
+
+    def _init_nccl(self, stock: Any, *args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)
+        self._meet()  # This is the last point before NCCL connects, so a rank that has failed earlier strands nobody.
+
+    def _meet(self) -> None:
+        store, self._barrier_store = self._barrier_store, None
+        if store is not None:
+            self.interruptibly(_barrier, store, distributed.world_size())
 
     def _split(self, stock: Any, parent: Any, *args: Any, **kwargs: Any) -> Any:
         self._splitting = parent

@@ -57,7 +57,8 @@ class GroupRebuild:
         """In variables, wrappers, layers and comm hooks' states. Returns the new groups by the old ones' ids."""
         new = {id(group): self._newest[name] for name, group in self._old if name}
         # The namespace was made in the fork server, and the collector no longer tracks what was made there.
-        for holder in (notebook.namespace(), *gc.get_referrers(*(group for _, group in self._old))):
+        holders: list[Any] = [notebook.namespace(), *gc.get_referrers(*(group for _, group in self._old))]
+        for holder in holders:
             if issubclass(type(holder), list):
                 list.__setitem__(holder, slice(None), [new.get(id(item), item) for item in list.copy(holder)])
             for fields in (holder, objects.variables(holder)):
