@@ -1,7 +1,5 @@
-"""Observe loaders and loops, without changing what they do, into plain reports.
+"""Watch loaders, loops and optimizers without changing what they do, for the dashboard and the doctor.
 
-In each process:  hooks.py, bars.py, api.py ──> observation.py ──> Report
-                                                   ├─ passes.py ── sources.py, stock.py; audits.py
-                                                   └─ training.py, journal.py
-In the kernel:    Reports ──> run.py ──> the doctor, and a Picture for board.py or the dashboard
+In each process:  collect/hooks.py, api.py ──> collect/observation.py ──> a Report, twice a second
+In the kernel:    Reports ──> aggregate/run.py ──> doctor/, and a RunSnapshot for the console or the dashboard
 """

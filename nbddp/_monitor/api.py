@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import numbers
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, TypeVar
@@ -10,8 +9,10 @@ from typing import Any, Generic, TypeVar
 from .. import distributed
 from . import current, in_process, metric_log
 from .aggregate import run
+from .collect import batch_requests
 from .collect.bars import Bar
 from .doctor.case import Finding
+from .reports import LoopState
 
 _T = TypeVar("_T")
 
@@ -35,7 +36,7 @@ def log(*, step: float | None = None, **metrics: Any) -> None:
     Without `step`, steps count from 0, and a new one begins when a name comes again.
     """
     if metrics and (seen := in_process.observation()):
-        seen.journal.add(step, metrics)
+        seen.metrics.add(step, metrics)
         seen.appear()
 
 
@@ -44,11 +45,9 @@ def history() -> list[dict[str, Any]]:
 
     In a rank, it has that rank's calls in this cell.
     """
-    seen = current.observation()
-    if seen and seen.shows_all:
-        seen.journal.settle(wait=True)
-        return metric_log.records({distributed.rank(): seen.journal.pages})
     in_process.catch_up()
+    if (seen := current.observation()) and seen.shows_all:
+        return metric_log.records({distributed.rank(): seen.metrics.pages})
     return run.last_logged.records() if run.last_logged else []
 
 
@@ -69,22 +68,18 @@ class _Progress(Generic[_T]):
 
     def __iter__(self) -> Iterator[_T]:
         __tracebackhide__ = True
-        seen = in_process.observation()
-        if seen is None:
-            yield from self._iterable
+        seen, items = in_process.observation(), batch_requests.requesting(self._iterable)
+        if not seen or not (bar := seen.bar_guard(Bar, seen, self._iterable, self._desc, self._total)):
+            yield from items
             return
-        bar = Bar(self._iterable, self._desc, self._total)
-        if not bar.is_for_a_loader:
-            with contextlib.suppress(TypeError, NotImplementedError):
-                bar.total = len(self)
-        with in_process.looping():
-            bar.show(seen)
+        bar.guard(bar.measure, self._iterable)
+        with in_process.looping(seen):
             try:
-                for item in current.requesting(self._iterable):
+                bar.guard(bar.show)
+                for item in items:
                     yield item
-                    bar.done += 1
-                    if now := current.observation():
-                        bar.show(now)
-                bar.close(exhausted=True)
+                    bar.progress.done += 1
+                    bar.guard(bar.show)
+                bar.progress.state = LoopState.FINISHED
             finally:
-                bar.close()
+                bar.guard(bar.close)

@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from .._process.fork_hooks import in_each_fork
 
 if TYPE_CHECKING:
+    from .collect.batch_requests import RequestCounter
     from .collect.observation import Observation
 
-_T = TypeVar("_T")
-
-
-class Boundaries(Protocol):
-    requests: int
-
-    def request(self) -> None:
-        """A loop asks for a batch, and there is one. This may be a step boundary, and so hold or raise."""
-
-
 # Set in ranks.
-boundaries: Boundaries | None = None
+boundaries: RequestCounter | None = None
 # Set by a rank's reporter, by the extension, or by the first progress() or log() of a script.
 host: Callable[[], Observation | None] | None = None
 
@@ -29,20 +20,6 @@ host: Callable[[], Observation | None] | None = None
 def observation() -> Observation | None:
     """That of the run which is under way."""
     return host() if host else None
-
-
-def requesting(iterable: Iterable[_T]) -> Iterator[_T]:
-    """Its items, each as a request for a batch, unless a loader inside it has made that request already."""
-    __tracebackhide__ = True
-    if (counter := boundaries) is None:
-        yield from iterable
-        return
-    before = counter.requests
-    for item in iterable:
-        if counter.requests == before:
-            counter.request()
-        yield item
-        before = counter.requests
 
 
 def _after_fork() -> None:

@@ -9,8 +9,11 @@ import numbers
 import sys
 import threading
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
+
+from .._wording import listing
+from .guard import Guard
 
 # The names in a call, each with whether its value was an integer.
 Form = tuple[tuple[str, bool], ...]
@@ -27,29 +30,51 @@ class MetricLog:
 
     def __init__(self) -> None:
         self.pages: Pages = collections.defaultdict(lambda: array("d"))
-        self._told: dict[Form, int] = {}
+        self._reported: dict[Form, int] = {}
         self._step: float = 0
         self._in_step: set[str] = set()
         # Rows that are not written yet, since they or earlier ones hold values that are on their way from a GPU.
         self._waiting: collections.deque[tuple[Form, list[Any]]] = collections.deque()
         self._lock = threading.RLock()
+        # By the names in a call, so that a value which cannot be read costs no other call's records.
+        self._guards: dict[tuple[str, ...], Guard] = {}
+        self._gpu_guard = Guard("read logged values from the GPU")
 
     def add(self, step: Any, metrics: Mapping[str, Any]) -> None:
+        if (guard := self._guards.get(names := tuple(metrics))) is None:
+            guard = self._guards[names] = Guard(f"log {listing(f'`{name}`' for name in names)}")
+        if misuse := guard(self._add, step, metrics):
+            raise misuse
+
+    def settle(self, wait: bool = False) -> None:
+        """Write the rows whose values have come. From any thread, unless it is to `wait` for all."""
+        self._gpu_guard(self._settle, wait)
+
+    def news(self) -> Pages:
+        """What was written since the last call."""
+        with self._lock:
+            self.settle()
+            new = {form: page[self._reported.get(form, 0) :] for form, page in self.pages.items()}
+            self._reported = {form: len(page) for form, page in self.pages.items()}
+        return {form: page for form, page in new.items() if page}
+
+    def _add(self, step: Any, metrics: Mapping[str, Any]) -> Exception | None:
+        """Returns the error for a wrong call, which unlike all others is to reach the user."""
         if "rank" in metrics:
-            raise ValueError("log() adds `rank` to each record itself. Give this value another name.")
+            return ValueError("log() adds `rank` to each record itself. Give this value another name.")
         if step is not None and (_number_kind(step) is None or not math.isfinite(step := float(step))):
-            raise TypeError(f"step must be a finite number, but is {step!r}.")
+            return TypeError(f"step must be a finite number, but is {step!r}.")
         form: Form = ()
         row, is_plain = [step], True
         for name, value in metrics.items():
-            # A loss takes the short way. After a training step, each call costs several times what it does when warm.
-            if getattr(value, "ndim", 1) == 0 and hasattr(value, "is_cuda") and not _is_remote(value):
+            # A fast path for a loss on the CPU. After a training step, caches are cold and each call counts.
+            if getattr(value, "ndim", 1) == 0 and hasattr(value, "is_cuda") and not _is_on_gpu(value):
                 value = value.item()
             kind: type | None = type(value)
             if kind is not float and kind is not int:
                 kind, is_plain = _number_kind(value), False
             if kind is None:
-                raise TypeError(f"log() takes numbers and tensors of one element, but `{name}` is {_in_words(value)}.")
+                return TypeError(f"log() takes numbers and tensors of one element, but `{name}` is {_in_words(value)}.")
             form += ((name, kind is int),)
             row.append(value)
         with self._lock:
@@ -65,42 +90,34 @@ class MetricLog:
                 self.pages[form].fromlist(row)
             else:
                 self._waiting.append((form, list(map(self._fetch, row))))
-                self.settle()
+                self._settle(wait=False)
+        return None
 
-    def settle(self, wait: bool = False) -> None:
-        """Write the rows whose values have come. From any thread, unless it is to `wait` for all."""
+    def _settle(self, wait: bool) -> None:
         with self._lock:
             if wait and self._waiting:
-                _Slots.wait()
+                _PinnedRing.wait()
             while self._waiting:
                 form, row = self._waiting[0]
-                row[:] = [_Slots.read(value) if type(value) is _Slot else value for value in row]
-                if _Slot in map(type, row):
+                row[:] = [_PinnedRing.read(value) if type(value) is _RingSlot else value for value in row]
+                if _RingSlot in map(type, row):
                     return
                 self.pages[form].extend(row)
                 self._waiting.popleft()
 
-    def news(self) -> Pages:
-        """What was written since the last call."""
-        with self._lock:
-            self.settle()
-            new = {form: page[self._told.get(form, 0) :] for form, page in self.pages.items()}
-            self._told = {form: len(page) for form, page in self.pages.items()}
-        return {form: page for form, page in new.items() if page}
-
     def _fetch(self, value: Any) -> Any:
-        if not (hasattr(value, "detach") and _is_remote(value)):
+        if not (hasattr(value, "detach") and _is_on_gpu(value)):
             return float(value.item() if hasattr(value, "item") else value)
-        if _Slots.is_full():
-            self.settle(wait=True)
-        return _Slots.send(value)
+        if _PinnedRing.is_full():
+            self._settle(wait=True)
+        return _PinnedRing.send(value)
 
 
-class _Slot(int):
+class _RingSlot(int):
     """Where a value will arrive."""
 
 
-class _Slots:
+class _PinnedRing:
     """A ring of pinned memory that GPUs copy into. Whether a value has come shows without any call to CUDA.
 
     Such a call would make training wait or, from another thread, break the capture of a CUDA graph.
@@ -116,21 +133,21 @@ class _Slots:
         return cls._next % _SLOTS == _SLOTS - 1
 
     @classmethod
-    def send(cls, value: Any) -> _Slot:
+    def send(cls, value: Any) -> _RingSlot:
         import torch
 
         if cls._ring is None:
             with torch.inference_mode(False):
                 cls._ring = torch.zeros(_SLOTS, dtype=torch.float64, device="cpu", pin_memory=True)
             cls._bits = cls._ring.view(torch.int64).numpy()
-        slot, cls._next = _Slot(cls._next % _SLOTS), cls._next + 1
+        slot, cls._next = _RingSlot(cls._next % _SLOTS), cls._next + 1
         cls._devices |= {value.device}
         cls._bits[slot] = _EMPTY
         cls._ring[int(slot)].copy_(value.detach().reshape(()).to(torch.float64), non_blocking=True)
         return slot
 
     @classmethod
-    def read(cls, slot: _Slot) -> _Slot | float:
+    def read(cls, slot: _RingSlot) -> _RingSlot | float:
         return slot if cls._bits[slot] == _EMPTY else float(cls._bits[slot].view("float64"))
 
     @classmethod
@@ -141,19 +158,16 @@ class _Slots:
 
 def records(pages: Mapping[int, Pages]) -> list[dict[str, Any]]:
     """Each rank's pages as dicts, by step and then by rank."""
-    found = [
-        record for rank in sorted(pages) for form, page in pages[rank].items() for record in _rows(rank, form, page)
-    ]
+    found = []
+    for rank in sorted(pages):
+        for form, page in pages[rank].items():
+            for step, *values in zip(*[iter(page)] * (len(form) + 1), strict=False):
+                row = {name: int(value) if whole else value for (name, whole), value in zip(form, values, strict=True)}
+                found.append({"rank": rank, "step": int(step) if step.is_integer() else step, **row})
     return sorted(found, key=lambda record: record["step"])
 
 
-def _rows(rank: int, form: Form, page: array[float]) -> Iterator[dict[str, Any]]:
-    for step, *values in zip(*[iter(page)] * (len(form) + 1), strict=False):
-        metrics = {name: int(value) if whole else value for (name, whole), value in zip(form, values, strict=True)}
-        yield {"rank": rank, "step": int(step) if step.is_integer() else step, **metrics}
-
-
-def _is_remote(tensor: Any) -> bool:
+def _is_on_gpu(tensor: Any) -> bool:
     torch = sys.modules["torch"]
     return bool(tensor.is_cuda) and type(tensor) in (torch.Tensor, torch.nn.Parameter)
 

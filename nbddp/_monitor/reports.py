@@ -1,22 +1,28 @@
-"""What a process is doing at one moment, and the picture that the kernel makes of all of them."""
+"""What a process is doing at one moment, and the kernel's snapshot of all of them."""
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from .doctor.evidence import Evidence, Key
+from .doctor.case import Finding
+from .doctor.evidence import Evidence, LoopKey
+from .metric_log import Pages
 
 if TYPE_CHECKING:
     from .aggregate.curves import CurveSnapshot
-    from .doctor.case import Finding
-    from .metric_log import Pages
 
 
-@dataclass(frozen=True)
-class WorkerSnapshot:
-    """One of a loader's workers, in the present pass."""
+class LoopState(enum.Enum):
+    RUNNING = enum.auto()
+    FINISHED = enum.auto()
+    LEFT = enum.auto()  # Before its end. A later cell may go on with its iterator.
+
+
+class WorkerSnapshot(NamedTuple):
+    """One of a loader's workers, in the present epoch."""
 
     batches: int
     # "starting", "working", "idle", "done" or "dead".
@@ -28,17 +34,16 @@ class WorkerSnapshot:
     memory: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoopSnapshot:
-    """A loader or a bar, on one rank."""
+    """A loader or a bar, on one rank. The loop counts in one of these, and reports copies."""
 
-    key: Key
+    key: LoopKey
     done: int
     total: int | None
     seconds: float = 0.0
-    # "running", "finished", or "left" before its end.
-    state: str = "running"
-    # A loader's passes in this run, from 1. A bar has none.
+    state: LoopState = LoopState.RUNNING
+    # A loader's epoch in this run, from 1. A bar has none.
     epoch: int | None = None
     samples: int = 0
     # The seconds spent waiting for the loader.
@@ -52,8 +57,7 @@ class LoopSnapshot:
     initial: int = 0
 
 
-@dataclass(frozen=True)
-class Vitals:
+class Vitals(NamedTuple):
     # "running", "waits for data" or "waits for ranks".
     state: str = "running"
     memory: int | None = None
@@ -67,13 +71,12 @@ class Report:
     """All that one process has to say of the run so far. `pages` has only what was logged since the last one."""
 
     loops: tuple[LoopSnapshot, ...] = ()
-    vitals: Vitals = Vitals()
+    vitals: Vitals = field(default_factory=Vitals)
     pages: Pages = field(default_factory=dict)
     evidence: Evidence | None = None
 
 
-@dataclass(frozen=True)
-class RankSnapshot:
+class RankSnapshot(NamedTuple):
     host: str = ""
     vitals: Vitals = Vitals()
     # Once its part of the run is over: "done", "failed", "stopped" or "dead".
@@ -86,8 +89,7 @@ class RankSnapshot:
         return self.ending or self.vitals.state
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(NamedTuple):
     """One loop, on all ranks that run it."""
 
     title: str
@@ -96,7 +98,7 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Picture:
+class RunSnapshot:
     """What there is to show. Without `ranked`, the only process is the kernel."""
 
     ranks: Mapping[int, RankSnapshot] = field(default_factory=dict)

@@ -75,7 +75,9 @@ def test_scalers():
 
 
 def test_loaders():
-    hooks = {name: getattr(*place) for name, place in torch_loader.loader_hooks().items()}
+    assert not torch_loader.WATCHING.probe() and not torch_loader.STOPPING.probe()
+    kind = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    hooks = {"deliver": kind._process_data, "draw": kind._next_index, "worker": torch_loader.worker_loop()}
     told = ["worker_idx"] if torch.__version__ >= "2.7.0.dev0" else []
     assert list(inspect.signature(hooks["deliver"]).parameters) == ["self", "data", *told]
     loader = torch.utils.data.DataLoader(range(9), num_workers=1, persistent_workers=True)
@@ -85,13 +87,13 @@ def test_loaders():
     (process,) = torch_loader.loader_workers(batches)
     assert process.is_alive() and torch_loader.running_workers(batches) == {0} and hooks["draw"](batches) == [2]
     assert torch_loader.persistent_iterator(loader) is batches
-    assert torch_loader.fetcher_parts(batches) == (loader.dataset, loader.collate_fn)
+    assert torch_loader.is_stock_iterator(batches) and not torch_loader.is_stock_iterator(loader)
     torch_loader.drop_persistent_workers(loader)
     assert not process.is_alive() and len(list(loader)) == 9
 
 
 def test_the_worker_of_a_batch_can_be_told_while_it_is_delivered(monkeypatch):
-    owner, name = torch_loader.loader_hooks()["deliver"]
+    owner, name = torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "_process_data"
     stock = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda it, *args: (stock(it, *args), torch_loader.delivering_worker(it))[1])
     assert list(torch.utils.data.DataLoader(range(5), num_workers=2)) == [0, 1, 0, 1, 0]

@@ -11,24 +11,25 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from ..._monitor.aggregate import text
-from .palette import BLUE, GREY, RED
 
 if TYPE_CHECKING:
     from ..._monitor.aggregate.curves import CurveSnapshot, Point
 
+# These stand out from both a light and a dark page.
+BLUE, GREEN, AMBER, RED, GREY = "#2f81f7", "#2da44e", "#d9822b", "#e5534b", "#8b949e"
 _WIDTH, _HEIGHT, _MARGIN = 200, 60, 3
 _SIZE = f'width="{_WIDTH}" height="{_HEIGHT}" style="flex:none;margin:0"'
 
 
 def chart(curve: CurveSnapshot, as_image: bool) -> str:
     """The line is the mean over ranks, and the band their range. A sanitiser lets only an image through."""
-    sound = [point for point in curve.points if not math.isnan(point.mean)]
-    low, high = min((each.low for each in sound), default=0), max((each.high for each in sound), default=0)
+    finite = [point for point in curve.points if not math.isnan(point.mean)]
+    low, high = min((each.low for each in finite), default=0), max((each.high for each in finite), default=0)
     drawing = _svg(curve.points, low, high)
     if as_image:
         source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}"
         drawing = f'<img alt="{escape(text.curve(curve))}" {_SIZE} src="{source}">'
-    scale = "".join(f"<div>{text.number(end) if sound else ''}</div>" for end in (high, low))
+    scale = "".join(f"<div>{text.number(end) if finite else ''}</div>" for end in (high, low))
     small = "font-size:11px;line-height:14px;"
     foot = f'<span style="opacity:0.75">to step {text.number(curve.step)}</span>'
     if curve.broken_at is not None:

@@ -15,7 +15,8 @@ from IPython.display import clear_output, publish_display_data
 
 from ..._controller.view import View
 from ..._monitor.aggregate import text
-from ..._monitor.reports import Picture
+from ..._monitor.aggregate.run import Run
+from ..._monitor.reports import RunSnapshot
 from ..._protocol.messages import Clear, Display, Output
 from . import render
 
@@ -25,7 +26,7 @@ _OUTPUT_SECONDS = 0.003
 _WIDGET_SECONDS, _TEXT_SECONDS, _HIDDEN_SECONDS = 0.3, 0.5, 2.0
 
 
-class _Slot:
+class _Display:
     """An output that can be replaced."""
 
     def __init__(self, data: dict[str, Any]) -> None:
@@ -41,9 +42,9 @@ class _Slot:
 class NotebookView(View):
     def __init__(self) -> None:
         super().__init__()
-        self._status_slot: _Slot | None = None
-        self._plain: _Slot | None = None
-        self._live: _Slot | None = None
+        self._status_line: _Display | None = None
+        self._plain: _Display | None = None
+        self._live: _Display | None = None
         self._widget: Any = None
         self._drawn_at = self._plain_at = 0.0
 
@@ -53,7 +54,7 @@ class NotebookView(View):
             time.sleep(_OUTPUT_SECONDS)
         elif isinstance(item, Clear):
             clear_output(wait=item.wait)
-            self._status_slot = self._plain = self._live = None
+            self._status_line = self._plain = self._live = None
             time.sleep(_OUTPUT_SECONDS)
         else:
             super().output(item)
@@ -62,67 +63,70 @@ class NotebookView(View):
         if text == self._status or self._mode == "off":
             return
         self._status = text
-        if self._plain:
+        if self._plain and not self._guard.failure:
             self._drawn_at = self._plain_at = 0.0
             self.refresh()
             return
         # Whether a status shows depends on timing, so it goes in updates only, which nbval ignores.
-        self._status_slot = self._status_slot or _Slot({})
-        self._status_slot.put({"text/plain": text} if text else {})
+        self._status_line = self._status_line or _Display({})
+        self._status_line.put({"text/plain": text} if text else {})
 
-    def refresh(self) -> None:
-        now = time.monotonic()
-        pause = _TEXT_SECONDS if self._mode == "text" else _WIDGET_SECONDS
-        if self._run is None or self._mode == "off" or (self._plain and now - self._drawn_at < pause):
-            return
-        picture = self._run.picture()
-        if picture.is_empty and self._plain is None:
-            return
-        self._drawn_at = now
-        html = "" if self._mode == "text" else render.html(picture, self._status)
-        if self._plain is None:
-            self._open(picture, html)
-        elif not html or now - self._plain_at >= _HIDDEN_SECONDS:
-            self._plain_at = now
-            self._plain.put(self._bundle(picture, html and render.marked(html, self._mark)))
-        if self._widget:
-            self._widget.value = render.hiding(self._mark, html)
-
-    def summarize(self) -> None:
-        """Put a static copy in the widget's place, which a saved notebook keeps."""
+    def close(self) -> None:
+        super().close()
         self._status = ""
-        if self._status_slot:
-            self._status_slot.put({})
-        picture = self._run.picture() if self._run and self._mode != "off" else Picture()
-        if self._plain or not picture.is_empty:
-            bundle = self._bundle(picture, "" if self._mode == "text" else render.html(picture, ""))
-            self._plain.put(bundle) if self._plain else _Slot(bundle)
-        if self._live:
-            self._live.put({})
+        for display in filter(None, (self._status_line, self._live)):
+            display.put({})
         if self._widget:
             for widget in (self._widget.layout, self._widget.style, self._widget):
                 widget.close()
-        self._status_slot = self._plain = self._live = self._widget = None
+        self._status_line = self._plain = self._live = self._widget = None
+
+    def _draw(self, run: Run) -> None:
+        now = time.monotonic()
+        pause = _TEXT_SECONDS if self._mode == "text" else _WIDGET_SECONDS
+        if self._mode == "off" or (self._plain and now - self._drawn_at < pause):
+            return
+        snapshot = run.snapshot()
+        if snapshot.is_empty and self._plain is None:
+            return
+        self._drawn_at = now
+        html = "" if self._mode == "text" else render.html(snapshot, self._status)
+        if self._plain is None:
+            self._open(snapshot, html)
+        elif not html or now - self._plain_at >= _HIDDEN_SECONDS:
+            self._plain_at = now
+            self._plain.put(self._bundle(snapshot, html and render.marked(html, self._mark)))
+        if self._widget:
+            self._widget.value = render.hiding(self._mark, html)
+
+    def _summarize(self, run: Run) -> None:
+        """Put a static copy in the widget's place, which a saved notebook keeps."""
+        self._status, snapshot = "", run.snapshot()
+        if self._plain or not snapshot.is_empty:
+            bundle = self._bundle(snapshot, "" if self._mode == "text" else render.html(snapshot, ""))
+            self._plain.put(bundle) if self._plain else _Display(bundle)
 
     @property
     def _mark(self) -> str:
         return f"nbddp-{self._widget.model_id}"
 
-    def _open(self, picture: Picture, html: str) -> None:
-        if self._status_slot:
-            self._status_slot.put({})
+    def _open(self, snapshot: RunSnapshot, html: str) -> None:
+        if self._status_line:
+            self._status_line.put({})
         if html and self._widget is None:
             import ipywidgets
 
             self._widget = ipywidgets.HTML(layout={"width": "100%", "margin": "0"})
         self._plain_at = self._drawn_at
-        self._plain = _Slot(self._bundle(picture, html and render.marked(html, self._mark)))
+        self._plain = _Display(self._bundle(snapshot, html and render.marked(html, self._mark)))
         if html:
-            self._live = _Slot({_WIDGET: {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}})
+            self._live = _Display(
+                {_WIDGET: {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}}
+            )
 
-    def _bundle(self, picture: Picture, html: str) -> dict[str, Any]:
-        warnings = [] if picture.over else [f"nbddp doctor, {finding}" for finding in picture.findings]
-        plain = "\n".join([*text.lines(picture), *warnings, *self._status.splitlines()])
+    def _bundle(self, snapshot: RunSnapshot, html: str) -> dict[str, Any]:
+        warnings = [] if snapshot.over else [f"nbddp doctor, {finding}" for finding in snapshot.findings]
+        plain = "\n".join([*text.lines(snapshot), *warnings, *self._status.splitlines()])
         return {kind: value for kind, value in (("text/plain", plain), ("text/html", html)) if value}
 
 

@@ -1,4 +1,4 @@
-"""A picture as HTML. Pure.
+"""A run's snapshot as HTML. Pure.
 
 Styles are inline and plain, so that the summary survives the sanitising of an untrusted notebook. Text takes
 the page's colour, and the few others suit light and dark themes alike. Whatever has a colour has a word too.
@@ -13,16 +13,17 @@ from html import escape
 
 from ..._monitor.aggregate import text
 from ..._monitor.doctor.case import Finding
-from ..._monitor.reports import LoopSnapshot, Picture, RankSnapshot, Section, WorkerSnapshot
+from ..._monitor.reports import LoopSnapshot, LoopState, RankSnapshot, RunSnapshot, Section, WorkerSnapshot
 from ..._wording import counted, name_ranks
 from . import charts
-from .palette import AMBER, BLUE, GREEN, GREY, RED, TRACK
+from .charts import AMBER, BLUE, GREEN, GREY, RED
 
 # Beyond this many ranks, each host gets a row, and only ranks that need a look get their own.
 MOST_RANK_ROWS = 8
 MOST_WORKER_ROWS = 16
 _MOST_NOTABLE, _MOST_HOSTS, _MOST_FINDINGS = 4, 8, 6
 _ROW = "display:flex;flex-wrap:wrap;align-items:center;"
+_TRACK = "rgba(128,128,128,0.25)"
 _DIM = "opacity:0.75;"
 _SMALL = "font-size:12px;line-height:18px;"
 _SIGNS = {
@@ -37,16 +38,17 @@ _SIGNS = {
     "failed": ("✕", RED),
     "dead": ("✕", RED),
 }
+_COLOURS = {LoopState.RUNNING: BLUE, LoopState.FINISHED: GREEN, LoopState.LEFT: GREY}
 _TROUBLE = ("failed", "dead")
 
 
-def html(picture: Picture, status: str) -> str:
-    rows = sum(len(loop.workers) for section in picture.sections for loop in section.loops.values())
-    parts = [] if picture.over else [_finding(each) for each in picture.findings[:_MOST_FINDINGS]]
-    parts += [_section(section, picture, rows) for section in picture.sections]
-    parts += [_processes(picture)] if picture.sections else []
-    if picture.curves:
-        drawn = "".join(charts.chart(curve, as_image=picture.over) for curve in picture.curves)
+def html(snapshot: RunSnapshot, status: str) -> str:
+    rows = sum(len(loop.workers) for section in snapshot.sections for loop in section.loops.values())
+    parts = [] if snapshot.over else [_finding(each) for each in snapshot.findings[:_MOST_FINDINGS]]
+    parts += [_section(section, snapshot, rows) for section in snapshot.sections]
+    parts += [_processes(snapshot)] if snapshot.sections else []
+    if snapshot.curves:
+        drawn = "".join(charts.chart(curve, as_image=snapshot.over) for curve in snapshot.curves)
         parts.append(f'<div style="display:flex;flex-wrap:wrap;margin-top:6px">{drawn}</div>')
     if status:
         parts.append(f'<div style="white-space:pre-wrap;margin-top:6px">{escape(status)}</div>')
@@ -70,36 +72,36 @@ def _finding(finding: Finding) -> str:
     return f'<div class="nbddp-finding" style="{style}"><b>⚠ {finding.code}</b>&ensp;{message}</div>'
 
 
-def _section(section: Section, picture: Picture, worker_rows: int) -> str:
+def _section(section: Section, snapshot: RunSnapshot, worker_rows: int) -> str:
     note = escape(text.short(section.loops[min(section.loops)].note))
     parts = [f'<div style="margin-top:6px"><b>{escape(text.title(section))}</b>&ensp;{_span(note, _DIM)}</div>']
-    few = len(picture.ranks) <= MOST_RANK_ROWS
-    singled = list(section.loops) if few else [rank for rank in _notable(picture, section) if rank in section.loops]
-    hosts = _by_host(picture, section.loops)
+    few = len(snapshot.ranks) <= MOST_RANK_ROWS
+    with_rows = list(section.loops) if few else [rank for rank in _notable(snapshot, section) if rank in section.loops]
+    hosts = _by_host(snapshot, section.loops)
     for host, ranks in hosts.items():
         if not few:
-            parts.append(_many(host, {rank: section.loops[rank] for rank in ranks}, picture))
+            parts.append(_many(host, {rank: section.loops[rank] for rank in ranks}, snapshot))
         elif len(hosts) > 1:
             parts.append(f'<div style="{_SMALL}{_DIM}">{escape(text.short(host))}</div>')
-        for rank in (rank for rank in ranks if rank in singled):
+        for rank in (rank for rank in ranks if rank in with_rows):
             loop = section.loops[rank]
-            parts.append(_loop(f"rank {rank}" if picture.ranked else "", loop, picture.ranks[rank]))
+            parts.append(_loop(f"rank {rank}" if snapshot.ranked else "", loop, snapshot.ranks[rank]))
             # With no room for all workers, those of one rank stand for the rest.
-            first = rank == next((each for each in singled if picture.ranks[each].straggles), singled[0])
+            first = rank == next((each for each in with_rows if snapshot.ranks[each].straggles), with_rows[0])
             if worker_rows <= MOST_WORKER_ROWS or (first and len(loop.workers) <= MOST_WORKER_ROWS):
                 parts += [_worker(loop, number) for number in range(len(loop.workers))]
             elif loop.workers:
                 parts.append(_workers_in_brief(loop.workers))
-    if picture.over and section.coverage:
+    if snapshot.over and section.coverage:
         parts.append(f'<div class="nbddp-coverage" style="{_SMALL}">{escape(section.coverage)}</div>')
     return "".join(parts)
 
 
 def _loop(name: str, loop: LoopSnapshot, rank: RankSnapshot) -> str:
-    colour = GREEN if loop.state == "finished" else BLUE if loop.state == "running" and not rank.ending else GREY
-    if rank.ending in _TROUBLE and loop.state != "finished":
+    colour = GREY if rank.ending and loop.state is LoopState.RUNNING else _COLOURS[loop.state]
+    if rank.ending in _TROUBLE and loop.state is not LoopState.FINISHED:
         name, colour = f"<b>{name} ✕</b>", RED
-    elif rank.straggles and loop.state == "running":
+    elif rank.straggles and loop.state is LoopState.RUNNING:
         name, colour = f"<b>{name} ▲</b>", AMBER
     return _row("nbddp-rank", name, _bar(_share(loop), 10, colour), _facts(loop, text.pace(loop), text.waiting(loop)))
 
@@ -112,8 +114,8 @@ def _facts(loop: LoopSnapshot, pace: str, waiting: str) -> list[tuple[str, int]]
 def _worker(loop: LoopSnapshot, number: int) -> str:
     worker = loop.workers[number]
     due = len(range(number, loop.total, len(loop.workers))) if loop.total else 0
-    share = 1.0 if loop.state == "finished" else worker.batches / due if due else None
-    colour = RED if worker.state == "dead" else {"finished": GREEN, "left": GREY}.get(loop.state, BLUE)
+    share = 1.0 if loop.state is LoopState.FINISHED else worker.batches / due if due else None
+    colour = RED if worker.state == "dead" else _COLOURS[loop.state]
     batches = _dotted(counted(worker.batches, "batch", "batches"), text.rate(worker.batches, loop.seconds))
     started = "" if worker.startup is None else f"start {worker.startup:.2f} s" if worker.startup else "warm"
     cpu = "" if worker.cpu is None else f"CPU {worker.cpu:.0%}"
@@ -127,14 +129,16 @@ def _workers_in_brief(workers: Sequence[WorkerSnapshot]) -> str:
     return f'<div class="nbddp-workers" style="{_SMALL}{_DIM}">&ensp;{signs}&ensp;{text.states(workers)}</div>'
 
 
-def _many(host: str, loops: Mapping[int, LoopSnapshot], picture: Picture) -> str:
+def _many(host: str, loops: Mapping[int, LoopSnapshot], snapshot: RunSnapshot) -> str:
     """One row for these ranks. Its bar has a piece for each."""
     slowest = min(loops.values(), key=lambda loop: (loop.epoch or 0, _share(loop) or 0, loop.done))
     pieces = []
     for rank, loop in list(loops.items())[:: -(-len(loops) // 32)]:
-        own = picture.ranks[rank]
+        own = snapshot.ranks[rank]
         colour = RED if own.ending in _TROUBLE else AMBER if own.straggles else BLUE
-        pieces.append(_bar(_share(loop), 10, GREEN if loop.state == "finished" else colour, "flex:1;margin-right:1px"))
+        pieces.append(
+            _bar(_share(loop), 10, GREEN if loop.state is LoopState.FINISHED else colour, "flex:1;margin-right:1px")
+        )
     bar = f'<div style="display:flex;flex:1 1 100px;margin-right:11px">{"".join(pieces)}</div>'
     speed = sum(loop.samples / loop.seconds for loop in loops.values() if loop.seconds)
     wait = max(loops.values(), key=lambda loop: loop.waited / (loop.seconds or 1))
@@ -145,9 +149,9 @@ def _many(host: str, loops: Mapping[int, LoopSnapshot], picture: Picture) -> str
     return heading + _row("nbddp-host", counted(len(loops), "rank"), bar, facts)
 
 
-def _processes(picture: Picture) -> str:
+def _processes(snapshot: RunSnapshot) -> str:
     """Each rank's state, memory and latest line."""
-    ranks = picture.ranks
+    ranks = snapshot.ranks
     few = len(ranks) <= MOST_RANK_ROWS
     rows = []
     if not few:
@@ -157,36 +161,36 @@ def _processes(picture: Picture) -> str:
         words += [_dotted(text.memory(most[0] or None, "RAM up to"), text.memory(most[1] or None, "GPU up to"))]
         words += [f"<b>▲ stragglers: {count}</b>"] if (count := sum(rank.straggles for rank in ranks.values())) else []
         rows.append(f"<div>{'&emsp;'.join(words)}</div>")
-    for number in ranks if few else _notable(picture, None):
+    for number in ranks if few else _notable(snapshot, None):
         rank = ranks[number]
         state = f'<b style="color:{AMBER}">▲ straggler</b>' if rank.straggles else _signed(rank.state)
         memory = _dotted(text.memory(rank.vitals.memory, "RAM"), text.memory(rank.vitals.gpu_memory, "GPU"))
         cut = "flex:1 1 0;min-width:0;overflow:hidden;text-overflow:ellipsis;white-space:nowrap;font-family:monospace;"
-        cells = [_span(f"rank {number}" if picture.ranked else "", "width:80px;"), _span(state, "width:120px;")]
+        cells = [_span(f"rank {number}" if snapshot.ranked else "", "width:80px;"), _span(state, "width:120px;")]
         cells += [_span(memory, "margin-right:12px;"), _span(escape(text.short(rank.line)), cut + _DIM)]
         rows.append(f'<div class="nbddp-process" style="{_ROW}">{"".join(cells)}</div>')
-    return f'<div style="{_SMALL}margin-top:6px;padding-top:4px;border-top:1px solid {TRACK}">{"".join(rows)}</div>'
+    return f'<div style="{_SMALL}margin-top:6px;padding-top:4px;border-top:1px solid {_TRACK}">{"".join(rows)}</div>'
 
 
-def _notable(picture: Picture, section: Section | None) -> list[int]:
+def _notable(snapshot: RunSnapshot, section: Section | None) -> list[int]:
     """Those in trouble first, then stragglers. Where all is well, the first rank stands for the others."""
 
     def concern(rank: int) -> int:
-        own, loop = picture.ranks[rank], section.loops.get(rank) if section else None
+        own, loop = snapshot.ranks[rank], section.loops.get(rank) if section else None
         lost_worker = loop is not None and any(worker.state == "dead" for worker in loop.workers)
         return 2 * (own.ending in _TROUBLE or lost_worker) + own.straggles
 
-    ranks = sorted(filter(concern, picture.ranks), key=concern, reverse=True)[:_MOST_NOTABLE]
-    return sorted(ranks) or [min(section.loops if section else picture.ranks)]
+    ranks = sorted(filter(concern, snapshot.ranks), key=concern, reverse=True)[:_MOST_NOTABLE]
+    return sorted(ranks) or [min(section.loops if section else snapshot.ranks)]
 
 
-def _by_host(picture: Picture, ranks: Iterable[int]) -> dict[str, list[int]]:
+def _by_host(snapshot: RunSnapshot, ranks: Iterable[int]) -> dict[str, list[int]]:
     hosts = collections.defaultdict(list)
     for rank in ranks:
-        hosts[picture.ranks[rank].host].append(rank)
+        hosts[snapshot.ranks[rank].host].append(rank)
     if len(hosts) > _MOST_HOSTS:
         return {counted(len(hosts), "host"): sorted(rank for own in hosts.values() for rank in own)}
-    return hosts if len({rank.host for rank in picture.ranks.values()}) > 1 else {"": [*next(iter(hosts.values()))]}
+    return hosts if len({rank.host for rank in snapshot.ranks.values()}) > 1 else {"": [*next(iter(hosts.values()))]}
 
 
 def _ranks(ranks: Mapping[int, object]) -> str:
@@ -194,7 +198,7 @@ def _ranks(ranks: Mapping[int, object]) -> str:
 
 
 def _share(loop: LoopSnapshot) -> float | None:
-    return 1.0 if loop.state == "finished" else loop.done / loop.total if loop.total else None
+    return 1.0 if loop.state is LoopState.FINISHED else loop.done / loop.total if loop.total else None
 
 
 def _signed(state: str) -> str:
@@ -213,7 +217,7 @@ def _row(kind: str, name: str, bar: str, facts: list[tuple[str, int]], style: st
 
 
 def _dotted(*words: str) -> str:
-    return " · ".join(filter(None, words))
+    return text.joined(words, " · ")
 
 
 def _span(markup: str, style: str) -> str:
@@ -224,5 +228,5 @@ def _bar(share: float | None, height: int, colour: str, place: str = "flex:1 1 1
     """With no `share`, the end is unknown, and the bar is only tinted."""
     width = 100 if share is None else min(100, round(100 * share, 1))
     fill = f"width:{width}%;height:100%;background-color:{colour}{';opacity:0.35' * (share is None)}"
-    track = f"{place};height:{height}px;border-radius:3px;overflow:hidden;background-color:{TRACK}"
+    track = f"{place};height:{height}px;border-radius:3px;overflow:hidden;background-color:{_TRACK}"
     return f'<div style="{track}"><div style="{fill}"></div></div>'

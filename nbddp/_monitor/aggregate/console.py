@@ -6,23 +6,25 @@ import shutil
 import sys
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from ... import _settings
-from ..doctor.case import Finding, unheard
-
-if TYPE_CHECKING:
-    from .run import Run
+from ..doctor.case import Finding, unreported
+from ..guard import Guard
+from . import text as wording
+from .run import Run
 
 # Where a line cannot be redrawn, as in a log file, each new one waits twice as long, up to a limit.
 _FIRST_SECONDS, _MOST_SECONDS = 2.0, 60.0
 
 
 class ConsoleView:
+    """A subclass that draws in another way overrides `_draw` and `_summarize`. An error in those fails no cell."""
+
     def __init__(self) -> None:
         self._mode = _settings.progress_mode()
         _settings.doctor()  # A wrong value is refused here, rather than in each rank.
         self._status = ""
+        self._guard = Guard("draw the progress")
         self._run: Run | None = None
         self._said: set[tuple[str, str]] = set()
         self._pause = _FIRST_SECONDS
@@ -53,15 +55,22 @@ class ConsoleView:
         self._run, self._due = run, time.monotonic() + self._pause
 
     def refresh(self) -> None:
-        from . import text
+        if self._run:
+            self._guard(self._draw, self._run)
 
-        if self._run is None:
-            return
-        self._say(self._run.examine())
+    def close(self) -> None:
+        """The run is over or, in a script, the outermost loop."""
+        self.write("stderr", "")
+        run, self._run = self._run, None
+        if run and self._mode != "off":
+            self._guard(self._summarize, run)
+
+    def _draw(self, run: Run) -> None:
+        self._say(run.examine())
         in_terminal = sys.stderr is not None and sys.stderr.isatty()
         if self._mode == "off" or self._mid_line or not (in_terminal or time.monotonic() >= self._due):
             return
-        if not (line := text.headline(self._run.picture())):
+        if not (line := wording.headline(run.snapshot())):
             return
         if in_terminal:
             self.write("stderr", "")
@@ -72,18 +81,10 @@ class ConsoleView:
             self._pause = min(_MOST_SECONDS, 2 * self._pause)
             self._due = time.monotonic() + self._pause
 
-    def summarize(self) -> None:
-        """The run is over or, in a script, the outermost loop."""
-        from . import text
-
-        self.write("stderr", "")
-        if self._run and self._mode != "off" and (lines := text.lines(replace(self._run.picture(), over=True))):
+    def _summarize(self, run: Run) -> None:
+        if lines := wording.lines(replace(run.snapshot(), over=True)):
             self.write("stderr", "\n" * self._mid_line + "".join(f"{line}\n" for line in lines))
 
-    def close(self) -> None:
-        self.summarize()
-        self._run = None
-
     def _say(self, findings: tuple[Finding, ...]) -> None:
-        for finding in unheard(findings, self._said):
+        for finding in unreported(findings, self._said):
             self.write("stderr", f"nbddp doctor, {finding}\n")

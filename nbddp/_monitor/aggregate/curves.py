@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +20,7 @@ class Point(NamedTuple):
     broken: bool
 
 
-@dataclass(frozen=True)
-class CurveSnapshot:
+class CurveSnapshot(NamedTuple):
     name: str
     points: tuple[Point, ...]
     # The last step, and the mean of the ranks' last values.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Mapping
 
-from ..reports import Section, Vitals
+from ..reports import LoopState, Section, Vitals
 
 _LESS_SYNCING = 0.25
 _BEHIND_SHARE, _BEHIND_BATCHES = 0.75, 2
@@ -18,19 +18,19 @@ def stragglers(busy: Mapping[int, Vitals], sections: Iterable[Section]) -> set[i
     usual = statistics.median_high(shares.values()) if shares else 0
     slow = {rank for rank, share in shares.items() if share < usual - _LESS_SYNCING}
     for section in sections:
-        if not all(loop.total for loop in section.loops.values()) and any(
-            loop.total for loop in section.loops.values()
-        ):
+        if len({bool(loop.total) for loop in section.loops.values()}) > 1:
             continue
         # In batches of the longest, since ranks may have shares of different sizes.
         longest = max(loop.total or 0 for loop in section.loops.values())
-        come = {
+        reached = {
             rank: ((loop.epoch or 1) - 1 + loop.done / loop.total) * longest if loop.total else loop.done
             for rank, loop in section.loops.items()
         }
         if longest or len({loop.epoch for loop in section.loops.values()}) == 1:
-            line = _BEHIND_SHARE * statistics.median_high(come.values()) - _BEHIND_BATCHES
+            limit = _BEHIND_SHARE * statistics.median_high(reached.values()) - _BEHIND_BATCHES
             # A report is a moment old, which early in a run can be all the difference.
-            settled = [rank for rank, loop in section.loops.items() if loop.state == "running" and rank in shares]
-            slow |= {rank for rank in settled if come[rank] < line}
+            settled = [
+                rank for rank, loop in section.loops.items() if loop.state is LoopState.RUNNING and rank in shares
+            ]
+            slow |= {rank for rank in settled if reached[rank] < limit}
     return slow

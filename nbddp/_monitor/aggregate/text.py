@@ -1,4 +1,4 @@
-"""Pictures as text, and the wording that the dashboard shares with it. Pure."""
+"""A run's snapshot as text, and the wording that the dashboard shares with it. Pure."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ..._wording import counted, name_ranks, size
-from ..reports import LoopSnapshot, Picture, Section, WorkerSnapshot
+from ..doctor.case import Finding
+from ..reports import LoopSnapshot, LoopState, RunSnapshot, Section, WorkerSnapshot
 
 if TYPE_CHECKING:
-    from ..doctor.case import Finding
     from .curves import CurveSnapshot
 
 MOST_RANKS = 8
@@ -31,16 +31,13 @@ def title(section: Section) -> str:
     return short(first.caption or re.sub(r"^<(module|cell line: \w+)>, ", "", section.title))
 
 
-def counts(loop: LoopSnapshot) -> str:
-    """As in "3/10 batches"."""
-    number = loop.done if loop.total is None else loop.total
-    unit = short(loop.unit) if loop.epoch is None else "batch" if number == 1 else "batches"
-    return f"{'' if loop.total is None else f'{loop.done:,}/'}{number:,} {unit}".strip()
-
-
 def place(loop: LoopSnapshot, separator: str = ", ") -> str:
     """As in "epoch 2, 3/10 batches"."""
-    return counts(loop) if loop.epoch is None else f"epoch {loop.epoch:,}{separator}{counts(loop)}"
+    count = f"{loop.done:,}" if loop.total is None else f"{loop.done:,}/{loop.total:,}"
+    if loop.epoch is None:
+        return f"{count} {short(loop.unit)}".strip()
+    is_one = (loop.done if loop.total is None else loop.total) == 1
+    return f"epoch {loop.epoch:,}{separator}{count} {'batch' if is_one else 'batches'}"
 
 
 def rate(amount: float, seconds: float, unit: str = "") -> str:
@@ -59,7 +56,7 @@ def pace(loop: LoopSnapshot) -> str:
 
 def time_left(loop: LoopSnapshot) -> str:
     """Or the time taken, where the end is not known or has come."""
-    if loop.state == "running" and loop.total and loop.initial < loop.done <= loop.total:
+    if loop.state is LoopState.RUNNING and loop.total and loop.initial < loop.done <= loop.total:
         # Starting the workers is not paid again for each batch.
         spent = loop.seconds - max((worker.startup or 0 for worker in loop.workers), default=0)
         return f"{clock(max(0, spent) * (loop.total - loop.done) / (loop.done - loop.initial))} left"
@@ -97,46 +94,46 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
-def lines(picture: Picture) -> list[str]:
+def lines(snapshot: RunSnapshot) -> list[str]:
     """A line for each rank's loops. Once the run is over they have no times, so that it reads the same each time."""
     found = []
-    for section in picture.sections:
+    for section in snapshot.sections:
         groups: dict[str, list[int]] = collections.defaultdict(list)
         many = len(section.loops) > MOST_RANKS
         for rank, loop in section.loops.items():
             shares = ", ".join(f"{worker.batches:,}" for worker in loop.workers)
             facts = [title(section), place(loop) + (f" (by worker: {shares})" if shares and not many else "")]
             facts += [short(loop.note)] if not many else []
-            facts += [pace(loop), time_left(loop), waiting(loop)] if not (picture.over or many) else []
-            facts += ["straggler"] if picture.ranks[rank].straggles else []
-            groups[_joined(facts) + ("" if many else f"\n{rank}")].append(rank)
+            facts += [pace(loop), time_left(loop), waiting(loop)] if not (snapshot.over or many) else []
+            facts += ["straggler"] if snapshot.ranks[rank].straggles else []
+            groups[joined(facts) + ("" if many else f"\n{rank}")].append(rank)
         for facts_in_words, ranks in list(groups.items())[:MOST_RANKS]:
             who = name_ranks(ranks) if len(ranks) <= MOST_RANKS or len(groups) == 1 else counted(len(ranks), "rank")
-            found.append(f"{who}: " * picture.ranked + facts_in_words.partition("\n")[0])
-        if picture.over and section.coverage:
+            found.append(f"{who}: " * snapshot.ranked + facts_in_words.partition("\n")[0])
+        if snapshot.over and section.coverage:
             found.append(f"{title(section)}: {section.coverage}")
-    return found + [curve(each) for each in picture.curves]
+    return found + [curve(each) for each in snapshot.curves]
 
 
-def headline(picture: Picture) -> str:
+def headline(snapshot: RunSnapshot) -> str:
     """All in one line: the slowest rank of each running loop, and the latest values."""
     parts = []
-    for section in picture.sections:
-        if running := {rank: loop for rank, loop in section.loops.items() if loop.state == "running"}:
+    for section in snapshot.sections:
+        if running := {rank: loop for rank, loop in section.loops.items() if loop.state is LoopState.RUNNING}:
             rank = min(running, key=lambda each: (running[each].epoch or 0, running[each].done))
             loop = running[rank]
-            who = f"rank {rank}: " if picture.ranked and len(running) == 1 else ""
-            parts.append(who + _joined([title(section), place(loop), time_left(loop), short(loop.note)]))
-    parts += [f"{short(each.name)} {number(each.latest)}" for each in picture.curves]
+            who = f"rank {rank}: " if snapshot.ranked and len(running) == 1 else ""
+            parts.append(who + joined([title(section), place(loop), time_left(loop), short(loop.note)]))
+    parts += [f"{short(each.name)} {number(each.latest)}" for each in snapshot.curves]
     return " | ".join(parts)
 
 
-def diagnosis(findings: Sequence[Finding], coverage: Mapping[str, str], blind: Sequence[str]) -> str:
+def diagnosis(findings: Sequence[Finding], coverage: Mapping[str, str], failures: Sequence[str]) -> str:
     """What `%ddp doctor` prints."""
     parts = [f"{each.code} ({name_ranks(each.ranks)})\n{each.message}" for each in findings]
     parts = parts or ["The doctor found nothing wrong in the last run."]
-    return "\n\n".join(filter(None, [*parts, "\n".join([*(f"{a}: {b}" for a, b in coverage.items()), *blind])]))
+    return joined([*parts, "\n".join([*(f"{a}: {b}" for a, b in coverage.items()), *failures])], "\n\n")
 
 
-def _joined(facts: Iterable[str]) -> str:
-    return ", ".join(filter(None, facts))
+def joined(facts: Iterable[str], separator: str = ", ") -> str:
+    return separator.join(filter(None, facts))

@@ -1,139 +1,107 @@
-"""Follow which samples one pass reads, in memory that depends on the dataset's size and not on the pass's length."""
+"""Gather the doctor's evidence on one epoch: what it reads, and what the loop does with its batches."""
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 import functools
-import operator
+import time
 from typing import Any
 
-import numpy as np
 import torch
 
+from ..._compat import torch_training
 from ..._data import lengths
-from ..doctor.coverage import pack
-from ..doctor.evidence import Audit, Data, Draw, Marks, Totals
-from . import digests, loader_profiles
-from .loader_sources import Source
+from ..._introspect import objects
+from ..doctor.evidence import Audit, DatasetProfile
+from ..reports import LoopSnapshot
+from . import digests, labels, loader_profiles
+from .index_sets import IndexRecorder
+from .observation import LoaderRecord, Observation
 
-# Of a larger dataset, every so many indices are followed.
-MOST_FOLLOWED = 2**21
-_HEAD = 64
-_FOLD_AT = 2**14
-_LEAST_CONTENTS = 4
+_LEAST_CONTENTS, _MOST_BODIES = 4, 8
+# Within an epoch, an audit is sent after these batches and after each eighth, unless one just was.
+_SENT_AFTER = frozenset(4**power for power in range(2, 32))
+_SEND_SECONDS = 0.5
+# A batch that is followed by more steps than this was not what they trained on.
+_MOST_STEPS_FOR_A_BATCH = 8
 
 
 class Auditor:
-    """`compare` says that there are other ranks."""
+    def __init__(self, seen: Observation, record: LoaderRecord, loader: Any, tally: Any) -> None:
+        self._seen, self._totals = seen, record.totals
+        dataset, key = loader.dataset, record.totals.key
+        root, subsets = loader_profiles.unwrap(dataset)
+        size = key.size if root is dataset else lengths.of_map(root)
+        sampler, confined = loader_profiles.describe_sampler(loader, key.size, tally.share, record.totals.own)
+        self._describe_dataset = functools.cache(
+            functools.partial(
+                loader_profiles.describe_dataset, dataset, loader.worker_init_fn, root, size, seen.has_peers
+            )
+        )
+        if record.is_due_for_costly_checks():
+            # Before any sample is read, since reading may fill a cache, and differently on each rank.
+            self._describe_dataset()
+        record.audited += 1
+        self._audit = Audit(key, record.audited, 0, False, DatasetProfile(), sampler, tally.total)
+        self._indices = IndexRecorder(size, subsets, confined)
+        iterable = loader_profiles.is_iterable(dataset)
+        self._audit.checksum = 0 if seen.has_peers and iterable and not record.totals.completed else None
+        self._takes_digests = seen.has_peers or iterable
+        # These batches show all that the start of an epoch can.
+        self._first_batches = max(_LEAST_CONTENTS, 2 * record.totals.workers)
+        # The counts of optimizer steps and of autograd's nodes when the loop got its last batch.
+        self._counts: tuple[int, int] | None = None
+        self._sent_at, self._sent_optimizer = time.monotonic(), False
 
-    def __init__(self, totals: Totals, serial: int, loader: Any, source: Source, compare: bool) -> None:
-        root, self._chain = loader_profiles.unwrap(loader.dataset)
-        order, self._confined = loader_profiles.describe_order(loader, totals.key.size, source.share, source.own)
-        self._data: Data | None = None
-        self._audit = Audit(totals.key, serial, 0, False, Data(), order, source.total, 0, 0)
-        iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
-        self._size = totals.key.size if root is loader.dataset else lengths.of_map(root)
-        self._parts = (loader.dataset, loader.worker_init_fn, root, self._size, compare)
-        self._has_indices = self._size > 0
-        # Odd, since an even one would fall on the same ranks' indices each time.
-        self._stride = -(-self._size // MOST_FOLLOWED) | 1
-        self._pending: list[Any] = []
-        self._head: tuple[int, ...] = ()
-        self._once: Any = None
-        self._twice: Any = None
-        self._contents: list[tuple[int, tuple[int, ...]]] = []
-        self._most_contents = max(_LEAST_CONTENTS, 2 * loader.num_workers) if compare or iterable else 0
-        self._checksum = 0 if compare and iterable and not totals.laps else None
-        self.draws: tuple[Draw, ...] = ()
-        # By then it has seen all that the start of a pass can show.
-        self.settles_at = max(_LEAST_CONTENTS, 2 * loader.num_workers)
-
-    def look_at_dataset(self) -> Data:
-        """Best done before any sample is read, since reading may fill a cache, and differently on each rank."""
-        self._data = self._data or loader_profiles.describe_data(*self._parts)
-        return self._data
-
-    def took(self, indices: Any, worker: int | None, batch: Any) -> None:
-        if self._has_indices:
-            self._note(indices)
-        if len(self._contents) < self._most_contents:
-            self._contents.append((worker or 0, digests.of_batch(batch)))
-        if self._checksum is not None:
+    def note_batch(self, tally: Any, progress: LoopSnapshot, indices: Any, worker: int | None, batch: Any) -> None:
+        audit, seen = self._audit, self._seen
+        audit.batches, audit.samples, audit.padding = progress.done, progress.samples, tally.padded
+        self._indices.add(indices)
+        if audit.batches <= self._first_batches:
+            audit.contents += ((worker or 0, digests.of_batch(batch)),) if self._takes_digests else ()
+            audit.generator_uses += () if self._totals.own else tally.generator_uses(worker)
+        if audit.checksum is not None:
             more = digests.checksum(batch)
-            self._checksum = None if more is None else (self._checksum + more) % 2**64
+            audit.checksum = None if more is None else (audit.checksum + more) % 2**64
+        # Ranks that are about to hang or to crash must first have said what they train on.
+        urgent = audit.optimizer is not None and not self._sent_optimizer and self._totals.begun == 1
+        if urgent or self._is_due(audit.batches, audit.total or 0):
+            self.send(complete=False)
+            seen.consult(True, urgent)
+        if audit.optimizer is None:
+            self._counts = (seen.training.steps, torch_training.autograd_nodes())
 
-    def audit(self, **facts: Any) -> Audit:
-        self._fold()
-        marks = None
-        if self._has_indices and self._once is not None:
-            marks = Marks(self._stride, self._pool, pack(self._once), pack(self._twice))
-        contents = tuple(self._contents) if all(parts for _, parts in self._contents) else ()
-        known: dict[str, Any] = {"head": self._head, "contents": contents, "marks": marks, "draws": self.draws}
-        return dataclasses.replace(self._audit, data=self.look_at_dataset(), checksum=self._checksum, **known, **facts)
-
-    def _note(self, indices: Any) -> None:
-        items = indices if type(indices) is list else _as_items(indices)
-        if items and type(items[0]) is not int and _is_on_gpu(items[0]):
-            self._has_indices = False
+    def note_loop_body(self) -> None:
+        """What the loop has done since its last batch. The first step that it takes settles that."""
+        counts, self._counts = self._counts, None
+        if counts is None:
             return
-        self._pending.extend(items)
-        if len(self._pending) >= _FOLD_AT:
-            self._fold()
+        audit, training = self._audit, self._seen.training
+        with_gradients = torch_training.autograd_nodes() != counts[1]
+        audit.with_gradients += (with_gradients,) * (len(audit.with_gradients) < _MOST_BODIES)
+        if not torch.is_grad_enabled():
+            audit.evaluating = True
+        elif 0 < training.steps - counts[0] <= _MOST_STEPS_FOR_A_BATCH:
+            audit.optimizer = training.latest
+        elif with_gradients and audit.batches <= 2:
+            audit.optimizer = training.trained_by_hand(first=audit.batches == 1)
+        elif audit.batches == 1:
+            audit.evaluating = bool(labels.variables(_is_in_eval_mode))
 
-    def _fold(self) -> None:
-        pending, self._pending = self._pending, []
-        if not (pending and self._has_indices):
-            return
-        try:
-            indices = self._in_root(_as_array(pending))
-        except (TypeError, IndexError, OverflowError):  # Its keys are strings, pairs or whatever else.
-            self._has_indices = False
-            return
-        if self._once is None:
-            self._once, self._twice = (np.zeros(-(-self._size // self._stride), bool) for _ in range(2))
-        self._head += tuple(indices[: _HEAD - len(self._head)].tolist())
-        followed, counts = np.unique(self._followed(indices), return_counts=True)
-        self._twice[followed[self._once[followed] | (counts > 1)]] = True
-        self._once[followed] = True
+    def send(self, complete: bool) -> None:
+        audit = copy.copy(self._audit)
+        audit.epoch, audit.complete, audit.data = self._totals.completed, complete, self._describe_dataset()
+        audit.indices, audit.head = self._indices.sets(), self._indices.head
+        audit.contents = audit.contents if all(parts for _, parts in audit.contents) else ()
+        self._seen.audits[audit.key, audit.serial] = audit
+        self._sent_at, self._sent_optimizer = time.monotonic(), audit.optimizer is not None
 
-    def _in_root(self, indices: Any) -> Any:
-        for step in self._steps:
-            indices = step[indices]
-        size = self._size
-        if indices.size and not (-size <= indices.min() and indices.max() < size):
-            raise IndexError
-        return indices % size
-
-    def _followed(self, indices: Any) -> Any:
-        return indices if self._stride == 1 else indices[indices % self._stride == 0] // self._stride
-
-    @functools.cached_property
-    def _steps(self) -> list[Any]:
-        return [_as_array(indices) for indices in self._chain]
-
-    @functools.cached_property
-    def _pool(self) -> bytes | None:
-        if self._confined is None and not self._chain:
-            return None
-        held = np.arange(len(self._chain[0])) if self._confined is None else _as_array(self._confined)
-        bits = np.zeros_like(self._once)
-        bits[self._followed(self._in_root(held))] = True
-        return pack(bits)
+    def _is_due(self, count: int, total: int) -> bool:
+        if count == self._first_batches or (count == 2 and self._totals.begun == 1):
+            return True
+        is_an_eighth = total > 64 and count % (total // 8) == 0
+        return (is_an_eighth or count in _SENT_AFTER) and time.monotonic() - self._sent_at > _SEND_SECONDS
 
 
-def _as_items(indices: Any) -> Any:
-    if isinstance(indices, np.ndarray | torch.Tensor) and not _is_on_gpu(indices):
-        return indices.reshape(-1).tolist()
-    return indices if isinstance(indices, list | range) else [indices]
-
-
-def _as_array(indices: Any) -> Any:
-    if isinstance(indices, torch.Tensor):
-        indices = indices.cpu().numpy()
-    if isinstance(indices, np.ndarray):
-        return indices.astype(np.int64, casting="same_kind", copy=False)
-    return np.fromiter(map(operator.index, indices), np.int64)
-
-
-def _is_on_gpu(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_cpu
+def _is_in_eval_mode(value: object) -> bool:
+    return issubclass(type(value), torch.nn.Module) and objects.variables(value).get("training") is False

@@ -2,74 +2,66 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import sys
 import time
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..._fail_soft import fail_soft
 from .. import current
-from ..doctor.evidence import Key
-from ..reports import LoopSnapshot
+from ..doctor.evidence import LoopKey
+from ..reports import LoopSnapshot, LoopState
 from . import labels
-
-if TYPE_CHECKING:
-    from .observation import Observation
+from .observation import Observation
 
 
 class Bar:
-    """Over a loader, it only lends its words to the loader's own bar, and then `is_claimed`."""
+    """Over a loader, it only lends its caption and its total to the loader's own bar."""
 
-    def __init__(self, iterable: object, caption: str, total: int | None) -> None:
-        # By its line, so that each epoch's bar takes the place of the last, whatever its words.
+    def __init__(self, seen: Observation, iterable: object, caption: str, total: int | None) -> None:
+        # By its line, so that each epoch's bar takes the place of the last, whatever its caption.
         frame = labels.users_frame()
-        self.key = Key(f"{frame.f_code.co_name}, line {frame.f_lineno}" if frame else "loop")
-        self.caption, self.note, self.unit, self.total = caption, "", "", total
-        self.done = self._initial = 0
-        self.is_claimed = False
+        key = LoopKey(f"{frame.f_code.co_name}, line {frame.f_lineno}" if frame else "loop")
+        self.progress, self.guard = LoopSnapshot(key, 0, total, caption=caption), seen.bar_guard
         self._started = time.monotonic()
-        self._ended: float | None = None
-        self._exhausted = False
-        self._seen: Any = lambda: None
-        self._loader = id(labels.inner_loader(iterable)) if _is_loader(iterable) else None
-        if self._loader and (seen := current.observation()):
+        self._is_lent = False
+        self._shown_in: Any = lambda: None
+        loader, data = labels.inner_loader(iterable), sys.modules.get("torch.utils.data")
+        self._loader = id(loader) if data and issubclass(type(loader), data.DataLoader) else None
+        if self._loader:
             seen.bars[self._loader] = self
 
-    @property
-    def is_for_a_loader(self) -> bool:
-        return self._loader is not None
+    def measure(self, iterable: Any) -> None:
+        if self.progress.total is None and not self._loader:
+            with fail_soft("find the length of a loop"), contextlib.suppress(TypeError, NotImplementedError):
+                self.progress.total = len(iterable)
 
-    def show(self, seen: Observation) -> None:
-        # A loader that cannot be watched never claims it, which shows by its first batch.
-        if self._seen() is not seen and not self.is_claimed and (self.done or not self._loader):
-            self._seen = weakref.ref(seen)
-            seen.show(self)
+    def lend_to(self, loaders: LoopSnapshot) -> None:
+        self._is_lent = True
+        loaders.total = loaders.total if self.progress.total is None else self.progress.total
+
+    def show(self) -> None:
+        # That a loader is not watched, and so needs this bar after all, is known by its first batch.
+        if not self._is_lent and (self.progress.done or not self._loader):
+            seen = current.observation()
+            if seen and self._shown_in() is not seen:
+                self._shown_in = weakref.ref(seen)
+                seen.show(self)
 
     def restart(self, initial: int) -> None:
-        self._started, self._initial, self._ended = time.monotonic(), initial, None
+        self._started, self.progress.initial = time.monotonic(), initial
 
-    def close(self, exhausted: bool = False, leave: bool = True) -> None:
-        self._ended = self._ended or time.monotonic()
-        self._exhausted |= exhausted
-        if self._loader and (now := current.observation()) and now.bars.get(self._loader) is self:
-            del now.bars[self._loader]
-        if not leave and (seen := self._seen()):
-            seen.hide(self)
+    def close(self, leave: bool = True) -> None:
+        progress = self.progress
+        progress.seconds = time.monotonic() - self._started
+        if progress.state is LoopState.RUNNING:
+            progress.state = LoopState.FINISHED if progress.done >= (progress.total or 0) else LoopState.LEFT
+        if self._loader and (seen := current.observation()) and seen.bars.get(self._loader) is self:
+            del seen.bars[self._loader]
+        if not leave and (seen := self._shown_in()) and seen.shown.get(progress.key) is self:
+            del seen.shown[progress.key]
 
     def snapshot(self) -> LoopSnapshot:
-        whole = self._exhausted or self.total is None or self.done >= self.total
-        return LoopSnapshot(
-            key=self.key,
-            done=self.done,
-            total=self.total,
-            seconds=(self._ended or time.monotonic()) - self._started,
-            state="running" if self._ended is None else "finished" if whole else "left",
-            caption=self.caption,
-            note=self.note,
-            unit=self.unit,
-            initial=self._initial,
-        )
-
-
-def _is_loader(value: object) -> bool:
-    data = sys.modules.get("torch.utils.data")
-    return data is not None and isinstance(value, data.DataLoader)
+        return dataclasses.replace(self.progress, seconds=self.progress.seconds or time.monotonic() - self._started)

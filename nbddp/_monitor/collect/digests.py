@@ -14,23 +14,24 @@ import torch
 import xxhash
 
 from ..._data.live import graph
-from ..._data.live.graph import ATOMS
+from ..._introspect import objects
 from ..._introspect.notebook import module_of
 
 _MOST_PARTS = 8
 _MOST_ELEMENTS = 4096
 _MOST_ITEMS = 16
 _MOST_COLUMNS = 64
+_PLAIN_LISTS = ({int}, {float}, {str})
 _MIXERS = np.array([xxhash.xxh3_64_intdigest(bytes([n])) | 1 for n in range(256)], np.uint64)
 
 
-def parts_of(batch: Any) -> list[Any]:
+def parts_of(batch: Any) -> Iterator[Any]:
     """The arrays, tensors on the CPU, and lists of plain values in a batch."""
-    return list(itertools.islice(_parts(batch, 4), _MOST_PARTS))
+    return itertools.islice(_parts(batch, 4), _MOST_PARTS)
 
 
 def of_batch(batch: Any) -> tuple[int, ...]:
-    return tuple(_digest(_glance(part)) for part in parts_of(batch))
+    return tuple(_digest(_sample(part)) for part in parts_of(batch))
 
 
 def checksum(batch: Any) -> int | None:
@@ -53,66 +54,62 @@ def of_dataset(parts: graph.Graph) -> tuple[int, int | None]:
     wholes = []
     for holder in parts.holders:
         contents = holder.read()
-        if not isinstance(holder.obj, set | type):
+        if not issubclass(type(holder.obj), set | type):
             values = contents.values() if isinstance(contents, dict) else contents
-            seen.append([value for value in values if type(value) in ATOMS])
+            seen.append([value for value in values if objects.is_atom(value)])
     closed = {id(obj) for obj in (*parts.closed, *(holder.obj for holder in parts.long))}
     for _, obj in parts.places.values():
-        if id(obj) in closed or isinstance(obj, np.ndarray | torch.Tensor | tuple | np.generic):
-            seen.append(_glance(obj))
+        if id(obj) in closed or issubclass(type(obj), np.ndarray | torch.Tensor | tuple | np.generic):
+            seen.append(_sample(obj))
         if (whole := _whole_of(obj)) is not None:
-            wholes.append(_glance(whole))
+            wholes.append(_sample(whole))
     return _digest(seen), _digest(wholes) if wholes else None
 
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
         yield from [value.detach()] if _is_plain(value) and value.is_cpu else []
-    elif _is_a_part(value):
+    elif issubclass(kind, np.ndarray):
+        yield from [] if value.dtype.hasobject else [value]
+    elif kind in (int, float, str, bytes) or (kind in (list, tuple) and set(map(type, value)) in _PLAIN_LISTS):
         yield value
     elif depth:
-        # No method of the user's is called: a mapping may compute its values as they are asked for.
-        if dataclasses.is_dataclass(value) or isinstance(value, collections.UserDict):
-            value = getattr(value, "__dict__", ())
-        items = dict.values(value) if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-        for item in items:
+        has_fields = dataclasses.is_dataclass(kind) or issubclass(kind, collections.UserDict)
+        for _, item in objects.items(objects.variables(value) if has_fields else value):
             yield from _parts(item, depth - 1)
 
 
-def _is_a_part(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return set(map(type, value)) in ({int}, {float}, {str})
-    return type(value) in (int, float, str, bytes) or (isinstance(value, np.ndarray) and not value.dtype.hasobject)
-
-
-def _glance(value: Any, depth: int = 3) -> Any:
+def _sample(value: Any, depth: int = 3) -> Any:
     """Plain values that stand for all of `value`, taken from evenly spaced places."""
-    if isinstance(value, np.memmap):
+    kind = type(value)
+    if issubclass(kind, np.memmap):
         # Each place could be a seek on a disk.
         return value.shape, str(value.filename), value.flat[:_MOST_ITEMS].tobytes()
-    if isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and _is_plain(value)):
+    if issubclass(kind, np.ndarray) or (issubclass(kind, torch.Tensor) and _is_plain(value)):
         most = _MOST_ELEMENTS ** (1 / max(1, sum(length > 4 for length in value.shape)))
-        spaced: Any = (*(slice(None, None, max(1, int(length / most))) for length in value.shape), ...)
-        some: Any = value[spaced]
+        some = value[(*(slice(None, None, max(1, int(length / most))) for length in value.shape), ...)]
         if isinstance(some, np.ndarray) and some.dtype.hasobject:
-            return _glance(some.ravel().tolist(), depth)
+            return _sample(some.ravel().tolist(), depth)
         return tuple(value.shape), _digest(_as_bytes(some).tobytes())
-    if type(value) in ATOMS or isinstance(value, np.generic):
+    if objects.is_atom(value) or issubclass(kind, np.generic):
         return value
-    if isinstance(value, list | tuple | dict):
-        items = value.items() if isinstance(value, dict) else value
-        some = itertools.islice(items, 0, None, max(1, len(value) // _MOST_ITEMS))
-        return len(value), [_glance(item, depth - 1) for item in some] if depth else None
+    if issubclass(kind, list | tuple | dict):
+        base = objects.container_type(value)
+        items, length = dict.items(value) if issubclass(kind, dict) else base.__iter__(value), base.__len__(value)
+        some = itertools.islice(items, 0, None, max(1, length // _MOST_ITEMS))
+        return length, [_sample(item, depth - 1) for item in some] if depth else None
     # A table prints its first and last rows, and a path itself.
-    if module_of(type(value)).partition(".")[0] in ("pandas", "polars", "pathlib"):
+    if module_of(kind).partition(".")[0] in ("pandas", "polars", "pathlib"):
         return repr(value)
-    return _glance(getattr(value, "__dict__", None), depth - 1) if depth > 0 else None
+    return _sample(objects.variables(value), depth - 1) if depth > 0 else None
 
 
 def _whole_of(obj: Any) -> Any:
-    if isinstance(obj, np.ndarray) and isinstance(obj.base, np.ndarray) and obj.base.size > obj.size:
+    """The larger array that this one is a slice of."""
+    if issubclass(type(obj), np.ndarray) and isinstance(obj.base, np.ndarray) and obj.base.size > obj.size:
         return obj.base
-    if isinstance(obj, torch.Tensor) and _is_plain(obj) and obj.untyped_storage().nbytes() > obj.nbytes:
+    if issubclass(type(obj), torch.Tensor) and _is_plain(obj) and obj.untyped_storage().nbytes() > obj.nbytes:
         return obj.detach().as_strided((obj.untyped_storage().nbytes() // obj.itemsize,), (1,), 0)
     return None
 

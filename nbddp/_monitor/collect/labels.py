@@ -1,4 +1,4 @@
-"""Find out what the user calls things."""
+"""Find out what the user calls things, without running any code of the variables that are looked at."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..._introspect import cell_sources, notebook
+from ..._introspect import cell_sources, notebook, objects
 
 _MOST_ITEMS = 16
 # As in `for x in enumerate(loader):` and `next(iter(loader))`. Which argument of a `zip` it is cannot be told.
@@ -24,24 +24,28 @@ def users_frame() -> FrameType | None:
     return frame
 
 
+def public_variables() -> dict[str, Any]:
+    return {name: value for name, value in list(notebook.namespace().items()) if type(name) is str and name[:1] != "_"}
+
+
 def variables(wanted: Callable[[Any], object]) -> list[str]:
-    """The notebook's variables whose values are wanted."""
-    return [name for name, value in list(notebook.namespace().items()) if name[:1] != "_" and wanted(value)]
+    """The names of the notebook's variables whose values are wanted."""
+    return [name for name, value in public_variables().items() if wanted(value)]
 
 
 def inner_loader(value: Any) -> Any:
     """accelerate iterates over a loader of its own making."""
-    return vars(value).get("base_dataloader", value) if type(value).__module__ == "accelerate.data_loader" else value
+    is_accelerates = notebook.module_of(type(value)) == "accelerate.data_loader"
+    return objects.variables(value).get("base_dataloader", value) if is_accelerates else value
 
 
 def of_loader(loader: Any) -> str:
     """The variable that holds it, or else the class of its dataset."""
     names = variables(lambda value: inner_loader(value) is loader)
-    for name, value in [] if names else list(notebook.namespace().items()):
-        if type(value) is dict and len(value) <= _MOST_ITEMS and name[:1] != "_":
-            names += [f"{name}[{key!r}]" for key, item in list(value.items()) if item is loader]
-    frame = users_frame()
-    if frame:
+    for name, value in [] if names else public_variables().items():
+        if type(value) is dict and len(value) <= _MOST_ITEMS:
+            names += [name + objects.in_words([step]) for step, item in objects.parts(value) if item is loader]
+    if frame := users_frame():
         # Reading f_locals would make the frame keep a copy of every local until it returns.
         code, line = frame.f_code, linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
         names.sort(key=lambda name: name not in re.findall(r"\w+", line))

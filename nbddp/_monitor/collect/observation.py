@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
+import functools
 import os
-import sys
 import time
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ... import distributed
-from ..._fail_soft import raise_if_from_handler
-from ..doctor.evidence import Audit, Evidence, Key, Replica
+from ..doctor.evidence import Audit, Evidence, LoaderTotals, LoopKey
+from ..guard import Guard
 from ..metric_log import MetricLog
-from ..reports import LoopSnapshot, Report, Vitals
-from . import labels, vitals
+from ..reports import LoopState, Report, Vitals
+from . import vitals
 
 if TYPE_CHECKING:
     from .bars import Bar
-    from .training import Training
-    from .watched_epoch import Ledger, Watched
+    from .training import StepTracker
+    from .watched_epoch import WatchedEpoch
 
 MOST_SHOWN = 6
-_MOST_AUDITED, _MOST_LEDGERS = 16, 32
+_MOST_AUDITED, _MOST_LOADERS = 16, 32
+_ALWAYS_AUDITED = 4
 _CONSULT_SECONDS = 5.0
 
 
-class Loop(Protocol):
-    key: Key
-
-    def snapshot(self) -> LoopSnapshot: ...
-
-
-class Listener(Protocol):
+class RunListener(Protocol):
     """Both are called in the thread that runs the user's code."""
 
     def appeared(self) -> None:
@@ -41,170 +36,132 @@ class Listener(Protocol):
         """There is news for the doctor. It is `urgent` if the process may not live to its next report."""
 
 
+class LoaderRecord:
+    """All epochs of one loader in one run. `guard` is for what the doctor does with it."""
+
+    def __init__(self, key: LoopKey, may_audit: bool) -> None:
+        self.totals, self._may_audit = LoaderTotals(key), may_audit
+        self.guard = Guard(f"examine `{key.label}`")
+        # The epochs that were audited, and those that were begun since the last complete one.
+        self.audited = self.unfinished = 0
+
+    def count_end(self, complete: bool, startup: float) -> None:
+        """`startup` is the time that the epoch's workers took to start."""
+        totals = self.totals
+        totals.completed += complete
+        totals.starts += bool(startup)
+        totals.starting += startup
+        totals.slowest_start = max(startup, totals.slowest_start)
+        self.unfinished *= not complete
+
+    def is_due_for_audit(self) -> bool:
+        """After the first epochs, only those whose number is a power of two are."""
+        count = self.totals.completed
+        is_due = count < _ALWAYS_AUDITED or not count & (count - 1)
+        return self._may_audit and is_due and self.unfinished < _ALWAYS_AUDITED
+
+    def is_due_for_costly_checks(self) -> bool:
+        """Not in a loop that takes each batch with `next(iter(loader))`."""
+        return self.is_due_for_audit() and self.audited - self.totals.begun < _ALWAYS_AUDITED
+
+
 class Observation:
     """With `shows_all`, every loader gets a bar, and else only those that were given to `progress`."""
 
-    def __init__(self, listener: Listener, *, doctor: bool, shows_all: bool, has_peers: bool) -> None:
-        self._listener = listener
-        self.doctor, self.shows_all, self.has_peers = doctor, shows_all, has_peers
+    def __init__(self, listener: RunListener, *, doctor: bool, shows_all: bool, has_peers: bool) -> None:
+        self.listener, self.doctor, self.shows_all, self.has_peers = listener, doctor, shows_all, has_peers
+        self.loader_guard, self.bar_guard = Guard("watch the loaders"), Guard("follow a progress bar")
+        self.step_guard, self._model_guard = Guard("examine an optimizer"), Guard("examine the models")
+        self._report_guard = Guard("report on this run")
         self._started = self._consulted = time.monotonic()
-        self.journal = MetricLog()
-        self._training: Training | None = None
-        self._ledgers: dict[Key, Ledger] = {}
-        self._shown: dict[Key, Loop] = {}
-        self._open: set[Watched] = set()
-        self._has_appeared = self._is_ending = False
-        self._gauge = vitals.Gauge()
-        self._replicas: tuple[Replica, ...] = ()
-        self._model_gpus: frozenset[int] = frozenset()
-        # Bars whose iterable is a loader, by its id. Its passes take their words. (tqdm.auto begins two.)
+        self._has_appeared = False
+        self._usage = vitals.UsageMeter()
+        self._loaders: dict[LoopKey, LoaderRecord] = {}
+        self.metrics = MetricLog()
+        self.shown: dict[LoopKey, Bar | WatchedEpoch] = {}
+        self.running: set[WatchedEpoch] = set()
+        # Bars whose iterable is a loader, by its id. Its epochs take their captions. (tqdm.auto begins two epochs.)
         self.bars: dict[int, Bar] = {}
         # Those that were not yet reported, by loader and serial.
-        self.audits: dict[tuple[Key, int], Audit] = {}
-        self.blind: dict[object, str] = {}
+        self.audits: dict[tuple[LoopKey, int], Audit] = {}
         self.waiting_since: float | None = None
 
-    @property
-    def training(self) -> Training:
-        if self._training is None:
-            from .training import Training
+    @functools.cached_property
+    def training(self) -> StepTracker:
+        from .training import StepTracker  # It imports torch, which `log` and `progress` do without.
 
-            self._training = Training(self.has_peers)
-        return self._training
+        return StepTracker(self.has_peers)
 
     @property
     def has_news(self) -> bool:
-        return bool(self._has_appeared or self._ledgers or self._replicas or self._model_gpus or self._has_stepped)
+        return bool(self._has_appeared or self._loaders or vars(self).get("training"))
 
     @property
-    def is_more_than_a_look(self) -> bool:
-        begun = any(each.totals.begun for each in list(self._ledgers.values()))
-        return begun or self._has_appeared or self._has_stepped
+    def is_a_run(self) -> bool:
+        """As opposed to a cell that only took a loader's first batch."""
+        begun = any(each.totals.begun for each in list(self._loaders.values()))
+        return begun or self._has_appeared or bool(vars(self).get("training"))
 
-    def ledger(self, key: Key) -> Ledger:
-        from .watched_epoch import Ledger
-
-        if key not in self._ledgers:
+    def record(self, key: LoopKey) -> LoaderRecord:
+        if key not in self._loaders:
             # Some cells make a loader for each document. Only the first are audited, and only the last counted too.
-            if len(self._ledgers) >= _MOST_LEDGERS:
-                self._ledgers.pop(list(self._ledgers)[_MOST_AUDITED], None)
-            self._ledgers[key] = Ledger(key, may_audit=len(self._ledgers) < _MOST_AUDITED)
-        return self._ledgers[key]
+            if len(self._loaders) >= _MOST_LOADERS:
+                self._loaders.pop(list(self._loaders)[_MOST_AUDITED], None)
+            self._loaders[key] = LoaderRecord(key, may_audit=self.doctor and len(self._loaders) < _MOST_AUDITED)
+        return self._loaders[key]
 
-    def claim_bar(self, loader: Any) -> Bar | None:
-        bar = self.bars.get(id(loader))
-        if bar:
-            bar.is_claimed = True
-        return bar
-
-    def opened(self, watched: Watched, shown: bool) -> None:
-        # An iterator that is collected as part of a cycle goes without a word.
-        for gone in [each for each in list(self._open) if each.is_orphaned]:
-            gone.close(late=True)
-        self._open.add(watched)
-        if shown:
-            self.show(watched)
-
-    def closed(self, watched: Watched) -> None:
-        self._open.discard(watched)
-
-    def show(self, loop: Loop) -> None:
+    def show(self, loop: Bar | WatchedEpoch) -> None:
         """In the place of the last loop with its key. Outer loops begin first, and so stay on top."""
-        if loop.key not in self._shown and len(self._shown) >= MOST_SHOWN:
-            over = [key for key, each in list(self._shown.items()) if each.snapshot().state != "running"]
-            del self._shown[(over or list(self._shown))[0]]
-        self._shown[loop.key] = loop
+        if loop.progress.key not in self.shown and len(self.shown) >= MOST_SHOWN:
+            over = [key for key, each in list(self.shown.items()) if each.snapshot().state is not LoopState.RUNNING]
+            del self.shown[(over or list(self.shown))[0]]
+        self.shown[loop.progress.key] = loop
         self.appear()
-
-    def hide(self, loop: Loop) -> None:
-        if self._shown.get(loop.key) is loop:
-            del self._shown[loop.key]
-
-    def hide_all(self) -> None:
-        self._shown = {}
 
     def appear(self) -> None:
         if not self._has_appeared:
             self._has_appeared = True
-            self._listener.appeared()
+            Guard("show progress")(self.listener.appeared)
 
     def stepped(self, optimizer: Any, finished: bool) -> None:
-        if not self.doctor:
-            return
-        try:
-            news = self.training.stepped(optimizer, finished)
-        except Exception as error:
-            raise_if_from_handler(error)
-            self.blind["optimizer"] = f"An optimizer was not examined: {type(error).__name__}: {error}"
-        else:
-            if news:
-                self.consult()
+        if self.training.stepped(optimizer, finished):
+            self.consult(has_news=True)
 
-    def is_due_for_consultation(self) -> bool:
-        return time.monotonic() - self._consulted > _CONSULT_SECONDS
-
-    def consult(self, urgent: bool = False) -> None:
-        self._consulted = time.monotonic()
-        if self.doctor and not self._is_ending:
-            self._listener.consult(urgent)
+    def consult(self, has_news: bool, urgent: bool = False) -> None:
+        """Without news, only every few seconds, for the findings that depend on time."""
+        if has_news or time.monotonic() - self._consulted > _CONSULT_SECONDS:
+            self._consulted = time.monotonic()
+            self.listener.consult(urgent)
 
     def end(self, ok: bool) -> None:
         """In the thread that ran the user's code, before the last report."""
-        self._is_ending = True
-        for watched in list(self._open):
-            watched.close(late=True)
+        for epoch in list(self.running):
+            epoch.guard(epoch.close, False, True)
         self.bars.clear()
-        with contextlib.suppress(RuntimeError):  # After a CUDA error.
-            self.journal.settle(wait=ok)
-        if not (self.doctor and self.has_peers):
-            return
-        from . import wrapped_models
-
-        try:
-            if ok:
-                self.training.conclude()
-                self._replicas, self._model_gpus = wrapped_models.replicas(), _gpus_of_models()
-        except Exception as error:
-            self.blind["models"] = f"The models were not examined: {type(error).__name__}: {error}"
-        finally:
-            wrapped_models.forget_run()
+        self.metrics.settle(wait=ok)
+        if self.doctor and self.has_peers:
+            self._model_guard(lambda: self.training.conclude(ok))
 
     def report(self, state: str = "running", syncing: float | None = None) -> Report:
         """From any thread, but from one at a time."""
-        loops = tuple(loop.snapshot() for loop in list(self._shown.values()))
-        own = Vitals(state, self._gauge.read(os.getpid())[1], vitals.gpu_memory(), syncing) if loops else Vitals()
-        return Report(loops, own, self.journal.news(), self._evidence() if self.doctor else None)
+        loops = tuple(filter(None, [loop.guard(loop.snapshot) for loop in list(self.shown.values())]))
+        own = self._report_guard(self._vitals, state, syncing) if loops else None
+        evidence = self._report_guard(self._evidence) if self.doctor else None
+        return Report(loops, own or Vitals(), self.metrics.news(), evidence)
+
+    def _vitals(self, state: str, syncing: float | None) -> Vitals:
+        return Vitals(state, self._usage.read(os.getpid())[1], vitals.gpu_memory(), syncing)
 
     def _evidence(self) -> Evidence:
-        training = self._training
-        return Evidence(
-            seconds=time.monotonic() - self._started,
-            audits=tuple(self.audits.pop(place) for place in list(self.audits)),
-            # After the audits, so that no audit arrives before what it refers to.
-            totals=tuple(ledger.snapshot() for ledger in list(self._ledgers.values())),
-            trainees=training.trainees() if training else (),
-            may_have_synced=training.may_have_synced() if training else True,
-            replicas=self._replicas,
-            own_gpu=distributed.device().index if self.has_peers else None,
-            model_gpus=self._model_gpus | (training.gpus() if training else frozenset()),
-            blind=tuple(self.blind.values()),
-        )
-
-    @property
-    def _has_stepped(self) -> bool:
-        return bool(self._training and self._training.steps)
-
-
-def _gpus_of_models() -> frozenset[int]:
-    """Also of those that are not trained."""
-    torch = sys.modules["torch"]
-    if not torch.cuda.is_initialized():
-        return frozenset()
-    gpus: set[int] = set()
-
-    def note(value: Any) -> None:
-        if issubclass(type(value), torch.nn.Module):
-            gpus.update(weight.device.index for weight in value.parameters() if weight.is_cuda)
-
-    labels.variables(note)
-    return frozenset(gpus)
+        audits = tuple(self.audits.pop(place) for place in list(self.audits))
+        # After the audits, so that no audit arrives before what it refers to. Counts that have stopped would mislead.
+        records = [] if self.loader_guard.failure else list(self._loaders.values())
+        evidence = Evidence(time.monotonic() - self._started, tuple(copy.copy(each.totals) for each in records), audits)
+        evidence.own_gpu = distributed.device().index if self.has_peers else None
+        if "training" in vars(self):
+            self.training.add_to(evidence)
+        guards = {f"`{each.totals.key.label}` was": each.guard for each in records}
+        guards |= {"The loaders were": self.loader_guard, "The models were": self._model_guard}
+        guards["An optimizer was"] = self.step_guard
+        evidence.failures = tuple(f"{words} not examined: {of.failure}" for words, of in guards.items() if of.failure)
+        return evidence

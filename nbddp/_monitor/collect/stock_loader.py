@@ -4,168 +4,138 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import math
+import functools
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 from ..._compat import torch_loader
-from ..._data import lengths, samplers
+from ..._data.epoch_plans import Share
 from ..._data.workers import worker_errors
+from ..._fail_soft import fail_soft
 from ..._introspect import cell_sources
 from ..._process import crashes, temp_folders
 from ...errors import NbddpError
-from ..doctor.evidence import Draw
-from . import stock_workers
-from .loader_sources import Source, Worker
-from .random_draws import Probe
+from ..doctor.evidence import GeneratorUse
+from . import loader_profiles, stock_workers
+from .generator_checks import GeneratorCheck
+from .observation import LoaderRecord
 from .staleness import Staleness
-from .stock_workers import Orders, Word
 
 # More than any loader has under way.
 _MOST_DRAWN = 4096
 
-_all: weakref.WeakSet[StockSource] = weakref.WeakSet()
+_with_workers: weakref.WeakSet[StockTally] = weakref.WeakSet()
 
 
-class StockSource(Source):
+def prepare(loader: Any, record: LoaderRecord, doctor: bool) -> Callable[[Any], StockTally]:
+    """Before the loader makes its iterator and its workers. Returns the function that then gives its tally."""
+    if kept := getattr(torch_loader.persistent_iterator(loader), "_nbddp_tally", None):
+        kept.drawn.clear()
+    folder, checks, parts = None, record.is_due_for_costly_checks(), (loader.dataset, loader.collate_fn)
+    if loader.num_workers:
+        with contextlib.suppress(NbddpError, OSError):  # Without a temp folder, workers leave no status.
+            folder = temp_folders.current().disk
+            stock_workers.settings = stock_workers.StatusSettings(folder, checks)
+
+    def begin(iterator: Any) -> StockTally:
+        tally: StockTally = vars(iterator).get("_nbddp_tally") or StockTally(iterator)
+        tally.loader, tally.total = weakref.ref(loader), loader_profiles.length(loader)
+        if checks and not loader.num_workers:
+            tally.start_check = functools.partial(record.guard, GeneratorCheck, *parts, -1)
+        if loader.num_workers and tally not in _with_workers:
+            tally.follow_workers(folder)
+            tally.staleness = record.guard(Staleness, *parts) if doctor else None
+        return tally
+
+    return begin
+
+
+class StockTally:
+    """Tells of a stock iterator what nbddp.DataLoader's Tally does of its own. It lives on the iterator."""
+
+    share, padded = Share(), 0
+
     def __init__(self, iterator: Any) -> None:
-        super().__init__(iterator)
+        iterator._nbddp_tally = self
+        self._iterator = weakref.ref(iterator)
+        self.loader: Callable[[], Any] = lambda: None
+        self.total: int | None = None
+        # The indices of the batches that are under way, and the worker of the last one that came.
+        self.drawn: collections.deque[Any] = collections.deque(maxlen=_MOST_DRAWN)
         self.worker: int | None = None
-        self._drawn: collections.deque[Any] = collections.deque(maxlen=_MOST_DRAWN)
-        self._loader: Callable[[], Any] = lambda: None
+        self.staleness: Staleness | None = None
+        self.start_check: Callable[[], GeneratorCheck | None] | None = None
+        self._check: GeneratorCheck | None = None
+        self._checked: set[int | None] = set()
         self._folder: Path | None = None
         self._pids: list[int] = []
         self._dead: set[int] = set()
-        self._probed: set[int | None] = set()
-        self._staleness: Staleness | None = None
-        self._probe: Probe | None = None
-        self._wants_probe = False
 
-    @classmethod
-    def of(cls, iterator: Any) -> StockSource:
-        return vars(iterator).get("_nbddp") or cls(iterator)
-
-    @classmethod
-    def begin(cls, loader: Any, stock_iter: Any, *, doctor: bool, probe: bool) -> tuple[Any, StockSource | None]:
-        """A new pass, and its source unless the iterator is of a kind that cannot be followed."""
-        __tracebackhide__ = True
-        if kept := getattr(torch_loader.persistent_iterator(loader), "_nbddp", None):
-            kept._drawn.clear()
-            if kept.watched:
-                kept.watched.close(late=True)
-        given = None
-        if loader.num_workers:
-            with contextlib.suppress(NbddpError, OSError):
-                given = stock_workers.orders = Orders(temp_folders.current().disk, probe)
-        try:
-            iterator = stock_iter(loader)
-        finally:
-            stock_workers.orders = None
-        if not isinstance(iterator, torch_loader.loader_hooks()["next"][0]):
-            return iterator, None
-        source = cls.of(iterator)
-        source._begin(loader, given, doctor, probe)
-        return iterator, source
+    def follow_workers(self, folder: Path | None) -> None:
+        self._folder, self._pids = folder, [process.pid for process in torch_loader.loader_workers(self._iterator())]
+        weakref.finalize(self, stock_workers.remove_statuses, folder, self._pids).atexit = False
+        _with_workers.add(self)
 
     def drew(self, indices: Any) -> None:
         # Some batch samplers yield one list again and again, refilled.
-        self._drawn.append(indices.copy() if type(indices) is list else indices)
-        # Only now, since the sampler has had its turn with the generators.
-        if self._wants_probe and (loader := torch_loader.fetcher_parts(self.iterator())):
-            self._wants_probe, self._probe = False, Probe(*loader, worker=-1)
+        self.drawn.append(indices.copy() if type(indices) is list else indices)
+        # Only now, so that what the sampler draws from a generator is not put down to the dataset.
+        if self.start_check:
+            self._check, self.start_check = self.start_check(), None
 
-    def asking(self) -> None:
-        if self._staleness and not self.stale:
-            self.stale = self._staleness.look()
+    def take(self) -> tuple[Any, int | None]:
+        """The indices and the worker of the batch that was just handed over."""
+        return self.drawn.popleft() if self.drawn else None, self.worker
 
-    def taken(self) -> tuple[Any, int | None]:
-        return self._drawn.popleft() if self._drawn else None, self.worker
+    def generator_uses(self, worker: int | None) -> tuple[GeneratorUse, ...]:
+        """Those of the worker's first batch, once."""
+        if worker is None or worker in self._checked:
+            check, self._check = self._check, None
+            return check.finish() if check else ()
+        self._checked.add(worker)
+        return stock_workers.read_status(self._folder, self._pids[worker]).generator_uses
 
-    def draws(self, worker: int | None) -> tuple[Draw, ...]:
-        if worker is None:
-            probe, self._probe = self._probe, None
-            return probe.finish() if probe else ()
-        if worker in self._probed:
-            return ()
-        self._probed.add(worker)
-        word = self._word(worker)
-        return word.draws if word else ()
-
-    def workers(self) -> list[Worker]:
-        rows = []
-        running = torch_loader.running_workers(self.iterator())
+    def workers(self) -> list[tuple[int, str, float | None]]:
+        """From any thread: each worker's pid, its state, and when it was ready."""
+        rows, running = [], torch_loader.running_workers(self._iterator())
         for number, pid in enumerate(self._pids):
-            word = self._word(number)
-            state = "starting" if word is None else "working" if word.busy else "idle"
-            state = "dead" if number in self._dead else state if number in running else "done"
-            rows.append(Worker(pid, state, word.ready_at if word else None))
+            status = stock_workers.read_status(self._folder, pid)
+            state = "dead" if number in self._dead else status.state if number in running else "done"
+            rows.append((pid, state, status.ready_at))
         return rows
 
-    def failed(self, error: BaseException, label: str) -> None:
-        if isinstance(error, Exception) and self._drawn:
-            self._drawn.popleft()
+    def failed(self, error: BaseException, label: str) -> Exception | None:
+        """Adds what is known of dead workers to the error, or returns one to raise in its place."""
+        if isinstance(error, Exception):
+            self.take()
         if not isinstance(error, RuntimeError | ConnectionError | EOFError):
-            return
-        if (loader := self._loader()) is not None:
+            return None
+        if (loader := self.loader()) is not None:
             worker_errors.blame_gpu_tensor(error, loader.dataset)
-        dead = self._ended_badly()
-        self._dead = set(dead)
-        lines = []
-        for number, process in dead.items():
-            lines.append(f"Worker {number} of `{label}` {crashes.ending(process.exitcode)}.")
-            dump = crashes.read_end(stock_workers.crash_file(self._folder, process.pid)) if self._folder else ""
-            if line := cell_sources.crash_line(dump):
-                lines.append(f"Its last line was {line}")
-            lines += crashes.hints(process.exitcode)
-        if lines and not isinstance(error, RuntimeError):
-            # The worker died in the middle of handing over a batch.
-            raise RuntimeError("\n".join(lines)) from None
-        if lines:
+        self._dead = set(crashed := self.crashed())
+        lines = [line for each in crashed.items() for line in _describe_crash(*each, label, self._folder)]
+        if lines and isinstance(error, RuntimeError):
             error.args = ("\n".join([str(error).strip(), *lines]),)
+        # Any other error means that the worker died in the middle of handing over a batch.
+        return RuntimeError("\n".join(lines)) if lines and not isinstance(error, RuntimeError) else None
 
-    def _begin(self, loader: Any, given: Orders | None, doctor: bool, probe: bool) -> None:
-        self._loader, self.total = weakref.ref(loader), _length(loader)
-        self._wants_probe = probe and not loader.num_workers
-        if self._pids:
-            self.stale = self._staleness.look(thoroughly=True) if self._staleness else None
-            return
-        self._pids = [process.pid for process in torch_loader.loader_workers(self.iterator())]
-        if self._pids and doctor:
-            self._staleness = Staleness(loader.dataset, loader.collate_fn)
-        if self._pids and given:
-            self._folder = given.folder
-            weakref.finalize(self, _remove_words, given.folder, self._pids).atexit = False
-        _all.add(self)
-
-    def _word(self, worker: int) -> Word | None:
-        return stock_workers.read_word(self._folder, self._pids[worker]) if self._folder else None
-
-    def _ended_badly(self) -> dict[int, Any]:
-        processes = torch_loader.loader_workers(self.iterator())
+    def crashed(self) -> dict[int, Any]:
+        processes = torch_loader.loader_workers(self._iterator())
         return {number: process for number, process in enumerate(processes) if process.exitcode}
 
 
 def mend() -> None:
     """After a fault, let loaders whose persistent workers died start new ones."""
-    for source in list(_all):
-        if source._ended_badly() and (loader := source._loader()) is not None:
-            torch_loader.drop_persistent_workers(loader)
+    for tally in list(_with_workers):
+        with fail_soft("replace a loader's dead workers"):
+            if tally.crashed() and (loader := tally.loader()) is not None:
+                torch_loader.drop_persistent_workers(loader)
 
 
-def _remove_words(folder: Path, pids: list[int]) -> None:
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            stock_workers.word_file(folder, pid).unlink()
-
-
-def _length(loader: Any) -> int | None:
-    if not isinstance(loader.dataset, IterableDataset):
-        return lengths.if_harmless(samplers.outermost(loader))
-    if (samples := lengths.if_harmless(loader.dataset)) is None:
-        return None
-    batches = samples / (loader.batch_size or 1)
-    return math.floor(batches) if loader.drop_last else math.ceil(batches)
+def _describe_crash(number: int, process: Any, label: str, folder: Path | None) -> list[str]:
+    lines = [f"Worker {number} of `{label}` {crashes.ending(process.exitcode)}."]
+    if folder and (line := cell_sources.crash_line(crashes.read_end(stock_workers.crash_file(folder, process.pid)))):
+        lines.append(f"Its last line was {line}")
+    return [*lines, *crashes.hints(process.exitcode)]

@@ -1,148 +1,159 @@
-"""Inside a stock loader's worker: leave word of its start, its state, its random streams and its crash.
+"""Inside a stock loader's worker: keep its status, and its stack if it crashes, in files that the parent reads.
 
-The stock loop is handed stand-ins for its two queues, so none of this shows in the traceback of a dataset's error.
+The stock loop is handed a stand-in for its two queues, so none of this shows in the traceback of a dataset's error.
 """
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import inspect
 import os
 import pickle
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any, NamedTuple
 
+from ... import _log
 from ..._compat import torch_loader
-from ..._fail_soft import raise_if_from_handler
+from ..._fail_soft import fail_soft
 from ..._process.stdio import write_whole_lines
+from ..doctor.evidence import GeneratorUse
+from ..guard import Guard
 
-if TYPE_CHECKING:
-    from ..doctor.evidence import Draw
-
+# The file's first byte, which alone is written for each batch. The pickled status follows it.
 _IDLE, _BUSY = b"i", b"b"
 
 
-@dataclass(frozen=True)
-class Orders:
-    """Where the workers that are about to start leave word, and whether they look at their generators."""
-
+class StatusSettings(NamedTuple):
     folder: Path
-    probe: bool
+    checks_generators: bool
 
 
 # Set while a watched loader starts its workers.
-orders: Orders | None = None
+settings: StatusSettings | None = None
 
 
-@dataclass(frozen=True)
-class Word:
-    """What a worker has left. It has `draws` once it has made its first batch."""
-
-    busy: bool
-    ready_at: float
-    draws: tuple[Draw, ...] = ()
-
-
-def word_file(folder: Path, pid: int) -> Path:
-    return folder / f"worker{pid}.word"
+class WorkerStatus(NamedTuple):
+    state: str = "starting"
+    ready_at: float | None = None
+    # Once it has made its first batch.
+    generator_uses: tuple[GeneratorUse, ...] = ()
+    # For the parent to show, so that all workers of all epochs cost the user one line.
+    warning: str = ""
 
 
 def crash_file(folder: Path, pid: int) -> Path:
     return folder / f"worker{pid}.crash"
 
 
-def read_word(folder: Path, pid: int) -> Word | None:
+def _status_file(folder: Path, pid: int) -> Path:
+    return folder / f"worker{pid}.status"
+
+
+def read_status(folder: Path | None, pid: int) -> WorkerStatus:
     try:
-        left = word_file(folder, pid).read_bytes()
-        return Word(left[:1] == _BUSY, *pickle.loads(left[1:]))
-    except Exception as error:  # It is not there yet, or half written.
-        raise_if_from_handler(error)
-        return None
+        content = _status_file(folder, pid).read_bytes() if folder else b""
+        status: WorkerStatus = pickle.loads(content[1:])
+    except (FileNotFoundError, EOFError, pickle.UnpicklingError):  # It is not there yet, or half written.
+        return WorkerStatus()
+    if status.warning:
+        _log.warn_once(status.warning)
+    return status._replace(state="working" if content[:1] == _BUSY else "idle")
+
+
+def remove_statuses(folder: Path | None, pids: list[int]) -> None:
+    for path in [_status_file(folder, pid) for pid in pids] if folder else ():
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 class WorkerLoop:
-    """Takes the place of torch's function. A fork inherits `orders`, and any other child gets them in the pickle."""
+    """Takes the place of torch's function. A fork inherits `settings`, and any other child gets them in the pickle."""
 
-    def __init__(self, stock: Any = None, given: Orders | None = None) -> None:
+    def __init__(self, stock: Any = None, given: StatusSettings | None = None) -> None:
         self._stock, self._given = stock, given
 
     def __reduce__(self) -> Any:
-        return WorkerLoop, (None, orders)
+        return WorkerLoop, (None, settings)
 
     def __call__(self, *arguments: Any, **options: Any) -> None:
-        global orders
-        given, orders = self._given or orders, None
-        stock = self._stock or getattr(*torch_loader.loader_hooks()["worker"])
+        global settings
+        given, settings = self._given or settings, None
+        stock = self._stock or torch_loader.worker_loop()
         with contextlib.ExitStack() as stack:
-            # Whatever goes wrong here, the worker works.
-            with contextlib.suppress(OSError, KeyError, TypeError):
+            with fail_soft("watch a loader's workers"), contextlib.suppress(OSError):  # The folder is full.
                 if given:
                     write_whole_lines()
+                    queues = _Queues(stack.enter_context(open(_status_file(given.folder, os.getpid()), "wb", 0)))
                     stack.enter_context(_recording_crashes(crash_file(given.folder, os.getpid())))
-                    bound = inspect.signature(stock).bind(*arguments, **options)
-                    file = stack.enter_context(open(word_file(given.folder, os.getpid()), "wb", buffering=0))
-                    _Witness(file, bound.arguments, given.probe)
-                    arguments, options = bound.args, bound.kwargs
+                    call = inspect.signature(stock).bind(*arguments, **options)
+                    queues.stand_in(call.arguments, given.checks_generators)
+                    arguments, options = call.args, call.kwargs
             stock(*arguments, **options)
 
 
-class _Witness:
-    """Puts itself in the place of both queues in `arguments`."""
+class _Queues:
+    """Stands in for both of the worker's queues, and so knows when it is ready, idle and busy."""
 
-    def __init__(self, file: IO[bytes], arguments: dict[str, Any], probe: bool) -> None:
-        self._file, self._wants_probe = file, probe
-        names = torch_loader.WORKER_ARGUMENTS
-        self._jobs, self._results, self._collate_fn = (arguments[name] for name in names)
-        self._ready_at: float | None = None
-        self._probe: Any = None
-        arguments[names[0]] = arguments[names[1]] = self
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._status = file, WorkerStatus()
+        self._guard, self._check_guard = Guard("watch a loader's workers"), Guard("examine a worker's generators")
+        self._check: Any = None
+        _log.forward = self._forward
+
+    def stand_in(self, arguments: dict[str, Any], checks_generators: bool) -> None:
+        jobs, results, collate_fn = torch_loader.WORKER_ARGUMENTS
+        self._jobs, self._results = arguments[jobs], arguments[results]
+        self._start_check = functools.partial(_start_check, arguments[collate_fn]) if checks_generators else None
+        arguments[jobs] = arguments[results] = self
 
     def get(self, *arguments: Any, **options: Any) -> Any:
-        if self._ready_at is None:
-            self._ready_at = time.time()
-            self._write(_IDLE + pickle.dumps((self._ready_at,)))
-            if self._wants_probe:
-                from torch.utils.data import get_worker_info
-
-                from .random_draws import Probe
-
-                if info := get_worker_info():
-                    self._probe = Probe(info.dataset, self._collate_fn, info.id)
+        if self._status.ready_at is None:
+            self._guard(self._write, _IDLE, {"ready_at": time.time()})
+            self._check, self._start_check = self._start_check and self._check_guard(self._start_check), None
         job = self._jobs.get(*arguments, **options)
-        self._write(_BUSY)
+        self._guard(self._write, _BUSY)
         return job
 
-    def put(self, result: Any) -> None:
-        # Before the batch, so that whoever has that finds this.
-        probe, self._probe = self._probe, None
-        self._write(_IDLE + (pickle.dumps((self._ready_at, probe.finish())) if probe else b""))
-        self._results.put(result)
+    def put(self, *arguments: Any, **options: Any) -> None:
+        # Before the batch, so that the parent finds this once it has that.
+        check, self._check = self._check, None
+        self._guard(self._write, _IDLE, check and {"generator_uses": self._check_guard(check.finish) or ()})
+        self._results.put(*arguments, **options)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._results, name)
 
-    def _write(self, word: bytes) -> None:
-        with contextlib.suppress(OSError):
+    def _forward(self, text: str, when: float, is_warning: bool) -> None:
+        self._write(_IDLE, {"warning": text}) if is_warning else _log.emit(f"worker {os.getpid()}", text, when)
+
+    def _write(self, state: bytes, changes: dict[str, Any] | None = None) -> None:
+        self._status = self._status._replace(**changes) if changes else self._status
+        with contextlib.suppress(OSError):  # The folder is full.
             self._file.seek(0)
-            self._file.write(word)
+            self._file.write(state + pickle.dumps(self._status) if changes else state)
+
+
+def _start_check(collate_fn: object) -> Any:
+    from torch.utils.data import get_worker_info
+
+    from .generator_checks import GeneratorCheck
+
+    return (info := get_worker_info()) and GeneratorCheck(info.dataset, collate_fn, info.id)
 
 
 @contextlib.contextmanager
 def _recording_crashes(path: Path) -> Iterator[None]:
-    owner, name = torch_loader.loader_hooks()["worker_signals"]
-    stock = getattr(owner, name)
-
-    def set_handlers() -> None:
+    def set_handlers(stock: Callable[[], None]) -> None:
         faulthandler.disable()
         stock()
         faulthandler.enable(crashes, all_threads=False)
 
     with open(path, "w") as crashes:
-        setattr(owner, name, set_handlers)
+        torch_loader.WATCHING.patch(torch_loader.WORKER_SIGNALS, lambda stock: functools.partial(set_handlers, stock))
         try:
             yield
         finally:

@@ -7,15 +7,18 @@ import io
 import math
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ... import _settings
+from ..._compat import tqdm
 from .. import current
-from . import hooks
+from . import batch_requests, hooks
 from .bars import Bar
+from .observation import Observation
 
 
-class _Nowhere(io.TextIOBase):
+class _NullTerminal(io.TextIOBase):
     def write(self, text: str) -> int:
         return len(text)
 
@@ -24,34 +27,33 @@ class _Nowhere(io.TextIOBase):
 
 
 def adopt_tqdm() -> None:
-    """After `hooks.install()`."""
     hooks.on_import("tqdm.std", _watch_tqdm)
-    hooks.on_import("tqdm.notebook", lambda module: hooks.wrap(module.tqdm, "__init__", _without_widget))
+    hooks.on_import("tqdm.notebook", lambda _: tqdm.WIDGETS.patch(tqdm.NOTEBOOK_INIT, _without_widget))
 
 
-def _watch_tqdm(module: Any) -> None:
-    hooks.wrap(module.tqdm, "__init__", _adopting)
-    hooks.wrap(module.tqdm, "__iter__", _requesting)
-    hooks.wrap(module.tqdm, "refresh", _followed)
-    hooks.wrap(module.tqdm, "close", _closing)
+def _watch_tqdm(_: object) -> None:
+    tqdm.BARS.patch(tqdm.INIT, _adopting)
+    tqdm.BARS.patch(
+        tqdm.ITER, lambda stock: functools.wraps(stock)(lambda each: batch_requests.requesting(stock(each)))
+    )
+    tqdm.BARS.patch(tqdm.REFRESH, functools.partial(_preceded, by=_follow))
+    tqdm.BARS.patch(tqdm.CLOSE, functools.partial(_preceded, by=_close))
 
 
-def _is_wanted() -> bool:
-    return current.observation() is not None and _settings.progress_mode() != "off"
+def _adopter() -> Observation | None:
+    seen = current.observation()
+    return seen if seen and tqdm.BARS.is_on and seen.bar_guard(_settings.progress_mode) not in (None, "off") else None
 
 
 def _adopting(stock: Any) -> Any:
     @functools.wraps(stock)
     def __init__(meter: Any, *arguments: Any, **options: Any) -> None:
         # A bar for a file of the user's is theirs. `file` is the fifth argument.
-        ours = _is_wanted() and len(arguments) < 5 and options.get("file") in (None, sys.stdout, sys.stderr)
-        stock(meter, *arguments, **(options | {"file": _Nowhere()} if ours else options))
-        if ours and not meter.disable:
-            bar = vars(meter)["_nbddp"] = Bar(meter.iterable, "", None)
-            # Bars that one line or one library makes side by side.
-            bar.key = bar.key._replace(label=f"{bar.key.label}{f' #{abs(meter.pos) + 1}' if meter.pos else ''}")
-            bar.restart(meter.n)
-            _follow(meter)
+        to_screen = len(arguments) < 5 and id(options.get("file")) in map(id, (None, sys.stdout, sys.stderr))
+        seen = _adopter() if to_screen else None
+        stock(meter, *arguments, **(options | {"file": _NullTerminal()} if seen else options))
+        if seen:
+            seen.bar_guard(_adopt, seen, meter)
 
     return __init__
 
@@ -59,54 +61,45 @@ def _adopting(stock: Any) -> Any:
 def _without_widget(stock: Any) -> Any:
     @functools.wraps(stock)
     def __init__(meter: Any, *arguments: Any, **options: Any) -> None:
-        wanted = _is_wanted()
-        stock(meter, *arguments, **(options | {"display": False} if wanted else options))
-        if wanted:
+        seen = _adopter()
+        stock(meter, *arguments, **(options | {"display": False} if seen else options))
+        if seen:
             meter.displayed = True
 
     return __init__
 
 
-def _requesting(stock: Any) -> Any:
+def _preceded(stock: Any, by: Callable[[Any, Bar], None]) -> Any:
     @functools.wraps(stock)
-    def __iter__(meter: Any) -> Any:
-        return current.requesting(stock(meter))
-
-    return __iter__
-
-
-def _followed(stock: Any) -> Any:
-    @functools.wraps(stock)
-    def refresh(meter: Any, *arguments: Any, **options: Any) -> Any:
-        if not meter.disable:
-            _follow(meter)
+    def method(meter: Any, *arguments: Any, **options: Any) -> Any:
+        if bar := vars(meter).get("_nbddp_bar"):
+            bar.guard(by, meter, bar)
         return stock(meter, *arguments, **options)
 
-    return refresh
+    return method
 
 
-def _closing(stock: Any) -> Any:
-    @functools.wraps(stock)
-    def close(meter: Any) -> None:
-        if (bar := vars(meter).pop("_nbddp", None)) is not None:
-            _copy(meter, bar)
-            bar.close(leave=bool(meter.leave) or (meter.leave is None and not meter.pos))
-        stock(meter)
-
-    return close
+def _adopt(seen: Observation, meter: Any) -> None:
+    if not meter.disable:
+        bar = meter._nbddp_bar = Bar(seen, meter.iterable, "", None)
+        if meter.pos:  # Bars that one line or one library makes side by side.
+            bar.progress.key = bar.progress.key._replace(label=f"{bar.progress.key.label} #{abs(meter.pos) + 1}")
+        bar.restart(round(meter.n))
+        _follow(meter, bar)
 
 
-def _follow(meter: Any) -> None:
-    if (bar := vars(meter).get("_nbddp")) is not None:
-        _copy(meter, bar)
-        if seen := current.observation():
-            bar.show(seen)
+def _follow(meter: Any, bar: Bar) -> None:
+    progress, done = bar.progress, round(meter.n)
+    if done < progress.done:
+        bar.restart(done)
+    progress.done, progress.total = done, round(meter.total) if meter.total and math.isfinite(meter.total) else None
+    progress.caption = re.sub(r"[:\s]+$", "", str(meter.desc or ""))
+    progress.note = meter.postfix if type(meter.postfix) is str else ""
+    progress.unit = "" if meter.unit == "it" else str(meter.unit).strip()
+    bar.show()
 
 
-def _copy(meter: Any, bar: Bar) -> None:
-    if meter.n < bar.done:
-        bar.restart(meter.n)
-    bar.done, bar.total = round(meter.n), round(meter.total) if meter.total and math.isfinite(meter.total) else None
-    bar.caption = re.sub(r"[:\s]+$", "", str(meter.desc or ""))
-    bar.note = meter.postfix if isinstance(meter.postfix, str) else ""
-    bar.unit = "" if meter.unit == "it" else str(meter.unit).strip()
+def _close(meter: Any, bar: Bar) -> None:
+    del meter._nbddp_bar
+    _follow(meter, bar)
+    bar.close(leave=bool(meter.leave) or (meter.leave is None and not meter.pos))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import copy
 import itertools
 import time
 import weakref
@@ -13,156 +15,161 @@ import torch
 
 from ... import distributed
 from ..._compat import torch_distributed, torch_training
-from ..doctor.evidence import TrackedOptimizer
+from ..._introspect import objects
+from ..doctor.evidence import Evidence, OptimizerProfile, Replica
 from . import labels, wrapped_models
 
 _STARVED_STEPS = 3
-# An optimizer that has had gradients for this many steps in a row is then looked at after so many more only.
+# An optimizer that has had gradients for this many steps in a row is then checked after so many more only.
 _TRUSTED_AFTER, _TRUSTED_FOR = 16, 7
-_MOST_TRAINEES = 16
-# What is trained without an optimizer.
+_MOST_GONE, _MOST_ITEMS, _MOST_CHILDREN = 16, 64, 4096
+# The serial for what is trained without an optimizer.
 _BY_HAND = 0
 
 
-class _Account:
+class _OptimizerRecord:
     """One optimizer in one run. It does not keep the optimizer alive."""
 
     def __init__(self, serial: int, optimizer: Any, has_peers: bool) -> None:
-        self.serial, self.optimizer = serial, weakref.ref(optimizer)
+        self.optimizer = weakref.ref(optimizer)
         self.variable = next(iter(labels.variables(lambda value: value is optimizer)), None)
-        self.name = f"`{self.variable}`" if self.variable else f"the {type(optimizer).__name__} optimizer"
+        name = f"`{self.variable}`" if self.variable else f"the {type(optimizer).__name__} optimizer"
         weights = list(_weights(optimizer))
+        replica_set, joins = wrapped_models.team_of(weights) if has_peers else (None, False)
+        is_model = any(isinstance(weight, torch.nn.Parameter) for weight in weights)
+        self.profile = OptimizerProfile(serial, name, replica_set=replica_set, joins=joins, is_model=is_model)
         self.largest = max((weight.numel() for weight in weights), default=0)
-        self.is_model = any(isinstance(weight, torch.nn.Parameter) for weight in weights)
         self.gpus = frozenset(weight.device.index for weight in weights if weight.is_cuda)
-        self.team, self.joins = wrapped_models.team_of(weights) if has_peers else (None, False)
-        self.steps = self.starved = self.streak = 0
-        self.fed = False
-        # The steps in a row that had gradients, and those still to be taken on trust.
-        self.sound = self.trusted = 0
-        # As of its last step: autograd's count, all optimizers' steps with gradients, and a gradient with its version.
-        self.nodes = self.fed_steps = 0
-        self.gradient: tuple[weakref.ref[Any], int] | None = None
-        self.digest: int | None = None
+        # Whether the step that is under way has new gradients, and the steps in a row with and without them.
+        self.has_gradients = False
+        self.steps_with = self.steps_without = 0
+        # The steps that are still to go unchecked.
+        self.trusted = 0
+        # Autograd's count at its last step, and all optimizers' steps with gradients when its own had none at first.
+        self.nodes = self.steps_of_all = 0
+        self._gradient: tuple[weakref.ref[Any], int] | None = None
 
     def has_new_gradient(self, optimizer: Any) -> bool:
-        if (gradient := _first_gradient(optimizer)) is None:
+        if (gradient := next(_gradients(optimizer), None)) is None:
             return False
         # With `model.zero_grad()`, a replaced model's last gradients stay for good.
-        old = self.gradient
+        old = self._gradient
         return not old or old[0]() is not gradient or old[1] != torch_training.versions(_gradients(optimizer))
 
     def note_gradient(self, optimizer: Any) -> None:
-        gradient = _first_gradient(optimizer)
-        same = gradient is not None and self.gradient and self.gradient[0]() is gradient
+        gradient = next(_gradients(optimizer), None)
+        same = gradient is not None and self._gradient and self._gradient[0]() is gradient
         # Only where gradients stay from step to step are all of them looked at.
         version = torch_training.versions(_gradients(optimizer)) if same else -1
-        self.gradient = None if gradient is None else (weakref.ref(gradient), version)
+        self._gradient = None if gradient is None else (weakref.ref(gradient), version)
 
 
-class Training:
-    """`latest` is the serial of the optimizer that stepped last."""
+class StepTracker:
+    """`latest` is the serial of the optimizer that stepped last. It is true once it has something to tell."""
 
     def __init__(self, has_peers: bool) -> None:
         self._has_peers = has_peers
-        self.steps = 0
+        self.steps = self._steps_with_gradients = 0
         self.latest: int | None = None
-        self._accounts: dict[int, _Account] = {}
+        self._records: dict[int, _OptimizerRecord] = {}
         self._serials = itertools.count(_BY_HAND + 1)
-        self._fed_steps = 0
-        self._by_hand: TrackedOptimizer | None = None
-        self._glimpse: wrapped_models.WeightSample | None = None
+        self._by_hand: OptimizerProfile | None = None
+        self._weight_sample: wrapped_models.WeightSample | None = None
         # As of the first step. What comes before it, such as a broadcast of the weights, keeps nothing in step.
         self._began = self._collectives = 0
-        self._only_small_talk = False
+        # These are found as the run ends.
+        self._only_small_collectives = False
+        self._replicas: tuple[Replica, ...] = ()
+        self._model_gpus: frozenset[int] = frozenset()
+
+    def __bool__(self) -> bool:
+        return bool(self.steps or self._replicas or self._model_gpus)
 
     def stepped(self, optimizer: Any, finished: bool) -> bool:
         """Before and after each step. Returns whether there is news for the doctor."""
-        account = self._account(optimizer)
+        record = self._records.get(id(optimizer))
+        if record is None or record.optimizer() is not optimizer:
+            record = self._add(optimizer)
         # A closure makes the gradients within the step, and some optimizers clear them there.
-        account.fed = account.trusted > 0 or (account.fed and finished) or account.has_new_gradient(optimizer)
+        is_known = record.trusted > 0 or (finished and record.has_gradients)
+        record.has_gradients = is_known or record.has_new_gradient(optimizer)
         if not finished:
             return False
         if not self.steps:
             self._began, self._collectives = time.time_ns(), self._count_collectives()
         self.steps += 1
-        self.latest = account.serial
-        account.steps += 1
-        self._fed_steps += account.fed
-        account.sound = account.sound + 1 if account.fed else 0
-        if account.sound >= _TRUSTED_AFTER:
-            account.trusted = account.trusted - 1 if account.trusted else _TRUSTED_FOR
-            if account.trusted:
-                return False
-        account.note_gradient(optimizer)
-        nodes, account.nodes = account.nodes, torch_training.autograd_nodes()
-        if account.fed:
-            account.streak = account.starved = 0
-        elif nodes != account.nodes:  # Or it needs no gradients, or a CUDA graph makes them.
-            if not account.streak:
-                account.fed_steps = self._fed_steps
-            account.streak += 1
-            if account.streak == _STARVED_STEPS and self._is_stale(account, optimizer):
-                account.starved = account.streak
-                return True
-            account.starved = account.streak if account.starved else 0
-            if account.starved and account.fed_steps != self._fed_steps and _is_in_a_model(optimizer):
-                account.starved = 0
-        return False
+        self._steps_with_gradients += record.has_gradients
+        self.latest = record.profile.serial
+        record.profile.steps += 1
+        record.steps_with = record.steps_with + 1 if record.has_gradients else 0
+        if record.steps_with >= _TRUSTED_AFTER:
+            record.trusted = record.trusted - 1 if record.trusted else _TRUSTED_FOR
+        return not record.trusted and self._has_starved(record, optimizer)
 
     def trained_by_hand(self, first: bool) -> int | None:
-        """Called after a pass's first two batches, if they led to no step. Whether a wrapped model changed anyway."""
-        if self._by_hand or not self._has_peers:
-            return _BY_HAND if self._by_hand else None
-        glimpse, self._glimpse = self._glimpse, wrapped_models.WeightSample() if first else None
-        if first or not glimpse or not (team := glimpse.team_that_moved()):
-            return None
-        self._by_hand = TrackedOptimizer(_BY_HAND, "", 0, team=team)
-        return _BY_HAND
+        """After each of an epoch's first two batches that led to no step: a serial, if a wrapped model changed."""
+        if self._has_peers and not self._by_hand:
+            before, self._weight_sample = self._weight_sample, wrapped_models.WeightSample() if first else None
+            if before and not first and (ranks := before.team_that_moved()):
+                self._by_hand = OptimizerProfile(_BY_HAND, "", replica_set=ranks)
+        return _BY_HAND if self._by_hand else None
 
-    def conclude(self) -> None:
-        """In the thread that trained, once the run has ended well."""
-        alone = [account for account in self._accounts.values() if self._has_peers and not account.team]
+    def conclude(self, ok: bool) -> None:
+        """In the thread that trained, and only where there are other ranks."""
+        try:
+            if ok:
+                self._compare_unwrapped()
+                self._replicas, self._model_gpus = wrapped_models.replicas(), _gpus_of_models()
+        finally:
+            wrapped_models.forget_run()
+
+    def add_to(self, evidence: Evidence) -> None:
+        records = list(self._records.values())
+        profiles = [copy.copy(each.profile) for each in records if each.profile.steps]
+        evidence.optimizers = tuple(filter(None, [*profiles, self._by_hand]))
+        evidence.may_have_synced = not self._only_small_collectives and self._count_collectives() != self._collectives
+        evidence.replicas, evidence.model_gpus = self._replicas, self._model_gpus.union(*(of.gpus for of in records))
+
+    def _add(self, optimizer: Any) -> _OptimizerRecord:
+        if old := self._records.get(id(optimizer)):
+            # Its optimizer has gone, and another has come to have that id.
+            self._records[-old.profile.serial] = old
+        record = self._records[id(optimizer)] = _OptimizerRecord(next(self._serials), optimizer, self._has_peers)
+        for key in [key for key, each in self._records.items() if each.optimizer() is None][_MOST_GONE:]:
+            del self._records[key]
+        return record
+
+    def _has_starved(self, record: _OptimizerRecord, optimizer: Any) -> bool:
+        """Whether this step is the one that shows that the optimizer gets no gradients."""
+        record.note_gradient(optimizer)
+        profile, nodes, record.nodes = record.profile, record.nodes, torch_training.autograd_nodes()
+        if record.has_gradients:
+            record.steps_without = profile.starved = 0
+        # If autograd has done nothing, the optimizer needs no gradients, or a CUDA graph makes them.
+        if record.has_gradients or nodes == record.nodes:
+            return False
+        record.steps_without += 1
+        if record.steps_without == 1:
+            record.steps_of_all = self._steps_with_gradients
+        is_news = record.steps_without == _STARVED_STEPS
+        if is_news or profile.starved:
+            # Where others do train, this one may be for a part that is frozen, or that trains later.
+            is_alone = record.steps_of_all == self._steps_with_gradients
+            is_stale = is_alone or (bool(record.variable or not is_news) and not _is_in_a_model(optimizer))
+            profile.starved = record.steps_without if is_stale else 0
+        return is_news and profile.starved > 0
+
+    def _compare_unwrapped(self) -> None:
+        """Gather what shows whether the ranks keep weights in step by hand."""
+        alone = [record for record in self._records.values() if not record.profile.replica_set]
         if not alone or not (count := self._count_collectives() - self._collectives):
             return
         sizes = torch_distributed.collective_sizes(self._began)
-        least = max(2, min(account.largest for account in alone))
-        self._only_small_talk = len(sizes) >= count and max(sizes, default=0) < least
-        for account in alone:
-            if optimizer := account.optimizer():
-                account.digest = wrapped_models.digest(list(_weights(optimizer)))
-
-    def trainees(self) -> tuple[TrackedOptimizer, ...]:
-        found = [
-            TrackedOptimizer(
-                each.serial, each.name, each.steps, each.starved, each.team, each.joins, each.is_model, each.digest
-            )
-            for each in list(self._accounts.values())
-            if each.steps
-        ]
-        return (*found, self._by_hand) if self._by_hand else tuple(found)
-
-    def may_have_synced(self) -> bool:
-        return not self._only_small_talk and self._count_collectives() != self._collectives
-
-    def gpus(self) -> frozenset[int]:
-        return frozenset(gpu for account in list(self._accounts.values()) for gpu in account.gpus)
-
-    def _account(self, optimizer: Any) -> _Account:
-        account = self._accounts.get(id(optimizer))
-        if account is None or account.optimizer() is not optimizer:
-            if account:
-                # Its optimizer has gone, and another has come to have that id.
-                self._accounts[-account.serial] = account
-            account = self._accounts[id(optimizer)] = _Account(next(self._serials), optimizer, self._has_peers)
-            gone = [key for key, each in self._accounts.items() if each.optimizer() is None]
-            for key in gone[_MOST_TRAINEES:]:
-                del self._accounts[key]
-        return account
-
-    def _is_stale(self, account: _Account, optimizer: Any) -> bool:
-        # Where others do train, this one may be for a part that is frozen, or whose turn has not come.
-        return account.fed_steps == self._fed_steps or (bool(account.variable) and not _is_in_a_model(optimizer))
+        least = max(2, min(record.largest for record in alone))
+        self._only_small_collectives = len(sizes) >= count and max(sizes, default=0) < least
+        for record in alone:
+            if optimizer := record.optimizer():
+                record.profile.digest = wrapped_models.digest(list(_weights(optimizer)))
 
     def _count_collectives(self) -> int:
         if not self._has_peers or distributed.world_size() == 1:
@@ -179,26 +186,32 @@ def _weights(optimizer: Any) -> Iterator[Any]:
 
 
 def _gradients(optimizer: Any) -> Iterator[Any]:
-    return (weight.grad for weight in _weights(optimizer) if weight.grad is not None)
-
-
-def _first_gradient(optimizer: Any) -> Any:
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            if (gradient := weight.grad) is not None:
-                return gradient
-    return None
+    return (grad for group in optimizer.param_groups for weight in group["params"] if (grad := weight.grad) is not None)
 
 
 def _is_in_a_model(optimizer: Any) -> bool:
-    """Whether a variable of the notebook holds its first parameter."""
+    """Whether a variable of the notebook, or an item of a short container in one, holds its first parameter."""
     first = next(_weights(optimizer))
 
-    def holds(value: Any, depth: int = 1) -> bool:
-        if issubclass(type(value), torch.nn.Module):
-            return any(weight is first for weight in value.parameters())
-        if depth and type(value) in (list, tuple, dict) and len(value) <= 64:
-            return any(holds(item, 0) for item in (value.values() if isinstance(value, dict) else value))
-        return value is first
+    def holds(value: Any) -> bool:
+        is_short = type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS
+        roots = [item for _, item in objects.items(value)] if is_short else [value]
+        return any(part.obj is first for root in roots for part in objects.walk(root, _children))
 
     return bool(labels.variables(holds))
+
+
+def _gpus_of_models() -> frozenset[int]:
+    """Also of those that are not trained."""
+    if not torch.cuda.is_initialized():
+        return frozenset()
+    models = [value for value in labels.public_variables().values() if issubclass(type(value), torch.nn.Module)]
+    parts = (part.obj for model in models for part in objects.walk(model, _children))
+    return frozenset(each.device.index for each in parts if type(each) is torch.nn.Parameter and each.is_cuda)
+
+
+def _children(obj: object) -> Iterator[tuple[objects.Step, Any]]:
+    """A module's submodules and tensors, which it keeps in dicts. Its `parameters()` could be the user's own code."""
+    for table in objects.variables(obj).values() if issubclass(type(obj), torch.nn.Module) else ():
+        if type(table) in (dict, collections.OrderedDict) and 0 < len(table) <= _MOST_CHILDREN:
+            yield from ((("attr", name), part) for name, part in table.items() if not objects.is_atom(part))

@@ -1,17 +1,20 @@
-"""A process's use of the processor and of memory."""
+"""Measure the use of the processor and of memory, by this process and by a loader's workers."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 import time
+from typing import Any
 
 import psutil
+
+from ..reports import WorkerSnapshot
 
 _EVERY_SECONDS = 1.0
 
 
-class Gauge:
+class UsageMeter:
     """Reads at most once a second, and keeps the last reading of a process that has gone."""
 
     def __init__(self) -> None:
@@ -33,6 +36,28 @@ class Gauge:
                 self._last = (None if self._used is None else (used - self._used) / (now - self._read_at), memory)
             self._used = used
         self._read_at = now
+        return self._last
+
+
+class WorkerMeters:
+    """One loader's workers in an epoch that `started` then, by time.monotonic()."""
+
+    def __init__(self, count: int, started: float) -> None:
+        self.batches = [0] * count
+        self._started = time.time() - (time.monotonic() - started)
+        self._meters = [UsageMeter() for _ in range(count)]
+        self._last = (WorkerSnapshot(0, "starting"),) * count
+
+    def read(self, tally: Any, is_over: bool) -> tuple[WorkerSnapshot, ...]:
+        """What the tally no longer knows stays as it was."""
+        rows, found = [], dict(enumerate(tally.workers() if tally else ()))
+        for number, old in enumerate(self._last):
+            pid, state, ready_at = found.get(number, (None, old.state, None))
+            # A worker that was ready before this epoch began cost it nothing.
+            startup = old.startup if ready_at is None else max(0.0, ready_at - self._started)
+            state = "done" if is_over and state != "dead" else state
+            rows.append(WorkerSnapshot(self.batches[number], state, startup, *self._meters[number].read(pid)))
+        self._last = tuple(rows)
         return self._last
 
 

@@ -1,4 +1,1 @@
-"""The doctor's rules: pure functions from what the ranks have seen to findings.
-
-evidence.py ── case.py (all ranks' side by side) ── coverage.py ── sharding.py, randomness.py, workers.py, models.py
-"""
+"""The doctor: rules that are pure functions from the ranks' evidence to findings. doctor.py lists them."""

@@ -1,4 +1,4 @@
-"""All ranks' evidence side by side, and the findings that rules make of it."""
+"""What a rule takes, which is all ranks' evidence side by side, and what it gives."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import collections
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from .evidence import Audit, Evidence, Key, Replica, Totals, TrackedOptimizer
+from .evidence import Audit, Evidence, LoaderTotals, LoopKey, OptimizerProfile, Replica
 
-# One pass, by rank.
-Lap = Mapping[int, Audit]
+# One epoch, by rank.
+Audits = Mapping[int, Audit]
 
 
 class DoctorWarning(UserWarning):
@@ -33,109 +34,103 @@ class Finding:
         return f"{self.code}: {self.message}"
 
 
-def unheard(findings: Iterable[Finding], heard: set[tuple[str, str]]) -> Iterator[Finding]:
-    """The first finding for each code and subject that is not in `heard`, to which it is then added."""
+class Problem(NamedTuple):
+    """What a rule yields. The doctor adds the rule's code and, for a rule about a loader, the subject."""
+
+    ranks: Iterable[int]
+    what: str
+    fix: str
+    subject: str = ""
+
+
+def unreported(findings: Iterable[Finding], reported: set[tuple[str, str]]) -> Iterator[Finding]:
+    """The first finding for each code and subject that is not in `reported`, to which it is then added."""
     for each in findings:
-        if (each.code, each.subject) not in heard:
-            heard.add((each.code, each.subject))
+        if (each.code, each.subject) not in reported:
+            reported.add((each.code, each.subject))
             yield each
 
 
-def finding(code: str, subject: str, ranks: Iterable[int], what: str, fix: str) -> Finding:
-    return Finding(code, f"{what}\nFix: {fix}", tuple(sorted(ranks)), subject)
-
-
 @dataclass(frozen=True)
-class Loader:
+class LoaderEvidence:
     """One loader, on all ranks that used it."""
 
     title: str
-    totals: Mapping[int, Totals]
+    totals: Mapping[int, LoaderTotals]
     audits: Mapping[int, Sequence[Audit]]
 
     @property
     def name(self) -> str:
         return f"`{self.title}`"
 
-    def first(self, wanted: Callable[[Audit], object] = lambda _: True) -> Lap:
-        """Each rank's first pass of that kind."""
-        found = {rank: next(filter(wanted, audits), None) for rank, audits in self.audits.items()}
-        return {rank: audit for rank, audit in found.items() if audit}
+    def first(self, wanted: Callable[[Audit], object] = lambda _: True) -> Audits:
+        """Each rank's first epoch of that kind."""
+        return {rank: audit for rank, audits in self.audits.items() if (audit := next(filter(wanted, audits), None))}
 
     @functools.cached_property
-    def training(self) -> Lap:
-        return self.first(lambda audit: audit.trainee is not None)
+    def training(self) -> Audits:
+        return self.first(lambda audit: audit.optimizer is not None)
 
     @functools.cached_property
-    def laps(self) -> list[Lap]:
-        """The passes that all of its readers have completed, oldest first."""
-        by_number: dict[int, dict[int, Audit]] = collections.defaultdict(dict)
-        for rank, audits in self.audits.items():
-            for audit in audits:
-                if audit.complete:
-                    by_number[audit.lap][rank] = audit
-        return [lap for _, lap in sorted(by_number.items()) if len(lap) == len(self.audits)]
+    def epochs(self) -> list[Audits]:
+        """Those that all of its readers have completed, oldest first."""
+        done = {rank: {each.epoch: each for each in audits if each.complete} for rank, audits in self.audits.items()}
+        numbers = set.intersection(*map(set, done.values())) if done else ()
+        return [{rank: own[number] for rank, own in done.items()} for number in sorted(numbers)]
 
 
 @dataclass(frozen=True)
-class Case:
-    """A run. It is `ok` once it has ended well on every rank."""
+class RunEvidence:
+    """A run is `ok` once it has ended well on every rank."""
 
     world_size: int
     evidence: Mapping[int, Evidence]
-    loaders: Sequence[Loader] = ()
+    loaders: Sequence[LoaderEvidence] = ()
     hosts: Mapping[int, str] = field(default_factory=dict)
     ok: bool = False
     # The wrapped models that this run changed, each by rank.
     replicas: Sequence[Mapping[int, Replica]] = ()
 
-    def trainee(self, rank: int, audit: Audit) -> TrackedOptimizer | None:
-        return next((each for each in self.evidence[rank].trainees if each.serial == audit.trainee), None)
+    def optimizers(self, audits: Audits) -> dict[int, OptimizerProfile]:
+        """By rank, the optimizer that stepped on the batches of that epoch."""
+        pairs = ((rank, each) for rank in audits for each in self.evidence[rank].optimizers)
+        return {rank: each for rank, each in pairs if each.serial == audits[rank].optimizer}
 
-    def is_only_iterated(self, loader: Loader) -> bool:
+    def is_only_iterated(self, loader: LoaderEvidence) -> bool:
         """Whether it serves neither training nor evaluation, as when someone tries it out."""
         evaluating = any(audit.evaluating for audits in loader.audits.values() for audit in audits)
-        return not evaluating and not any(each.trainees for each in self.evidence.values())
+        return not evaluating and not any(each.optimizers for each in self.evidence.values())
 
-    def teams(self, loader: Loader) -> list[Lap]:
-        """The ranks that train one model on this loader, with their first such passes."""
-        teams: dict[Hashable, dict[int, Audit]] = collections.defaultdict(dict)
-        for rank, audit in loader.training.items():
-            trainee, evidence = self.trainee(rank, audit), self.evidence[rank]
-            if trainee and trainee.team:
-                teams[trainee.team][rank] = audit
-            elif trainee and trainee.digest is not None and evidence.may_have_synced:
-                # Nothing of torch's keeps them in step, yet they talked and ended with the same weights.
-                teams[trainee.digest][rank] = audit
-        return [team for team in teams.values() if len(team) > 1]
+    def replica_sets(self, loader: LoaderEvidence) -> list[Audits]:
+        """The ranks that train one model on this loader, with their first epochs of that."""
+        sets: dict[Hashable, dict[int, Audit]] = collections.defaultdict(dict)
+        for rank, optimizer in self.optimizers(loader.training).items():
+            # Ranks that exchanged tensors and ended with the same weights have averaged them by hand.
+            by_hand = optimizer.digest if self.evidence[rank].may_have_synced else None
+            sets[optimizer.replica_set or by_hand][rank] = loader.training[rank]
+        return [audits for key, audits in sets.items() if key is not None and len(audits) > 1]
 
 
-def match(keys: Mapping[int, Iterable[Key]]) -> dict[str, dict[int, Key]]:
+def match(keys: Mapping[int, Iterable[LoopKey]]) -> dict[str, dict[int, LoopKey]]:
     """Which of the ranks' loops are one and the same, by a title for each. Their sizes may differ by rank."""
-    holders: dict[Key, list[int]] = collections.defaultdict(list)
+    holders: dict[LoopKey, list[int]] = collections.defaultdict(list)
     for rank in sorted(keys):
         for key in keys[rank]:
             holders[key].append(rank)
-    groups: list[tuple[Key, dict[int, Key]]] = []
+    # Each group's first key, its title, and its keys by rank.
+    groups: list[tuple[LoopKey, str, dict[int, LoopKey]]] = []
     for key, ranks in holders.items():
-        fitting = [each for each in groups if each[0].label == key.label and each[1].keys().isdisjoint(ranks)]
-        if not fitting:
-            groups.append((key, {}))
-        _, group = min(fitting or groups[-1:], key=lambda each: abs(each[0].size - key.size))
-        group.update(dict.fromkeys(ranks, key))
-    seen: collections.Counter[str] = collections.Counter()
-    titled = {}
-    for key, group in groups:
-        seen[key.label] += 1
-        titled[key.label if seen[key.label] == 1 else f"{key.label} ({seen[key.label]})"] = dict(sorted(group.items()))
-    return titled
+        namesakes = [each for each in groups if each[0].label == key.label]
+        if fitting := [each for each in namesakes if each[2].keys().isdisjoint(ranks)]:
+            min(fitting, key=lambda each: abs(each[0].size - key.size))[2].update(dict.fromkeys(ranks, key))
+        else:
+            title = f"{key.label} ({len(namesakes) + 1})" if namesakes else key.label
+            groups.append((key, title, dict.fromkeys(ranks, key)))
+    return {title: dict(sorted(group.items())) for _, title, group in groups}
 
 
 def alike(values: Mapping[int, Hashable]) -> list[int]:
     """The largest set of two or more that have the same value, other than None. Empty if there is none."""
-    groups = collections.defaultdict(list)
-    for member, value in values.items():
-        if value is not None:
-            groups[value].append(member)
-    most = max(groups.values(), key=len, default=[])
-    return most if len(most) > 1 else []
+    counts = collections.Counter(value for value in values.values() if value is not None)
+    common = [value for value, count in counts.most_common(1) if count > 1]
+    return [member for member, value in values.items() if value in common]

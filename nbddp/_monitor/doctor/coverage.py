@@ -1,4 +1,4 @@
-"""How much of a dataset the ranks read between them in one pass."""
+"""How much of a dataset the ranks read between them in one epoch."""
 
 from __future__ import annotations
 
@@ -6,20 +6,16 @@ import collections
 import functools
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from ..._wording import counted, listing, name_ranks
-from .case import Lap, Loader
+from .case import Audits, LoaderEvidence
 from .evidence import Audit
 
 _MOST_COUNTS_NAMED = 4
 
 
-@dataclass(frozen=True)
-class Coverage:
+class Coverage(NamedTuple):
     size: int
     read: int
     twice: int
@@ -38,13 +34,9 @@ class Coverage:
         return self.size - self.read
 
 
-def pack(bits: Any) -> bytes:
-    return zlib.compress(np.packbits(bits).tobytes(), 1)
-
-
-def cover(lap: Lap) -> Coverage | None:
+def cover(epoch: Audits) -> Coverage | None:
     """None if the samples have no indices, or none that are numbers."""
-    return _cover(tuple(lap.values())) if all(audit.marks for audit in lap.values()) else None
+    return _cover(tuple(epoch.values())) if all(audit.indices for audit in epoch.values()) else None
 
 
 def is_one_dataset(audits: Sequence[Audit]) -> bool:
@@ -55,22 +47,20 @@ def is_one_dataset(audits: Sequence[Audit]) -> bool:
     looks_alike = all(audit.data.digest == first.digest for audit in audits)
     if not looks_alike and first.whole is not None and all(audit.data.whole == first.whole for audit in audits):
         return False
-    # Who splits by index says that it does, and a dataset may well hold a seed or a path of the rank's.
-    return len(audits) == 1 or audits[0].order.parts > 1 or (looks_alike and not first.asks_rank)
+    # A sampler that splits the indices implies one dataset, even if that holds a seed or a path of the rank's.
+    return len(audits) == 1 or audits[0].sampler.parts > 1 or (looks_alike and not first.asks_rank)
 
 
-def summary(loader: Loader, world_size: int) -> str | None:
+def summary(loader: LoaderEvidence, world_size: int) -> str:
     """As in "1,000 samples: 1,000 read, 0 twice, 0 missed; 5 batches on each rank"."""
-    lap = loader.laps[-1] if loader.laps else {rank: audits[-1] for rank, audits in loader.audits.items()}
-    if not lap:
-        return None
-    batches = batches_in_words({rank: audit.batches for rank, audit in lap.items()}, world_size)
-    batches = batches if loader.laps else f"left after {batches}"
-    found = cover(lap)
+    epoch = loader.epochs[-1] if loader.epochs else {rank: audits[-1] for rank, audits in loader.audits.items()}
+    batches = batches_in_words({rank: audit.batches for rank, audit in epoch.items()}, world_size)
+    batches = batches if loader.epochs else f"left after {batches}"
+    found = cover(epoch)
     if found is None:
-        return f"{counted(sum(audit.samples for audit in lap.values()), 'sample')} read; {batches}"
+        return f"{counted(sum(audit.samples for audit in epoch.values()), 'sample')} read; {batches}"
     size = f"{counted(found.size, 'sample')}{' in datasets that differ by rank' * found.separate}"
-    missed = f", {found.missed:,} missed" if loader.laps else ""
+    missed = f", {found.missed:,} missed" if loader.epochs else ""
     return f"{size}: {'about ' * found.estimated}{found.read:,} read, {found.twice:,} twice{missed}; {batches}"
 
 
@@ -98,27 +88,26 @@ def _cover(audits: tuple[Audit, ...]) -> Coverage:
 
 
 def _together(audits: tuple[Audit, ...]) -> Coverage:
-    marks = [audit.marks for audit in audits if audit.marks]
-    stride, root_size = marks[0].stride, audits[0].data.root_size
-    everything = np.packbits(np.ones(-(-root_size // stride), bool))
-    read, twice, pool, shared = (np.zeros_like(everything) for _ in range(4))
-    common, repeats = everything.copy(), False
-    for each in marks:
-        once, again = _unpack(each.once), _unpack(each.twice)
-        held = everything if each.pool is None else _unpack(each.pool)
-        repeats |= bool(again.any())
-        twice |= again | (read & once)
+    """Integers serve as the bit sets."""
+    sets = [audit.indices for audit in audits if audit.indices]
+    stride, root_size = sets[0].stride, audits[0].data.root_size
+    common = everything = (1 << -(-root_size // stride)) - 1
+    read = twice = repeated = held = shared = 0
+    for each in sets:
+        once, subset = _unpack(each.once), everything if each.subset is None else _unpack(each.subset)
+        repeated |= _unpack(each.twice)
+        twice |= repeated | (read & once)
         read |= once
-        shared |= pool & held
-        pool |= held
-        common &= held
+        shared |= held & subset
+        held |= subset
+        common &= subset
 
-    def count(bits: Any) -> int:
-        return min(root_size, int(np.count_nonzero(np.unpackbits(bits))) * stride)
+    def count(bits: int) -> int:
+        return min(root_size, bits.bit_count() * stride)
 
-    disputed = count(pool & ~common)
-    return Coverage(count(pool), count(read), count(twice), repeats, False, count(shared), disputed, stride > 1)
+    disputed = count(held & ~common)
+    return Coverage(count(held), count(read), count(twice), bool(repeated), False, count(shared), disputed, stride > 1)
 
 
-def _unpack(packed: bytes) -> Any:
-    return np.frombuffer(zlib.decompress(packed), np.uint8)
+def _unpack(packed: bytes) -> int:
+    return int.from_bytes(zlib.decompress(packed), "little")

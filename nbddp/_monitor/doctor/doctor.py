@@ -3,74 +3,89 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 
-from . import coverage, models, randomness, sharding, workers
-from .case import Case, Finding, Loader, match, unheard
-from .evidence import Audit, Evidence, Key, Replica
+from ..guard import Guard
+from . import models, randomness, sharding, workers
+from .case import Finding, LoaderEvidence, Problem, RunEvidence, match, unreported
+from .evidence import Audit, Evidence, LoopKey, Replica
 
-_LOADER_RULES = (
-    *(sharding.unsharded, sharding.samples_missed, sharding.split_differs, sharding.padded, sharding.uneven_batches),
-    *(randomness.same_order, randomness.cloned_rng),
-    *(workers.stale_dataset, workers.slow_worker_start, workers.data_bound),
-)
-_RUN_RULES = (models.diverged, models.unsynced, models.stale_optimizer, models.wrong_device)
+LOADER_RULES = {
+    "unsharded": sharding.unsharded,
+    "samples-missed": sharding.samples_missed,
+    "split-differs": sharding.split_differs,
+    "padded": sharding.padded,
+    "uneven-batches": sharding.uneven_batches,
+    "same-order": randomness.same_order,
+    "cloned-rng": randomness.cloned_rng,
+    "stale-dataset": workers.stale_dataset,
+    "slow-worker-start": workers.slow_worker_start,
+    "data-bound": workers.data_bound,
+}
+RUN_RULES = {
+    "diverged": models.diverged,
+    "unsynced": models.unsynced,
+    "stale-optimizer": models.stale_optimizer,
+    "wrong-device": models.wrong_device,
+}
 # Of each rank's audits of a loader.
 _FIRST_KEPT, _LAST_KEPT = 6, 4
-_MOST_REMEMBERED = 16
+_MOST_MODELS = 16
 
 # Each wrapped model's replicas as they were last seen, which may have been in an earlier run.
-Memory = MutableMapping[str, dict[int, Replica]]
+_known_replicas: dict[str, dict[int, Replica]] = {}
 
 
 class Doctor:
     def __init__(self, hosts: Mapping[int, str], world_size: int) -> None:
         self._hosts, self._world_size = hosts, world_size
-        self._evidence: dict[int, Evidence] = {}
-        self._audits: dict[tuple[int, Key], dict[int, Audit]] = collections.defaultdict(dict)
+        self.evidence: dict[int, Evidence] = {}
+        self._audits: dict[tuple[int, LoopKey], dict[int, Audit]] = collections.defaultdict(dict)
+        # By code, so that a rule which fails costs no other's findings.
+        self.guards: dict[str, Guard] = collections.defaultdict(lambda: Guard("examine the run"))
 
     def hear(self, rank: int, evidence: Evidence) -> None:
-        self._evidence[rank] = evidence
+        self.evidence[rank] = evidence
         for audit in evidence.audits:
             kept = self._audits[rank, audit.key]
             kept[audit.serial] = audit
             for serial in sorted(kept)[_FIRST_KEPT:-_LAST_KEPT]:
                 del kept[serial]
 
-    def case(self, *, ok: bool = False, memory: Memory | None = None) -> Case:
-        evidence = dict(sorted(self._evidence.items()))
+    def gathered(self, ok: bool | None = None) -> RunEvidence:
+        """`ok` is None until the run is over, and only then are its models compared."""
+        evidence = dict(sorted(self.evidence.items()))
         totals = {rank: {each.key: each for each in own.totals} for rank, own in evidence.items()}
         loaders = []
         for title, keys in match(totals).items():
-            audits = {rank: self._audits.get((rank, key), {}) for rank, key in keys.items()}
+            audits = {rank: self._audits[rank, key] for rank, key in keys.items()}
             ordered = {rank: [own[serial] for serial in sorted(own)] for rank, own in audits.items() if own}
-            loaders.append(Loader(title, {rank: totals[rank][key] for rank, key in keys.items()}, ordered))
-        replicas = [] if memory is None else _changed(evidence, memory)
-        return Case(self._world_size, evidence, loaders, self._hosts, ok, replicas)
+            loaders.append(LoaderEvidence(title, {rank: totals[rank][key] for rank, key in keys.items()}, ordered))
+        if ok is False:
+            _known_replicas.clear()  # Recovery may change them.
+        replicas = [] if ok is None else _changed_replicas(evidence)
+        return RunEvidence(self._world_size, evidence, loaders, self._hosts, bool(ok), replicas)
+
+    def examine(self, run: RunEvidence) -> tuple[Finding, ...]:
+        def apply(code: str, subject: str, rule: Callable[..., Iterator[Problem]], *more: object) -> Iterator[Finding]:
+            for each in self.guards[code](lambda: list(rule(run, *more))) or ():
+                yield Finding(code, f"{each.what}\nFix: {each.fix}", tuple(sorted(each.ranks)), subject or each.subject)
+
+        results = [apply(code, each.title, rule, each) for each in run.loaders for code, rule in LOADER_RULES.items()]
+        results += [apply(code, "", rule) for code, rule in RUN_RULES.items()]
+        return tuple(unreported((finding for result in results for finding in result), set()))
 
 
-def examine(case: Case) -> list[Finding]:
-    found = [each for loader in case.loaders for rule in _LOADER_RULES for each in rule(case, loader)]
-    found += [each for rule in _RUN_RULES for each in rule(case)]
-    return list(unheard(found, set()))
-
-
-def summaries(case: Case) -> dict[str, str]:
-    """What each loader covered, by its title."""
-    lines = {loader.title: coverage.summary(loader, case.world_size) for loader in case.loaders}
-    return {title: line for title, line in lines.items() if line}
-
-
-def _changed(evidence: Mapping[int, Evidence], memory: Memory) -> list[dict[int, Replica]]:
-    """A model that no rank has touched since it was judged is not judged again."""
+def _changed_replicas(evidence: Mapping[int, Evidence]) -> list[dict[int, Replica]]:
+    """A model that no rank has touched since it was compared is not compared again."""
     changed = set()
     for rank, own in evidence.items():
         for replica in own.replicas:
-            known = memory[replica.key] = memory.pop(replica.key, {})
+            known = _known_replicas[replica.key] = _known_replicas.pop(replica.key, {})
             if replica.fine is not None or rank not in known or known[rank].coarse != replica.coarse:
                 changed.add(replica.key)
             known[rank] = replica
-    found = [dict(sorted(memory[key].items())) for key in sorted(changed)]
-    for key in list(memory)[:-_MOST_REMEMBERED]:
-        del memory[key]
+    found = [dict(sorted(_known_replicas[key].items())) for key in sorted(changed)]
+    for key in list(_known_replicas)[:-_MOST_MODELS]:
+        del _known_replicas[key]
     return found

@@ -1,4 +1,7 @@
-"""What a process tells the doctor. None of it grows with the length of a run."""
+"""What a process tells the doctor. None of it grows with the length of a run.
+
+The records that are not frozen are filled in as the run goes on, and sent as copies.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Key(NamedTuple):
+class LoopKey(NamedTuple):
     """Tells a process's loops apart. A loader that is made anew for each epoch keeps its key."""
 
     label: str
@@ -15,8 +18,7 @@ class Key(NamedTuple):
     sampler: str = ""
 
 
-@dataclass(frozen=True)
-class Data:
+class DatasetProfile(NamedTuple):
     """A loader's dataset. Its root is what lies under any Subsets, and indices are given as the root's."""
 
     # id(), which means something within one process only.
@@ -33,12 +35,9 @@ class Data:
     generators: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Order:
-    """A loader's sampler."""
-
+class SamplerProfile(NamedTuple):
     words: str = ""
-    # Who splits it: "DistributedSampler", "nbddp", "accelerate" or "other". Several mean that it is split twice.
+    # Who splits it: "DistributedSampler", "nbddp", "accelerate" or a class. Several mean that it is split twice.
     splitters: tuple[str, ...] = ()
     # This rank's part, and of how many.
     part: int = 0
@@ -53,68 +52,66 @@ class Order:
     own: bool = False
 
 
-@dataclass(frozen=True)
-class Marks:
-    """Compressed bit sets over every `stride`th index of the root. No `pool` means all of it."""
+class IndexSets(NamedTuple):
+    """Compressed bit sets over every `stride`th index: those in the subset (None for all), read, and read again."""
 
     stride: int
-    pool: bytes | None
+    subset: bytes | None
     once: bytes
     twice: bytes
 
 
-@dataclass(frozen=True)
-class Draw:
-    """A generator that was used for the first batch of a worker, or of the process itself (worker -1)."""
+class GeneratorUse(NamedTuple):
+    """A random generator that was used for the first batch of a worker, or of the process itself (worker -1)."""
 
     worker: int
     name: str
     # Whether the dataset's code or attributes hold it, as opposed to a library's global one.
     held: bool
-    # Digests of its state. It `went_on` from the one to the other if it was not seeded in between.
+    # Digests of its state. It `continued` from the one to the other if it was not seeded in between.
     before: int | None
     after: int
-    went_on: bool
+    continued: bool
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Audit:
-    """One pass over a loader, so far. A later audit with the same `serial` replaces it."""
+    """One epoch of a loader, so far. A later audit with the same `serial` replaces it."""
 
-    key: Key
+    key: LoopKey
     serial: int
-    # How many passes over this loader were complete before it.
-    lap: int
+    # How many epochs of this loader were complete before it.
+    epoch: int
     complete: bool
-    data: Data
-    order: Order
+    data: DatasetProfile
+    sampler: SamplerProfile
     total: int | None
-    batches: int
-    samples: int
+    batches: int = 0
+    samples: int = 0
     # The first indices. For each of the first batches: its worker, and a digest of each of its parts.
     head: tuple[int, ...] = ()
     contents: tuple[tuple[int, tuple[int, ...]], ...] = ()
     # Of all that an iterable dataset yielded, whatever the order.
     checksum: int | None = None
-    marks: Marks | None = None
+    indices: IndexSets | None = None
     padding: int = 0
-    draws: tuple[Draw, ...] = ()
-    # The serial of what it trained, if anything.
-    trainee: int | None = None
+    generator_uses: tuple[GeneratorUse, ...] = ()
+    # The serial of the optimizer that stepped on its batches, if any.
+    optimizer: int | None = None
     # For the first batches, up to the first step: whether the loop computed anything with gradients.
     with_gradients: tuple[bool, ...] = ()
     evaluating: bool = False
 
 
-@dataclass(frozen=True)
-class Totals:
-    """All passes over one loader. Those that ended at their first batch were only a look, and are not `begun`."""
+@dataclass
+class LoaderTotals:
+    """All epochs of one loader. One that ended at its first batch, as `next(iter(loader))` does, is not `begun`."""
 
-    key: Key
+    key: LoopKey
     begun: int = 0
-    laps: int = 0
+    completed: int = 0
     batches: int = 0
-    # Batches of the pass that is under way, or was left.
+    # Batches of the latest epoch.
     current: int = 0
     workers: int = 0
     own: bool = False
@@ -129,17 +126,15 @@ class Totals:
     persistent: bool = False
 
 
-@dataclass(frozen=True)
-class TrackedOptimizer:
-    """An optimizer and its parameters."""
-
+@dataclass
+class OptimizerProfile:
     serial: int
     name: str
-    steps: int
+    steps: int = 0
     # Its latest steps without a gradient, if there is no innocent reason for them.
     starved: int = 0
-    # The ranks with which DistributedDataParallel or FSDP keeps them in step.
-    team: tuple[int, ...] | None = None
+    # The ranks with which DistributedDataParallel or FSDP keeps its parameters in step.
+    replica_set: tuple[int, ...] | None = None
     # Whether it runs under Join, which allows for uneven batches.
     joins: bool = False
     # As opposed to inputs, which an attack or a search optimises.
@@ -148,31 +143,30 @@ class TrackedOptimizer:
     digest: int | None = None
 
 
-@dataclass(frozen=True)
-class Replica:
+class Replica(NamedTuple):
     """A wrapped model as a run ends: checksums of a sample of each parameter and, after training, of all of it."""
 
     key: str
     name: str
-    team: tuple[int, ...]
+    ranks: tuple[int, ...]
     parameters: tuple[str, ...]
     coarse: tuple[int, ...]
     fine: tuple[int, ...] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Evidence:
     """`audits` has the new ones only. All else replaces what was said before."""
 
     seconds: float = 0.0
-    totals: tuple[Totals, ...] = ()
+    totals: tuple[LoaderTotals, ...] = ()
     audits: tuple[Audit, ...] = ()
-    trainees: tuple[TrackedOptimizer, ...] = ()
+    optimizers: tuple[OptimizerProfile, ...] = ()
     # False if it is certain that no collective since the first step was large enough to carry weights or gradients.
     may_have_synced: bool = True
     replicas: tuple[Replica, ...] = ()
     # The rank's own GPU, and those that its models are on.
     own_gpu: int | None = None
     model_gpus: frozenset[int] = frozenset()
-    # What could not be observed, and why.
-    blind: tuple[str, ...] = ()
+    # A line for each thing that could not be examined.
+    failures: tuple[str, ...] = ()

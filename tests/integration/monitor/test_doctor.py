@@ -299,7 +299,7 @@ def test_its_memory_does_not_grow_with_the_run(clinic):
                     for x, y in loader: step(model, optimizer, x, y)
                 next(iter(loaders[0]))
             gc.collect()
-            ours = tracemalloc.Filter(True, "*/nbddp/_watch/*")
+            ours = tracemalloc.Filter(True, "*/nbddp/_monitor/*")
             return sum(each.size for each in tracemalloc.take_snapshot().filter_traces([ours]).statistics("filename"))
         tracemalloc.start()
         early, late = run(10), run(50)

@@ -17,10 +17,18 @@ from nbddp._monitor import metric_log
 from nbddp._monitor.aggregate import text
 from nbddp._monitor.aggregate.curves import MOST_POINTS, Curve
 from nbddp._monitor.aggregate.stragglers import stragglers
-from nbddp._monitor.collect import digests
+from nbddp._monitor.collect import digests, index_sets
 from nbddp._monitor.doctor import coverage, doctor
-from nbddp._monitor.doctor.case import Case, Finding, match
-from nbddp._monitor.doctor.evidence import Audit, Data, Evidence, Key, Marks, Order, Totals
+from nbddp._monitor.doctor.case import Finding, RunEvidence, match
+from nbddp._monitor.doctor.evidence import (
+    Audit,
+    DatasetProfile,
+    Evidence,
+    IndexSets,
+    LoaderTotals,
+    LoopKey,
+    SamplerProfile,
+)
 from nbddp._monitor.reports import LoopSnapshot, Section, Vitals
 
 
@@ -89,8 +97,8 @@ def test_log_refuses_what_is_no_number_and_keeps_no_half_of_it(step, metrics, wo
 def test_a_row_waits_for_its_slot_without_asking_the_device(monkeypatch):
     """The GPU's part is played here: its copies land only when the test says so."""
     copies, zeros = [], torch.zeros
-    monkeypatch.setattr(metric_log, "_is_remote", lambda tensor: True)
-    monkeypatch.setattr(metric_log, "_Slots", type("Slots", (metric_log._Slots,), {}))
+    monkeypatch.setattr(metric_log, "_is_on_gpu", lambda tensor: True)
+    monkeypatch.setattr(metric_log, "_PinnedRing", type("Slots", (metric_log._PinnedRing,), {}))
     monkeypatch.setattr(torch, "zeros", lambda *size, pin_memory, **options: zeros(*size, **options))
     monkeypatch.setattr(torch.Tensor, "copy_", lambda slot, value, non_blocking: copies.append((slot, value.item())))
     kept = metric_log.MetricLog()
@@ -134,7 +142,7 @@ def test_a_length_is_asked_for_only_if_it_is_a_sum_of_what_is_there():
 
 def test_stragglers():
     def section(*done):
-        return [Section("", {rank: LoopSnapshot(Key(""), count, 100, epoch=1) for rank, count in enumerate(done)})]
+        return [Section("", {rank: LoopSnapshot(LoopKey(""), count, 100, epoch=1) for rank, count in enumerate(done)})]
 
     def syncing(*shares):
         return {rank: Vitals(syncing=share) for rank, share in enumerate(shares)}
@@ -146,7 +154,7 @@ def test_stragglers():
 
 
 def test_loops_are_matched_across_ranks_by_name_and_then_by_size():
-    valid, train, shorter = Key("loader", 100, 10), Key("loader", 500, 10), Key("loader", 499, 10)
+    valid, train, shorter = LoopKey("loader", 100, 10), LoopKey("loader", 500, 10), LoopKey("loader", 499, 10)
     assert match({0: [valid, train], 1: [shorter]}) == {"loader": {0: valid}, "loader (2)": {0: train, 1: shorter}}
 
 
@@ -154,8 +162,19 @@ def test_loops_are_matched_across_ranks_by_name_and_then_by_size():
 def test_coverage_counts_as_a_simple_tally_does(reads):
     def audit(indices):
         counts = np.bincount(np.array(indices, int), minlength=20)
-        marks = Marks(1, None, coverage.pack(counts > 0), coverage.pack(counts > 1))
-        return Audit(Key(""), 1, 0, True, Data(root_size=20), Order(), None, 1, len(indices), marks=marks)
+        marks = IndexSets(1, None, index_sets.pack(counts > 0), index_sets.pack(counts > 1))
+        return Audit(
+            LoopKey(""),
+            1,
+            0,
+            True,
+            DatasetProfile(root_size=20),
+            SamplerProfile(),
+            None,
+            1,
+            len(indices),
+            indices=marks,
+        )
 
     found = coverage.cover(dict(enumerate(map(audit, reads))))
     counts = np.bincount(np.array(sum(reads, []), int), minlength=20)  # noqa: RUF017
@@ -188,7 +207,7 @@ def test_a_checksum_ignores_order_and_batching_only():
 )
 def test_wrong_device(own, models, hosts, ranks):
     evidence = {rank: Evidence(own_gpu=own[rank], model_gpus=frozenset(models[rank])) for rank in range(len(own))}
-    found = doctor.examine(Case(len(own), evidence, hosts=dict(enumerate(hosts))))
+    found = doctor.Doctor({}, 0).examine(RunEvidence(len(own), evidence, hosts=dict(enumerate(hosts))))
     assert [(each.code, each.ranks) for each in found] == ([("wrong-device", ranks)] if ranks else [])
 
 
@@ -207,5 +226,5 @@ def test_wrong_device(own, models, hosts, ranks):
 )
 def test_waiting_is_named_only_where_it_matters(seconds, facts, codes):
     examiner = doctor.Doctor({0: ""}, 1)
-    examiner.hear(0, Evidence(seconds, (Totals(Key("loader"), batches=100, **facts),)))
-    assert [each.code for each in doctor.examine(examiner.case())] == codes
+    examiner.hear(0, Evidence(seconds, (LoaderTotals(LoopKey("loader"), batches=100, **facts),)))
+    assert [each.code for each in examiner.examine(examiner.gathered())] == codes

@@ -12,39 +12,34 @@ import xxhash
 
 from ..._data import random_streams
 from ..._data.live import graph
-from ..._fail_soft import ignoring_own_errors
-from ..doctor.evidence import Draw
+from ..doctor.evidence import GeneratorUse
 
-# A Mersenne Twister has no mark of its seed, so its copy is run this far in search of the later state.
+# A Mersenne Twister keeps no trace of its seed, so its copy is run this far in search of the later state.
 _MOST_WORDS = 2**18
 
 
-class Probe:
+class GeneratorCheck:
     def __init__(self, dataset: object, collate_fn: object, worker: int) -> None:
         self._root, self._worker = {"dataset": dataset, "collate_fn": collate_fn}, worker
-        self._before: dict[str, Any] | None = None
-        with ignoring_own_errors():
-            self._before = {name: state for name, (state, _) in self._states().items()}
+        self._before = {name: state for name, (state, _) in self._states().items()}
 
-    def finish(self) -> tuple[Draw, ...]:
-        draws = []
-        with ignoring_own_errors():
-            assert self._before is not None
-            for name, (state, held) in self._states().items():
-                old = self._before.get(name)
-                before, after = None if old is None else _digest(old), _digest(state)
-                if before != after:
-                    draws.append(Draw(self._worker, name, held, before, after, _went_on(old, state)))
-        return tuple(draws)
+    def finish(self) -> tuple[GeneratorUse, ...]:
+        uses = []
+        for name, (state, held) in self._states().items():
+            old = self._before.get(name)
+            before, after = None if old is None else _digest(old), _digest(state)
+            if before != after:
+                uses.append(GeneratorUse(self._worker, name, held, before, after, _continued(old, state)))
+        return tuple(uses)
 
     def _states(self) -> dict[str, tuple[Any, bool]]:
-        everyones = {
+        libraries = {
             "torch's generator": torch.default_generator,
             "`np.random`": np.random.get_state.__self__,  # type: ignore[attr-defined]
             "`random`": random.getstate.__self__,  # type: ignore[attr-defined]
         }
-        held = {name: each for name, each in held_by(graph.walk(self._root)) if each not in everyones.values()}
-        return {name: (_state(each), name in held) for name, each in (held | everyones).items()}
+        held = {name: each for name, each in held_by(graph.walk(self._root)) if each not in libraries.values()}
+        return {name: (_state(each), name in held) for name, each in (held | libraries).items()}
 
 
 def held_by(parts: graph.Graph) -> list[tuple[str, Any]]:
@@ -67,16 +62,16 @@ def _digest(state: Any) -> int:
     return xxhash.xxh3_64_intdigest(pickle.dumps((plain, state.get("buffer_pos"), state.get("has_uint32"))))
 
 
-def _went_on(before: Any, after: Any) -> bool:
+def _continued(before: Any, after: Any) -> bool:
     if before is None or before["bit_generator"] != after["bit_generator"]:
         return False
     if before["bit_generator"] != "MT19937":
-        marks = before["state"].keys() & {"inc", "key"}
-        return all(np.array_equal(before["state"][mark], after["state"][mark]) for mark in marks)
+        fields = before["state"].keys() & {"inc", "key"}
+        return all(np.array_equal(before["state"][field], after["state"][field]) for field in fields)
     return _words(after, 4) in _words(before, _MOST_WORDS)
 
 
 def _words(state: Any, count: int) -> bytes:
-    twin = np.random.MT19937(0)
-    twin.state = {"bit_generator": "MT19937", "state": state["state"]}
-    return twin.random_raw(count).tobytes()
+    clone = np.random.MT19937(0)
+    clone.state = {"bit_generator": "MT19937", "state": state["state"]}
+    return clone.random_raw(count).tobytes()

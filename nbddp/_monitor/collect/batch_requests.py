@@ -1,0 +1,67 @@
+"""Tell a rank's step boundaries of each request for a batch.
+
+The stop button depends on this, so it shares no state and no guard with the rest of the watching.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from ..._fail_soft import fail_soft
+from .. import current
+
+_T = TypeVar("_T")
+
+
+class RequestCounter(Protocol):
+    requests: int
+
+    def request(self) -> None:
+        """A loop asks for a batch, and there is one. This may be a step boundary, and so hold or raise."""
+
+
+def begin_epoch(loader: Any, iterator: Any, own: bool) -> None:
+    """Note on the iterator how many batches it has given, and how many it is sure to have."""
+    if current.boundaries:
+        with fail_soft("find the length of a loader"):
+            from . import loader_profiles
+
+            length = iterator.tally.total if own else loader_profiles.length(loader)
+            vars(iterator)["_nbddp_count"] = 0, 0 if loader_profiles.is_iterable(loader.dataset) else length or 0
+
+
+def with_requests(stock: Any) -> Any:
+    """Wrap the `__next__` of a loader's iterator."""
+
+    @functools.wraps(stock)
+    def __next__(iterator: Any) -> Any:
+        __tracebackhide__ = True
+        if (counter := current.boundaries) is None:
+            return stock(iterator)
+        taken, length = vars(iterator).get("_nbddp_count", (0, 0))
+        # Before the batch if it is sure to come, so that a stop loses none. Not for the first, which can take long.
+        if is_sure := 0 < taken < length:
+            counter.request()
+        batch = stock(iterator)
+        iterator._nbddp_count = taken + 1, length
+        if not is_sure:
+            counter.request()
+        return batch
+
+    return __next__
+
+
+def requesting(iterable: Iterable[_T]) -> Iterator[_T]:
+    """Its items, each as a request for a batch, unless a loader inside it has made that request already."""
+    __tracebackhide__ = True
+    if (counter := current.boundaries) is None:
+        yield from iterable
+        return
+    before = counter.requests
+    for item in iterable:
+        if counter.requests == before:
+            counter.request()
+        yield item
+        before = counter.requests
