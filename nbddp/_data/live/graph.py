@@ -25,7 +25,6 @@ from torch.utils.data import DataLoader, Dataset
 from ..._fail_soft import fail_soft
 from ..._introspect import bytecode, notebook, objects, user_modules
 from ..._introspect.notebook import MISSING
-from ..._introspect.objects import ATOMS as ATOMS
 from ..._introspect.objects import Path as Path
 from ..._serialization import classes, functions
 from ..._serialization.pickler import made_by_multiprocessing
