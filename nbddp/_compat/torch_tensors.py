@@ -1,31 +1,56 @@
-"""Private names of torch's, for storages and sharded tensors."""
+"""Private names of torch's storages and sharded tensors."""
 
 from __future__ import annotations
 
 import copy
-import copyreg
 import os
 import sys
 from typing import Any
 
+from .registry import Feature
+
+STORAGES = Feature(
+    "sending storages",
+    "Each rank gets a whole copy of a tensor, on the device that the sender had it on.",
+    needs=["torch:_C._has_storage", "torch:TypedStorage._untyped_storage"],
+)
+SHARED_MEMORY = Feature(
+    "sending shared tensors",
+    "A tensor on which share_memory_() was called is copied to the ranks like any other.",
+    needs=[
+        "torch.multiprocessing.reductions:shared_cache",
+        *(f"torch:UntypedStorage.{name}" for name in ("_cdata", "_share_fd_cpu_", "_share_filename_cpu_")),
+        *(f"torch:UntypedStorage.{name}" for name in ("_new_shared_fd_cpu", "_new_shared_filename_cpu")),
+    ],
+)
+SHARDING = Feature(
+    "gathering FSDP models",
+    "A model that FSDP has sharded cannot be pulled. Pull its full state dict.",
+    needs=[
+        "torch.distributed.tensor:DTensor._local_tensor",
+        "torch.distributed._composable_state:_module_state_mapping",
+    ],
+)
+
 
 def has_storage(tensor: Any) -> bool:
     """A sparse tensor has none, and nor has one inside `vmap`."""
-    return bool(sys.modules["torch"]._C._has_storage(tensor))
+    torch = sys.modules["torch"]
+    return bool(torch._C._has_storage(tensor) if STORAGES.is_on else tensor.layout is torch.strided)
 
 
-def typed_storage_parts(storage: Any) -> tuple[Any, Any]:
+@STORAGES.or_else(None)
+def typed_storage_parts(storage: Any) -> tuple[Any, Any] | None:
     return storage._untyped_storage, storage.dtype
 
 
 def typed_storage(untyped: Any, dtype: Any) -> Any:
-    import torch
-
-    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+    return sys.modules["torch"].TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
+@SHARED_MEMORY.or_else(True)
 def passed_between_processes(storage: Any) -> bool:
-    """Whether torch's multiprocessing has sent or received this storage."""
+    """Whether torch's multiprocessing has sent or received this storage. If so, the two below are not used."""
     from torch.multiprocessing.reductions import shared_cache
 
     return any(ref.cdata == storage._cdata for ref in list(shared_cache.values()))
@@ -52,41 +77,34 @@ def open_shared_storage(handle: tuple[Any, ...]) -> Any:
 
 def local_part(tensor: Any) -> Any:
     """This rank's part of a DTensor, without any collective or autograd. Other tensors are returned as they are."""
-    return getattr(tensor, "_local_tensor", tensor) if type(tensor).__name__ == "DTensor" else tensor
+    if type(tensor).__name__ != "DTensor":
+        return tensor
+    return tensor._local_tensor if SHARDING.is_on else tensor.detach().to_local()
 
 
-def reduce_sharded(obj: Any, with_data: bool = True) -> tuple[Any, ...] | None:
-    """Reduce a sharded tensor or module to a whole, ordinary one. Every rank must, in the same order."""
-    import torch
-
-    tensors, fsdp = sys.modules.get("torch.distributed.tensor"), sys.modules.get("torch.distributed.fsdp")
-    if tensors and isinstance(obj, tensors.DTensor):
-        whole = obj.detach().full_tensor()
-        if isinstance(obj, torch.nn.Parameter):
-            return torch.nn.Parameter, (whole, obj.requires_grad)
-        return torch.Tensor.detach, (whole,)
-    if fsdp is None or not isinstance(obj, torch.nn.Module):
+def reduce_fsdp_module(module: Any, with_data: bool) -> tuple[Any, ...] | None:
+    """Reduce a sharded module to a whole, ordinary one. Every rank must, in the same order."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not SHARDING.is_on:
         return None
-    if isinstance(obj, fsdp.FullyShardedDataParallel):
-        with fsdp.FullyShardedDataParallel.summon_full_params(obj, writeback=False):
-            return copy.copy, (_unflattened(obj, fsdp.FullyShardedDataParallel, {}, with_data),)
-    if "_is_fsdp_managed_module" not in vars(obj):
+    if isinstance(module, fsdp.FullyShardedDataParallel):
+        with fsdp.FullyShardedDataParallel.summon_full_params(module, writeback=False):
+            return copy.copy, (_unflattened(module, fsdp.FullyShardedDataParallel, {}, with_data),)
+    if "_is_fsdp_managed_module" not in vars(module):
         return None
-    kind = type(obj).__bases__[1] if isinstance(obj, fsdp.FSDPModule) else type(obj)
-    return copyreg._reconstructor, (kind, object, None), _without_fsdp(vars(obj))  # type: ignore[attr-defined]
+    kind = type(module).__bases__[1] if isinstance(module, fsdp.FSDPModule) else type(module)
+    return object.__new__, (kind,), _without_fsdp(vars(module))
 
 
 def is_sharded_over_all_ranks(weight: Any) -> bool:
     """Whether FSDP, with no other kind of parallelism, keeps this parameter."""
-    if "torch.distributed.fsdp" not in sys.modules:
+    if "torch.distributed.fsdp" not in sys.modules or not SHARDING.is_on:
         return False
     if type(weight).__name__ == "FlatParameter" or getattr(weight, "_fsdp_flattened", False):
         return True
-    mesh, states = getattr(weight, "device_mesh", None), sys.modules["torch.distributed._composable_state"]
-    everywhere = (
-        mesh is not None and mesh.ndim == 1 and mesh.size() == sys.modules["torch.distributed"].get_world_size()
-    )
-    return everywhere and bool(states._module_state_mapping)
+    mesh, world_size = getattr(weight, "device_mesh", None), sys.modules["torch.distributed"].get_world_size
+    everywhere = mesh is not None and mesh.ndim == 1 and mesh.size() == world_size()
+    return everywhere and bool(sys.modules["torch.distributed._composable_state"]._module_state_mapping)
 
 
 def _without_fsdp(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""What multiprocessing's fork server imports, so that its forks need not each import torch."""
+"""What multiprocessing's forkserver imports, so that its children need not each import torch.
+
+It is Linux's default from Python 3.14 on. For a script it imports `__main__`, and with that torch. A notebook
+has no file to import, so each worker would spend seconds on torch in each epoch.
+"""
 
 from __future__ import annotations
 

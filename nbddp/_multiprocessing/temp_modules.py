@@ -11,21 +11,20 @@ last send, and keeps what it has itself made of the rest, such as a global that 
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import os
 import pickle
 import threading
-import types
 import uuid
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import xxhash
 
-from .._introspect import bytecode, notebook
+from .._introspect import bytecode, notebook, objects
 from .._process import temp_folders
 from .._process.fork_hooks import in_each_fork
 from .._serialization import blobs, classes, explain
@@ -33,9 +32,9 @@ from .._serialization.payload import Payload, pack, unpack
 from .._serialization.pickler import Hasher, Needs, Serialized, Style, made_by_multiprocessing, serialize
 from ..errors import SendError
 
-_TEXT = '''"""Written by nbddp. PARCEL is a pickle of one notebook definition or value."""
+_TEXT = '''"""Written by nbddp. PAYLOAD is a pickle of one notebook definition or value."""
 
-PARCEL = {!r}
+PAYLOAD = {!r}
 '''
 
 
@@ -59,8 +58,8 @@ class Manifest:
 class _Module:
     """Keeps a module's file and its blobs in existence."""
 
-    def __init__(self, key: str, version: str, found: Serialized, hasher: Hasher) -> None:
-        entry, self._blobs = pack(key, version, found, hasher)
+    def __init__(self, key: str, version: str, serialized: Serialized, cache: Hasher) -> None:
+        entry, self._blobs = pack(key, version, serialized, cache)
         self.version = version
         self.path = _own_folder() / f"nbddp_{version}.py"
         try:
@@ -111,12 +110,13 @@ class Publisher:
 
     def __init__(self, starting_child: bool) -> None:
         self._starting_child = starting_child
-        self._hasher = Hasher()
+        self._cache = Hasher()
         self._modules: dict[str, _Module] = {}
         self._needs: list[Needs] = []
         self._seen: set[str] = set()
+        # By id: how later modules refer to an object of an earlier one, and the object.
         self._references: dict[int, tuple[object, object]] = {}
-        self._inherited: list[Any] = []
+        self._inherited: dict[int, Any] = {}
 
     def manifest(self, keys: Iterable[str], needs: Needs | None = None) -> Manifest:
         with _lock:
@@ -126,7 +126,7 @@ class Publisher:
                 self._follow(needs)
             modules = tuple((key, module.version, str(module.path)) for key, module in self._modules.items())
             receipt = lend(list(self._modules.values()))
-        return Manifest(os.getpid(), modules, Payload.of((), self._needs), tuple(self._inherited), receipt)
+        return Manifest(os.getpid(), modules, Payload.of((), self._needs), tuple(self._inherited.values()), receipt)
 
     def _follow(self, needs: Needs) -> None:
         self._needs.append(needs)
@@ -146,24 +146,24 @@ class Publisher:
             return
         self._seen.add(key)
         try:
-            found = self._survey(value)
+            serialized = self._serialize(value)
         except explain.Unpicklable as problem:
             if optional or (reader and _child_makes_its_own(key)):
                 return
             raise explain.send_error(problem, classes.name_in(key), to="child", reader=reader) from None
-        self._follow(found.needs)
-        if not self._references.keys().isdisjoint(found.anchors):
-            found = serialize(value, Style(refer=self._refer))
-        version = xxhash.xxh3_128_hexdigest((key + self._hasher.of_serialized(found)).encode())
+        self._follow(serialized.needs)
+        if not self._references.keys().isdisjoint(serialized.anchors):
+            serialized = serialize(value, Style(refer=self._refer))
+        version = xxhash.xxh3_128_hexdigest((key + self._cache.of_serialized(serialized)).encode())
         module = _by_version.get(version)
         if module is None or not module.path.exists():
             sweep()
-            module = _by_version[version] = _Module(key, version, found, self._hasher)
+            module = _by_version[version] = _Module(key, version, serialized, self._cache)
         self._modules[key] = _latest[key] = module
-        for position, (identity, (_, obj)) in enumerate(found.anchors.items()):
-            self._references.setdefault(identity, ((key, position), obj))
+        for position, (_, obj) in enumerate(serialized.anchors.values()):
+            self._references.setdefault(id(obj), ((key, position), obj))
 
-    def _survey(self, value: object) -> Serialized:
+    def _serialize(self, value: object) -> Serialized:
         try:
             return serialize(value)
         except explain.Unpicklable as problem:
@@ -178,18 +178,16 @@ class Publisher:
     def _refer_inherited(self, obj: object) -> object:
         if not self._starting_child or not made_by_multiprocessing(obj):
             return None
-        if not any(known is obj for known in self._inherited):
-            self._inherited.append(obj)
-        return next(index for index, known in enumerate(self._inherited) if known is obj)
+        self._inherited[id(obj)] = obj
+        return list(self._inherited).index(id(obj))
 
 
 def _child_makes_its_own(name: str) -> bool:
     """Whether a child sets this global itself: by running the script again, or in an initializer."""
-    if "__file__" in notebook.namespace():
-        return True
     values = list(notebook.namespace().values())
-    values += [item for value in values if isinstance(value, type) for item in vars(value).values()]
-    return any(type(value) is types.FunctionType and name in bytecode.uses(value.__code__).writes for value in values)
+    values += [item for value in values if issubclass(type(value), type) for item in objects.variables(value).values()]
+    writes = (bytecode.uses(value.__code__).writes for value in values if type(value) is FunctionType)
+    return "__file__" in notebook.namespace() or any(name in each for each in writes)
 
 
 def _own_folder() -> Path:
@@ -208,43 +206,38 @@ in_each_fork(_after_fork)
 
 # --- In the child ---
 
-_loaded: dict[str, tuple[str, list[Any]]] = {}
-_came_with: dict[str, Manifest] = {}
+
+class _Loaded(NamedTuple):
+    version: str
+    objects: list[Any]
+    manifest: Manifest
+
+
+_loaded: dict[str, _Loaded] = {}
 
 
 def load(manifest: Manifest, *, replace_names: bool) -> None:
     """Bring this process up to date. Without `replace_names`, only add what it lacks."""
 
     def resolve(reference: Any) -> object:
-        if isinstance(reference, int):
-            return manifest.inherited[reference]
-        return _loaded[reference[0]][1][reference[1]]
+        return manifest.inherited[reference] if type(reference) is int else _loaded[reference[0]].objects[reference[1]]
 
     manifest.context.prepare()
-    onward = replace(manifest, inherited=(), receipt=None)
     # Before any is loaded: a value can bring its class's skeleton, which would then pass for the class.
     had = {key for key, _, _ in manifest.modules if classes.value_of(key) is not notebook.MISSING}
     kept = set() if replace_names else had
     for key, version, path in manifest.modules:
-        if key in kept or classes.defined_here(key) or (key in _loaded and _loaded[key][0] == version):
+        if key in kept or classes.defined_here(key) or (key in _loaded and _loaded[key].version == version):
             continue
-        value, anchors = unpack(pickle.loads(_import(path).PARCEL), resolve)
+        # Not an import: the child may have started before the folder existed, and a .pyc would be left behind.
+        module: dict[str, Any] = {}
+        exec(Path(path).read_bytes(), module)
+        value, loaded = unpack(pickle.loads(module["PAYLOAD"]), resolve)
         if not classes.is_key(key):
             notebook.namespace()[key] = value
-        _loaded[key] = (version, anchors)
-        _came_with[key] = onward
+        _loaded[key] = _Loaded(version, loaded, replace(manifest, inherited=(), receipt=None))
 
 
 def came_with(key: str) -> Manifest | None:
     """The manifest that brought this key here, with which a sibling can load it too."""
-    return _came_with.get(key)
-
-
-def _import(path: str) -> Any:
-    # By path, since the child may have started before the folder existed.
-    spec = importlib.util.spec_from_file_location(Path(path).stem, path)
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    # Not exec_module, which would leave a .pyc behind.
-    exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
-    return module
+    return _loaded[key].manifest if key in _loaded else None

@@ -1,8 +1,8 @@
 """Values to bytes and back.
 
-    value ── pickler.py ──> Serialized (bytes, large buffers, digest, what it needs)
-          ── parcel.py ───> Entry, with its buffers in blobs.py's files and its identity in anchors.py
+    value ── pickler.py, reducers.py ──> Serialized: a pickle, its large buffers, and what it depends on
+          ── payload.py ───────────────> Entry: the same, with the buffers in blobs.py's files
 
-Entries reach ranks over the channel (`_group/sync.py`), children of multiprocessing through temp
-modules (`stock.py`), and the kernel through `returning.py`.
+Entries reach ranks through `_controller/variables`, the children of multiprocessing through
+`_multiprocessing/temp_modules.py`, and the kernel through `results.py`.
 """

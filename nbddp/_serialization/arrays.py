@@ -1,4 +1,4 @@
-"""How NumPy arrays travel. Plain contiguous ones need nothing here: pickle hands out their buffers."""
+"""Reducers for NumPy arrays. Plain contiguous ones need nothing here: pickle hands out their buffers."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ from .functions import Reduction
 def reduce_array(array: np.ndarray[Any, Any]) -> Reduction | None:
     if reopened := reduce_memmap(array):
         return reopened
-    if type(array) not in (np.ndarray, np.memmap) or array.dtype.hasobject:
-        return None
     # NumPy would copy these into the pickle itself, and each process would then hold its own.
-    if type(array) is np.memmap or (array.nbytes >= LARGE and not array.flags.forc):
-        plain = np.asarray(array) if array.flags.forc else np.ascontiguousarray(array)
-        return tuple(plain.__reduce_ex__(5))
+    is_large_view = type(array) is np.ndarray and array.nbytes >= LARGE and not array.flags.forc
+    if (is_large_view or type(array) is np.memmap) and not array.dtype.hasobject:
+        return tuple(contiguous(array).__reduce_ex__(5))
     return None
+
+
+def contiguous(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    return np.asarray(array) if array.flags.forc else np.ascontiguousarray(array)
 
 
 def reduce_memmap(array: np.ndarray[Any, Any]) -> Reduction | None:
@@ -35,17 +37,12 @@ def reduce_memmap(array: np.ndarray[Any, Any]) -> Reduction | None:
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)):
         return None
     # Changes to a map in mode "c" are not in the file.
-    if root.mode == "c" or not root.filename or not os.path.exists(root.filename):
+    path = os.fspath(root.filename or "")
+    if root.mode == "c" or not os.path.exists(path) or not receivers.current().shares_file(path):
         return None
-    if not receivers.current().shares_file(os.fspath(root.filename)):
-        return None
-    whole = (os.fspath(root.filename), "r" if root.mode == "r" else "r+", root.offset, root.nbytes)
+    whole = (path, "r" if root.mode == "r" else "r+", root.offset, root.nbytes)
     start = array.ctypes.data - root.ctypes.data
     return _reopen, (whole, start, array.shape, array.dtype, array.strides, type(array) is np.memmap)
-
-
-def from_memory(memory: memoryview, start: int, shape: Any, dtype: Any, strides: Any) -> Any:
-    return np.ndarray(shape, dtype, memory, start, strides)
 
 
 def _reopen(whole: tuple[str, Any, int, int], start: int, shape: Any, dtype: Any, strides: Any, typed: bool) -> Any:

@@ -12,7 +12,7 @@ import shutil
 import sys
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,11 +29,11 @@ _ALIGNMENT = 64
 _CHUNK = 2**26
 
 # Called now and then with the number of bytes handled since the last call.
-Tick = Callable[[int], None]
+Progress = Callable[[int], None]
 
 
-def no_tick(nbytes: int) -> None:
-    """The Tick of a send that nobody watches."""
+def no_progress(nbytes: int) -> None:
+    """For a send that nobody watches."""
 
 
 @dataclass(frozen=True)
@@ -69,32 +69,55 @@ def set_aside(large: list[memoryview], least: int) -> Callable[[pickle.PickleBuf
     return stays_inside
 
 
-def offsets(parts: Sequence[memoryview]) -> list[int]:
-    """Where each part starts in a file that holds them all."""
-    starts, end = [], 0
+def spans(parts: Sequence[memoryview]) -> list[tuple[int, int]]:
+    """The start and size of each part in a file that holds them all."""
+    found, end = [], 0
     for part in parts:
-        starts.append(end + -end % _ALIGNMENT)
-        end = starts[-1] + part.nbytes
-    return starts
+        found.append((end + -end % _ALIGNMENT, part.nbytes))
+        end = sum(found[-1])
+    return found
 
 
-def digest_of(parts: Sequence[memoryview], tick: Tick = no_tick) -> str:
+def digest_of(parts: Sequence[memoryview], progress: Progress = no_progress) -> str:
     """The hash of the file that these parts would make."""
     hasher = xxhash.xxh3_128()
     for chunk in _chunks(parts):
         hasher.update(chunk)
-        tick(len(chunk))
+        progress(len(chunk))
     return hasher.hexdigest()
 
 
-def store(parts: Sequence[memoryview], digest: str, tick: Tick = no_tick) -> Blob:
+def store(parts: Sequence[memoryview], digest: str, progress: Progress = no_progress) -> Blob:
     """The blob with this content, written only if the machine does not have it yet."""
     blob = _blobs.get(digest)
     if blob is None or not os.path.exists(blob.file.path):
-        size = offsets(parts)[-1] + parts[-1].nbytes
-        path = _link(digest) or _write(parts, size, tick)
+        size = sum(spans(parts)[-1])
+        try:
+            path = _link(digest) or write(parts, places_for(size), progress)
+        except OSError as error:
+            raise SendError(
+                f"{no_room(size, error.strerror)}.\n"
+                "Free some space, set TMPDIR to a larger disk before the kernel starts, or load the data in the ranks."
+            ) from None
         blob = _blobs[digest] = Blob(File(str(path), size, digest))
     return blob
+
+
+def write(parts: Sequence[memoryview], paths: Iterable[Path], progress: Progress = no_progress) -> Path:
+    """Write one file, at the first of `paths` where that works. Raises OSError if there is none."""
+    reason: tuple[object, ...] = ()
+    for path in paths:
+        try:
+            with open(path, "xb") as stream:
+                for chunk in _chunks(parts):
+                    progress(stream.write(chunk))
+            return path
+        except BaseException as error:
+            path.unlink(missing_ok=True)
+            if not isinstance(error, OSError):
+                raise
+            reason = error.args
+    raise OSError(*reason)
 
 
 def holding(file: File) -> Blob:
@@ -116,11 +139,8 @@ def no_room(size: int, reason: str | None = None) -> str:
     return f"There is no room for {size_in_words(size)} of data in {where} ({reason or 'not enough free space'})"
 
 
-def load(file: File, *, shipped: bool = True) -> memoryview:
-    """Map a file. Each call gives a private copy, whose pages are shared until they are written.
-
-    Only one that was `shipped` has a digest, and is among the `mappings()` that can be passed on.
-    """
+def load(file: File) -> memoryview:
+    """Map a file. Each call gives a private copy, whose pages are shared until they are written."""
     with open(file.path, "rb") as stream:
         if sys.platform == "win32":
             return memoryview(mmap.mmap(stream.fileno(), file.size, access=mmap.ACCESS_COPY))
@@ -130,14 +150,14 @@ def load(file: File, *, shipped: bool = True) -> memoryview:
     if start == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.path)
     memory = (ctypes.c_ubyte * file.size).from_address(start)
-    if shipped:
+    if file.digest:
         _mappings[start] = file
     weakref.finalize(memory, _unmap, start, file.size).atexit = False
     return memoryview(memory).cast("B")
 
 
 def mappings() -> dict[int, File]:
-    """The files that this process has mapped, by address."""
+    """The files with a digest that this process has mapped, and can pass on to others, by address."""
     return dict(_mappings)
 
 
@@ -153,20 +173,14 @@ def view_at(start: int, size: int) -> memoryview:
     return buffer_at(start, size).raw()
 
 
-def address(view: memoryview) -> int:
-    import numpy as np
-
-    return int(np.frombuffer(view, np.uint8).ctypes.data)
-
-
 def _chunks(parts: Sequence[memoryview]) -> Iterator[bytes | memoryview]:
     end = 0
-    for start, part in zip(offsets(parts), parts, strict=True):
+    for (start, size), part in zip(spans(parts), parts, strict=True):
         if start > end:
             yield bytes(start - end)
-        for at in range(0, part.nbytes, _CHUNK):
+        for at in range(0, size, _CHUNK):
             yield part[at : at + _CHUNK]
-        end = start + part.nbytes
+        end = start + size
 
 
 def _link(digest: str) -> Path | None:
@@ -178,26 +192,6 @@ def _link(digest: str) -> Path | None:
                     os.link(file.path, path := folder / uuid.uuid4().hex)
                     return path
     return None
-
-
-def _write(parts: Sequence[memoryview], size: int, tick: Tick) -> Path:
-    reason = None
-    for path in places_for(size):
-        try:
-            with open(path, "xb") as stream:
-                for chunk in _chunks(parts):
-                    tick(stream.write(chunk))
-        except BaseException as error:
-            path.unlink(missing_ok=True)
-            if not isinstance(error, OSError):
-                raise
-            reason = error.strerror
-        else:
-            return path
-    raise SendError(
-        f"{no_room(size, reason)}.\n"
-        "Free some space, set TMPDIR to a larger disk before the kernel starts, or load the data in the ranks."
-    )
 
 
 def _unlink(path: str, owner: int) -> None:

@@ -1,7 +1,7 @@
 """Classes by value, each with one identity in all processes.
 
-A class travels in two parts. Its skeleton (a token, the name, the bases) is part of every value that
-uses it, and loads as the class that already has that token, if there is one. Its Contents travel once,
+A class is serialized in two parts. Its skeleton (a key, the name, the bases) is part of every value that
+uses it, and loads as the class that already has that key, if there is one. Its attributes are sent once,
 as an entry of their own, and are never applied in the process where the class was defined.
 """
 
@@ -18,17 +18,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from .._compat import stdlib_objects
 from .._introspect import notebook
-from .functions import Reduction
+from .functions import Call, Reduction
 
 _KEY_PREFIX = "class "
 # Needed while the class is being made.
-_FROM_BIRTH = ("__module__", "__slots__", "__orig_bases__")
+_IN_SKELETON = ("__module__", "__slots__", "__orig_bases__")
 # Caches that appear with use, and 3.14's lazy annotations, which are sent evaluated.
 _LEFT_OUT = frozenset({"__slotnames__", "_abc_impl", "__annotate_func__", "__annotations_cache__"})
 
 _by_key: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-_keys: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+# By id, since hashing a class runs its metaclass's code.
+_keys: dict[int, str] = {}
 # A sender relies on a class staying known once it has been received.
 _received: dict[str, type] = {}
 _scope: str | None = None
@@ -41,18 +43,20 @@ def set_scope(scope: str) -> None:
 
 
 def key_of(cls: type) -> str:
-    """The class's token, which is also the key of its Contents."""
-    if cls not in _keys:
-        key = f"{_KEY_PREFIX}{cls.__qualname__} {_scope}"
+    """What all processes know the class by. It is also the key of the entry with its attributes."""
+    if (key := known_key(cls)) is None:
+        name = vars(type)["__qualname__"].__get__(cls)
+        key = f"{_KEY_PREFIX}{name} {_scope}"
         if _scope is None or key in _by_key or not notebook.own_name(cls):
-            key = f"{_KEY_PREFIX}{cls.__qualname__} {uuid.uuid4().hex}"
-        _by_key[_keys.setdefault(cls, key)] = cls
-    return _keys[cls]
+            key = f"{_KEY_PREFIX}{name} {uuid.uuid4().hex}"
+        _by_key[key], _keys[id(cls)] = cls, key
+    return key
 
 
-def known_key(cls: type) -> str | None:
-    """The class's token, if it has been given one."""
-    return _keys.get(cls)
+def known_key(obj: object) -> str | None:
+    """None for anything but a class that has been given a key."""
+    key = _keys.get(id(obj), "")
+    return key if key and _by_key.get(key) is obj else None
 
 
 def is_key(key: str) -> bool:
@@ -69,7 +73,7 @@ def find(key: str) -> type | None:
 
 
 def value_of(key: str) -> Any:
-    """What an entry with this key holds in this process: a variable's value or a class's Contents."""
+    """What an entry with this key holds in this process: a variable's value or a class's attributes."""
     if not is_key(key):
         return notebook.lookup(key)
     cls = find(key)
@@ -80,6 +84,11 @@ def defined_here(key: str) -> bool:
     return key in _by_key and key not in _received
 
 
+def was_received(obj: object) -> bool:
+    """Whether it is a class from another process."""
+    return known_key(obj) in _received
+
+
 def travels_by_value(cls: type) -> bool:
     # Types written in C cannot be rebuilt, and some of them, such as NoneType, have no importable name.
     heap_type, immutable_type = 1 << 9, 1 << 8
@@ -87,22 +96,20 @@ def travels_by_value(cls: type) -> bool:
 
 
 def reduce_skeleton(cls: type) -> Reduction:
-    namespace = {name: vars(cls)[name] for name in _FROM_BIRTH if name in vars(cls)}
+    namespace = {name: vars(cls)[name] for name in _IN_SKELETON if name in vars(cls)}
     namespace["__qualname__"] = cls.__qualname__
     # A metaclass written in C may have no importable name, so one that a base has is taken from there.
     meta = next((at for at, base in enumerate(cls.__bases__) if type(base) is type(cls)), type(cls))
     return _skeleton, (key_of(cls), meta, cls.__name__, cls.__bases__, namespace)
 
 
-def reduce_member(member: enum.Enum) -> Reduction:
-    """An enum's member, inside that enum's own Contents, where it cannot be looked up yet."""
-    base = member._member_type_  # type: ignore[attr-defined]
-    arguments = base.__getnewargs__(member) if hasattr(base, "__getnewargs__") else ()
-    state = {name: value for name, value in vars(member).items() if name != "_inverted_"}
-    return _member, (type(member), member._name_, arguments), state, None, None, _fill_member
+def reduce_member(member: enum.Enum) -> Reduction | None:
+    """An enum's member among that enum's own attributes, where it cannot be looked up yet."""
+    parts = stdlib_objects.enum_member_parts(member)
+    return parts and (_member, (type(member), member._name_, parts[0]), parts[1], None, None, _fill_member)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)  # With slots, a Handle holds it strongly.
 class Contents:
     """The attributes of a class. Loading them sets them on the class."""
 
@@ -113,32 +120,13 @@ class Contents:
         if "__annotate_func__" in vars(self.cls):
             with contextlib.suppress(NameError):
                 found["__annotations__"] = self.cls.__annotations__
-        if issubclass(self.cls, enum.Flag):
-            # Combinations of flags collect here as they are used.
-            named = set(map(id, self.cls.__members__.values()))
-            found["_value2member_map_"] = {
-                value: member for value, member in found["_value2member_map_"].items() if id(member) in named
-            }
-        return found
+        return found | stdlib_objects.attributes_of_new_flag(self.cls) if issubclass(self.cls, enum.Flag) else found
 
     def __reduce__(self) -> Reduction:
         # Methods first: an attribute may be an instance of this class, and need them in order to load.
         ordered = sorted(self.attributes().items(), key=lambda item: (not _is_method(item[1]), item[0]))
-        virtual: list[type] = []
-        if isinstance(self.cls, abc.ABCMeta):
-            registered = (ref() for ref in abc._get_dump(self.cls)[0])  # type: ignore[attr-defined]
-            virtual = sorted(filter(None, registered), key=repr)
-        return _finish, (self.cls, tuple(_Attribute(self.cls, *item) for item in ordered), tuple(virtual))
-
-
-@dataclass(frozen=True)
-class _Attribute:
-    cls: type
-    name: str
-    value: object
-
-    def __reduce__(self) -> Reduction:
-        return _assign, (self.cls, self.name, self.value)
+        virtual = stdlib_objects.virtual_subclasses(self.cls) if isinstance(self.cls, abc.ABCMeta) else []
+        return _finish, (self.cls, tuple(Call(_assign, (self.cls, *item)) for item in ordered), tuple(virtual))
 
 
 def _is_method(value: object) -> bool:
@@ -154,25 +142,25 @@ def _is_content(cls: type, name: str, value: object) -> bool:
     if name == "__pydantic_parent_namespace__" and isinstance(value, dict) and "get_ipython" in value:
         return False
     # Reading the annotations of a class that has none stores an empty dict.
-    return name not in _LEFT_OUT and name not in _FROM_BIRTH and not (name == "__annotations__" and not value)
+    return name not in _LEFT_OUT and name not in _IN_SKELETON and not (name == "__annotations__" and not value)
 
 
 def _skeleton(key: str, meta: type | int, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
     if (known := find(key)) is not None:
         return known
     meta = type(bases[meta]) if isinstance(meta, int) else meta
-    # The work of metaclasses and of the notebook's __init_subclass__ hooks is in the Contents already.
+    # The work of metaclasses and of the notebook's __init_subclass__ hooks is in the attributes already.
     # Libraries' hooks do run, since they may register the class with this process's copy of the library.
     ancestors = list(dict.fromkeys(itertools.chain.from_iterable(base.__mro__ for base in bases)))
     try:
-        with _without_hooks([cls for cls in ancestors if cls in _keys or cls.__module__ == "__main__"]):
+        with _without_hooks([cls for cls in ancestors if known_key(cls) or cls.__module__ == "__main__"]):
             cls = _bare_class(meta, name, bases, namespace)
     except Exception:
         # A hook wanted the class's keywords or its body.
         with _without_hooks(ancestors):
             cls = _bare_class(meta, name, bases, namespace)
     _by_key[key] = _received[key] = cls
-    _keys[cls] = key
+    _keys[id(cls)] = key
     return cls
 
 
@@ -219,7 +207,7 @@ def _finish(cls: Any, assigned: tuple[str, ...], virtual: tuple[type, ...]) -> C
 
 
 def _member(cls: Any, name: str, arguments: tuple[Any, ...]) -> Any:
-    members = vars(cls).get("_member_map_", {})
+    members = getattr(cls, "__members__", {})
     if name in members:
         return members[name]
     native = next(b for b in cls.__mro__ if isinstance(vars(b).get("__new__"), types.BuiltinFunctionType))

@@ -9,28 +9,31 @@ from __future__ import annotations
 
 import functools
 import importlib
+import marshal
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 from typing import Any
-
-import cloudpickle
 
 from .._compat import torch_compile
 
 Reduction = tuple[Any, ...]
 
 CACHED_FUNCTION = type(functools.lru_cache(print))
-_ATTRIBUTES = (
-    "__name__",
-    "__qualname__",
-    "__module__",
-    "__doc__",
-    "__defaults__",
-    "__kwdefaults__",
-    "__annotations__",
-    "__type_params__",
-)
+_NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
+_SIGNATURE = ("__defaults__", "__kwdefaults__", "__annotations__", "__type_params__")
+
+
+@dataclass(frozen=True)
+class Call:
+    """Loads as the result of `function(*arguments)`."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> Reduction:
+        return self.function, self.arguments
 
 
 def home_module(function: FunctionType) -> str | None:
@@ -46,23 +49,24 @@ def reduce_callable(obj: Any) -> Reduction | None:
         own = {name: value for name, value in vars(obj).items() if name != "cache_parameters"}
         return _cached, (obj.__wrapped__, obj.cache_parameters()), own
     if compiled := torch_compile.compiled_function_parts(obj):
-        return _apply, compiled
+        return compiled[0], compiled[1:]
     if obj.__code__.co_filename == functools.__file__ and hasattr(obj, "dispatch"):
         return functools.singledispatch, (obj.__wrapped__,), dict(obj.registry), None, None, _register
     module = home_module(obj)
     if module is None:
         return None
-    state = {name: getattr(obj, name) for name in _ATTRIBUTES if hasattr(type(obj), name)}
+    state = {name: getattr(obj, name) for name in (*_NAMES, *_SIGNATURE) if hasattr(type(obj), name)}
     return _function, (obj.__code__, module, obj.__closure__), (state, vars(obj)), None, None, _fill_function
 
 
-def _reduce_code(code: CodeType) -> Reduction:
-    # Not marshal, whose bytes depend on reference counts, so that equal code would hash differently.
-    _, arguments = cloudpickle.Pickler.dispatch_table[CodeType](code)
-    return _code, (arguments, code.co_filename)
+def reduce_code(code: CodeType) -> Reduction:
+    # From version 3 on, marshal's bytes depend on reference counts, so that equal code would hash differently.
+    # Version 2 lacks the newer kinds of constant, which pickle knows.
+    without_constants = code.replace(co_consts=(None,) * len(code.co_consts))
+    return _code, (marshal.dumps(without_constants, 2), code.co_consts)
 
 
-def _reduce_cell(cell: CellType) -> Reduction:
+def reduce_cell(cell: CellType) -> Reduction:
     try:
         contents = cell.cell_contents
     except ValueError:
@@ -71,12 +75,8 @@ def _reduce_cell(cell: CellType) -> Reduction:
     return _cell, (), (contents,), None, None, _fill_cell
 
 
-# Reducers for what functions are made of.
-PARTS: dict[type, Callable[[Any], Reduction]] = {CodeType: _reduce_code, CellType: _reduce_cell}
-
-
-def _code(arguments: tuple[Any, ...], filename: str) -> CodeType:
-    return CodeType(*arguments).replace(co_filename=filename)
+def _code(marshalled: bytes, constants: tuple[object, ...]) -> Any:
+    return marshal.loads(marshalled).replace(co_consts=constants)
 
 
 def _function(code: CodeType, module: str, closure: tuple[CellType, ...] | None) -> FunctionType:
@@ -99,10 +99,6 @@ def _fill_cell(cell: CellType, state: tuple[object]) -> None:
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
-
-
-def _apply(decorator: Callable[[Any], Any], function: Any) -> Any:
-    return decorator(function)
 
 
 def _register(dispatcher: Any, registry: dict[type, Any]) -> None:

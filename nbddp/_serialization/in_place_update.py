@@ -1,7 +1,7 @@
 """Load a value that was changed in place *into* the objects that the receiver already has.
 
 After `model.eval()` in the kernel, a new model in the ranks would leave their wrapper and optimizer
-with the old one. So the old objects stand in while the pickle loads, and take on its contents.
+with the old one. So the pickle refers to the old objects, and loading it gives them the new contents.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .functions import Reduction
+from .functions import Call, Reduction
 from .object_ids import ObjectId
 
 CONTAINERS = (dict, list, set)
@@ -21,43 +21,40 @@ _undo: list[Callable[[], object]] = []
 
 
 @dataclass(frozen=True)
-class Old:
+class Existing:
     """Pickles as a reference to the receiver's object."""
 
-    token: ObjectId
+    object_id: ObjectId
 
 
-@dataclass(frozen=True)
-class Refill:
-    """The reference for a list, dict or set, which pickle lets no reducer see."""
-
-    old: Old
-    contents: Any
-
-    def __reduce__(self) -> Reduction:
-        return _refill, (self.old, self.contents)
-
-
-def can_renew(obj: Any) -> bool:
+def is_possible(obj: Any) -> bool:
     """Whether it is a plain tensor, or an instance that pickles as its attributes."""
     torch = sys.modules.get("torch")
     if torch and type(obj) in (torch.Tensor, torch.nn.Parameter):
         return bool(obj.layout is torch.strided and obj.is_leaf and not obj.is_quantized and not obj.is_meta)
     kind: Any = type(obj)
-    is_plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
-    return is_plain and kind.__new__ is object.__new__ and hasattr(obj, "__dict__")
+    return has_default_reduce(kind) and kind.__new__ is object.__new__ and hasattr(obj, "__dict__")
 
 
-def renewing(old: Old, reduction: Reduction) -> Reduction:
-    """The reduction of an object that `can_renew`, with the old object in place of a new one."""
+def has_default_reduce(kind: Any) -> bool:
+    return kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+
+
+def reduce_object(old: Existing, reduction: Reduction) -> Reduction:
+    """Change an object's reduction so that it fills `old` rather than a new object."""
     make, arguments, *rest = reduction
     if make is copyreg.__newobj__:  # type: ignore[attr-defined]
         return _emptied, (old, *arguments), *rest
     return _tensor, (old, make, arguments), *rest
 
 
+def container_reference(old: Existing, container: Any) -> Call:
+    """The persistent id that does the same for a list, dict or set, which pickle lets no reducer see."""
+    return Call(_refill, (old, container.copy()))
+
+
 def settle(keep: bool) -> None:
-    """Let what was loaded since the last call stand, or put the old contents back."""
+    """Keep what was loaded since the last call, or put the old contents back."""
     while _undo:
         undo = _undo.pop()
         if not keep:

@@ -1,13 +1,17 @@
-"""Identity between values that travel apart.
+"""Keep objects identical between values that are sent apart.
 
-The mutable objects inside a value are its anchors. Sender and receiver both know each by a token, so a
-later value can refer to the receiver's object rather than bring a second copy. This is how an
-optimizer finds the parameters of a model that went before it.
+Sender and receiver both know the mutable objects inside a value by object ids, so a later value can refer
+to the receiver's object rather than bring a second copy. This is how an optimizer finds the parameters
+of a model that was sent before it.
+
+`is_immutable`, `may_hold_code` and `Handle` are used on variables that no cell has read. So they run no code of
+the object's or of its metaclass's, as `isinstance`, or hashing, comparing or asking its class would.
 """
 
 from __future__ import annotations
 
 import collections
+import enum
 import itertools
 import logging
 import sys
@@ -16,35 +20,37 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from .._introspect import notebook
-from . import classes
+from .._introspect import notebook, objects
 
-# The version of the entry that brought the object, and its position among that entry's anchors.
+# The version of the entry that brought the object, and its position among that entry's objects.
 ObjectId = tuple[str, int]
+# By `id`: an object's position in a pickler's memo, and the object.
+Memo = dict[int, tuple[int, Any]]
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_MUTABLE_BUILTINS = frozenset({list, dict, set, bytearray, object, types.CellType, types.FunctionType})
+_MUTABLE_BUILTINS = frozenset(map(id, (list, dict, set, bytearray, object, types.CellType, types.FunctionType)))
 # Their instances are singletons, constants, or made anew by each pickling.
-_SKIPPED_MODULES = frozenset({"builtins", "dataclasses", "pickle", "typing", f"{__package__}.classes"})
+_SKIPPED_MODULES = frozenset({"builtins", "dataclasses", "pickle", "typing"})
 _SKIPPED_NAMES = frozenset(
     {"TypedStorage", "_ArrayFunctionDispatcher", "dtype", "layout", "memory_format", "qscheme", "ufunc"}
 )
 _MOST_HELD = 10_000
+_name_of, _qualname_of = (vars(type)[name].__get__ for name in ("__name__", "__qualname__"))
+_allows_weak_references = vars(type)["__weakrefoffset__"].__get__
 
 
 def is_immutable(value: object) -> bool:
     """Whether assigning this same object again still counts as a new assignment."""
-    return not isinstance(value, type | types.ModuleType | types.FunctionType) and not _is_mutable(type(value))
+    return not issubclass(type(value), type | types.ModuleType) and not _is_mutable(type(value))
 
 
 def may_hold_code(value: object) -> bool:
     """Whether using it could run a notebook function. Numbers, arrays and modules cannot."""
     kind = type(value)
-    return not (kind in _ATOMS or kind is types.ModuleType or kind.__name__ in ("Tensor", "ndarray"))
+    return not (objects.is_atom(value) or kind is types.ModuleType or _name_of(kind) in ("Tensor", "ndarray"))
 
 
 def is_storage(obj: object) -> bool:
-    return type(obj).__name__ == "UntypedStorage"
+    return bool(_name_of(type(obj)) == "UntypedStorage")
 
 
 class Handle:
@@ -52,8 +58,8 @@ class Handle:
 
     __slots__ = ("_strong", "_weak")
 
-    def __init__(self, obj: object, *, strong: bool = False) -> None:
-        self._weak = weakref.ref(obj) if type(obj).__weakrefoffset__ and not strong else None
+    def __init__(self, obj: object) -> None:
+        self._weak = weakref.ref(obj) if _allows_weak_references(type(obj)) else None
         self._strong = obj if self._weak is None else notebook.MISSING
 
     def get(self) -> Any:
@@ -67,18 +73,14 @@ class Handle:
         """One whose object has gone refers to nothing, not even to MISSING."""
         return self._strong is obj if self._weak is None else obj is not None and self._weak() is obj
 
-    @property
-    def is_strong(self) -> bool:
-        return self._weak is None
-
     def release_if_unused(self) -> None:
         # One reference is ours, and one is the argument.
         if sys.getrefcount(self._strong) <= 2:
             self._strong = notebook.MISSING
 
 
-def choose(memo: dict[int, tuple[int, Any]], root: object) -> dict[int, tuple[int, Any]]:
-    """The anchors among a pickler's memo, in the same form: position and object, by id."""
+def choose(memo: Memo, root: object) -> Memo:
+    """The objects in a pickler's memo that get an object id."""
     probe = {0: (0, [])}  # type: ignore[var-annotated]
     kinds = {kind for kind in {type(obj) for _, obj in memo.values()} if _is_mutable(kind)}
     chosen = [(position, obj) for position, obj in memo.values() if type(obj) in kinds]
@@ -92,7 +94,7 @@ def choose(memo: dict[int, tuple[int, Any]], root: object) -> dict[int, tuple[in
     for (position, obj), count in sorted(zip(chosen, counts, strict=False), key=lambda pair: pair[0][0]):
         if isinstance(obj, types.FunctionType) and notebook.importable(obj):
             continue
-        if not type(obj).__weakrefoffset__ and obj is not root:
+        if not _allows_weak_references(type(obj)) and obj is not root:
             # A list or dict can only be held strongly. Holding a model's or an optimizer's inner ones
             # would keep its tensors in memory after `del model`.
             if held >= _MOST_HELD or not (count - borrowed[id(obj)] > unowned + 1 or _is_plain(obj)):
@@ -103,45 +105,48 @@ def choose(memo: dict[int, tuple[int, Any]], root: object) -> dict[int, tuple[in
 
 
 class ObjectTable:
-    """The receiver's objects by token. None of them outlives its last real use for long."""
+    """The receiver's objects by object id. None of them outlives its last real use for long."""
 
     def __init__(self) -> None:
-        self._handles: dict[str, list[Handle]] = {}
-        self._strong: dict[str, list[Handle]] = {}
+        # By version: all handles, and the strong ones among them.
+        self._handles: dict[str, tuple[list[Handle], list[Handle]]] = {}
 
-    def add(self, version: str, objects: Iterable[object]) -> None:
-        handles = self._handles[version] = list(map(Handle, objects))
-        self._strong[version] = [handle for handle in handles if handle.is_strong]
+    def add(self, version: str, loaded: Iterable[object]) -> None:
+        handles = list(map(Handle, loaded))
+        self._handles[version] = handles, [handle for handle in handles if handle._weak is None]
 
-    def get(self, token: ObjectId) -> Any:
-        handles = self._handles.get(token[0], [])
-        return handles[token[1]].get() if token[1] < len(handles) else notebook.MISSING
+    def get(self, object_id: ObjectId) -> Any:
+        version, position = object_id
+        handles = self._handles[version][0] if version in self._handles else []
+        return handles[position].get() if position < len(handles) else notebook.MISSING
 
     def prune(self) -> None:
-        for version, handles in list(self._handles.items()):
-            # Outer objects come first, so one pass frees whole nests.
-            for handle in self._strong[version]:
+        for version, (handles, strong) in list(self._handles.items()):
+            # Outer objects come first, so one loop frees nested ones too.
+            for handle in strong:
                 handle.release_if_unused()
             if all(handle.get() is notebook.MISSING for handle in handles):
-                del self._handles[version], self._strong[version]
+                del self._handles[version]
 
 
 def _is_mutable(kind: type) -> bool:
-    if kind in _MUTABLE_BUILTINS:
+    if id(kind) in _MUTABLE_BUILTINS:
         return True
-    if issubclass(kind, type | logging.Logger) or hasattr(kind, "_member_map_"):
+    module = notebook.module_of(kind)
+    if issubclass(kind, type | logging.Logger | enum.Enum) or module in _SKIPPED_MODULES:
         return False
-    if classes.travels_by_value(kind):
-        return not issubclass(kind, (*_ATOMS, tuple, frozenset))
-    if kind.__module__ in _SKIPPED_MODULES or kind.__name__ in _SKIPPED_NAMES:
-        return False
+    if module == "__main__" or "<locals>" in _qualname_of(kind):
+        return not issubclass(kind, (*objects.ATOMS, tuple, frozenset))
     # What hashes by value is a value, like a path or a date. Tensors define a hash, but by identity.
-    return kind.__hash__ in (None, object.__hash__) or hasattr(kind, "__torch_function__")
+    bases = list(map(objects.variables, objects.mro(kind)))
+    hashing = next(base["__hash__"] for base in bases if "__hash__" in base)
+    by_identity = hashing is None or hashing is object.__hash__ or any("__torch_function__" in base for base in bases)
+    return by_identity and _name_of(kind) not in _SKIPPED_NAMES
 
 
 def _is_plain(obj: object, depth: int = 3) -> bool:
     """Whether it looks like configuration: containers of numbers and strings."""
-    if type(obj) in _ATOMS or type(obj) is object:
+    if objects.is_atom(obj) or type(obj) is object:
         return True
     if not depth or type(obj) not in (list, dict, tuple, set):
         return False

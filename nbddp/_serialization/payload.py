@@ -1,4 +1,4 @@
-"""Surveys in the form in which they cross to another process, and how they load there."""
+"""Serialized values in the form in which they are sent to another process, and how they load there."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .pickler import Hasher, Needs, Serialized
 
 @dataclass(frozen=True)
 class Span:
-    """A stretch of one of an entry's files."""
+    """A range of bytes in one of an entry's files."""
 
     file: int
     start: int
@@ -36,8 +36,8 @@ class Entry:
     # The pickle, then its out-of-band buffers.
     parts: tuple[Part, ...]
     files: tuple[blobs.File, ...]
-    # Where its anchors are in the pickle's memo.
-    anchors: tuple[int, ...]
+    # Where the objects that get an object id are in the pickle's memo.
+    positions: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -66,37 +66,34 @@ class Payload:
                 importlib.import_module(name)
 
 
-def pack_inline(key: str, version: str, serialize: Serialized) -> Entry:
+def pack_inline(key: str, serialized: Serialized) -> Entry:
     """An entry that carries its buffers with it. They are not copied until it is sent."""
     # The views' objects, since CPython cannot always collect a PickleBuffer of a memoryview.
-    parts = [pickle.PickleBuffer(serialize.pickled), *(pickle.PickleBuffer(view.obj) for view in serialize.buffers)]
-    return Entry(key, version, tuple(parts), (), _positions(serialize))
+    parts = map(pickle.PickleBuffer, [serialized.pickled, *(view.obj for view in serialized.buffers)])
+    return Entry(key, "", tuple(parts), (), _positions(serialized))
 
 
-def pack(
-    key: str, version: str, serialize: Serialized, hasher: Hasher, tick: blobs.Tick = blobs.no_tick
-) -> tuple[Entry, list[blobs.Blob]]:
+def pack(key: str, version: str, serialized: Serialized, cache: Hasher) -> tuple[Entry, list[blobs.Blob]]:
     """An entry whose bulk is in files, and the blobs to hold for as long as it may be loaded."""
-    views = [memoryview(serialize.pickled), *serialize.buffers]
-    parts: dict[int, Part] = {}
-    held: list[blobs.Blob] = []
+    views = [memoryview(serialized.pickled), *serialized.buffers]
+    groups = [[index] for index, view in enumerate(views) if view.nbytes >= blobs.LARGE]
     small = [index for index, view in enumerate(views) if view.nbytes < blobs.LARGE]
-    for index, view in enumerate(views):
-        if view.nbytes >= blobs.LARGE:
-            parts[index] = Span(len(held), 0, view.nbytes)
-            held.append(blobs.store([view], hasher.of_buffer(view), tick))
     # A list of 100,000 small images is large data too.
     if sum(views[index].nbytes for index in small) >= blobs.LARGE:
-        together = [views[index] for index in small]
-        for index, start in zip(small, blobs.offsets(together), strict=True):
-            parts[index] = Span(len(held), start, views[index].nbytes)
-        held.append(blobs.store(together, blobs.digest_of(together), tick))
-    ordered = tuple(parts.get(index) or view.tobytes() for index, view in enumerate(views))
-    return Entry(key, version, ordered, tuple(blob.file for blob in held), _positions(serialize)), held
+        groups.append(small)
+    spans: dict[int, Span] = {}
+    held = []
+    for file, group in enumerate(groups):
+        buffers = [views[index] for index in group]
+        spans |= {index: Span(file, *span) for index, span in zip(group, blobs.spans(buffers), strict=True)}
+        digest = blobs.digest_of(buffers) if group is small else cache.of_buffer(buffers[0])
+        held.append(blobs.store(buffers, digest, cache.progress))
+    parts = tuple(spans.get(index) or view.tobytes() for index, view in enumerate(views))
+    return Entry(key, version, parts, tuple(blob.file for blob in held), _positions(serialized)), held
 
 
 def unpack(entry: Entry, resolve: Callable[[Any], object] | None = None) -> tuple[Any, list[Any]]:
-    """The entry's value and its anchors. `resolve` finds the objects that it only refers to."""
+    """The entry's value, and its objects in the order of their ids. `resolve` finds those that it only refers to."""
     # Equal arrays share a file but not a mapping, or a write to one would show in the other.
     mapped = [blobs.load(file) for file in entry.files]
 
@@ -109,8 +106,8 @@ def unpack(entry: Entry, resolve: Callable[[Any], object] | None = None) -> tupl
     unpickler = _Unpickler(io.BytesIO(pickled), buffers=buffers)
     unpickler.resolve = resolve
     value = unpickler.load()
-    memo = unpickler.memo.copy() if entry.anchors else {}
-    return value, [memo[position] for position in entry.anchors]
+    memo = unpickler.memo.copy() if entry.positions else {}
+    return value, [memo[position] for position in entry.positions]
 
 
 class _Unpickler(pickle.Unpickler):
@@ -121,5 +118,5 @@ class _Unpickler(pickle.Unpickler):
         return reference if isinstance(reference, in_place_update.CONTAINERS) else self.resolve(reference)
 
 
-def _positions(serialize: Serialized) -> tuple[int, ...]:
-    return tuple(position for position, _ in serialize.anchors.values())
+def _positions(serialized: Serialized) -> tuple[int, ...]:
+    return tuple(position for position, _ in serialized.anchors.values())

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import copyreg
-import ctypes
 import enum
 import io
+import operator
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import xxhash
 
+from .._compat import stdlib_multiprocessing
 from .._introspect import bytecode, notebook
 from .._introspect.cell_reads import FIXED_GPU
-from . import blobs, classes, functions, host_copies, in_place_update, object_ids, reducers
+from . import blobs, classes, functions, in_place_update, object_ids
 from .explain import Unpicklable
+from .functions import Reduction
+from .reducers import Reducers
 
 # Below this size a buffer stays inside the pickle.
 _TINY = 2**10
@@ -44,9 +47,6 @@ class Needs:
     gpu_values: set[str] = field(default_factory=set)
     gpu_literals: set[str] = field(default_factory=set)
 
-    def without_files(self) -> Needs:
-        return replace(self, files=set())
-
     def add_function(self, function: FunctionType) -> None:
         uses = bytecode.uses(function.__code__)
         self.files.add(function.__code__.co_filename)
@@ -58,22 +58,6 @@ class Needs:
             self.gpu_literals.update(filter(FIXED_GPU.fullmatch, uses.strings))
 
 
-@dataclass(frozen=True)
-class Style:
-    """What differs between the ways of sending."""
-
-    # Towards the kernel: on the CPU, unwrapped, and with these functions by name.
-    returning: bool = False
-    shared_names: frozenset[str] = frozenset()
-    # Gives a reference for an object that is not to be copied, else None.
-    refer: Callable[[Any], object] | None = None
-    # Gives the token of the receiver's object that is to take on this one's contents, else None.
-    renew: Callable[[Any], object_ids.ObjectId | None] | None = None
-    tick: blobs.Tick = blobs.no_tick
-    # None leaves out the data of tensors. Such a survey has the same anchors, but cannot be loaded.
-    to_host: host_copies.ToHost | None = host_copies.copy_to_host
-
-
 @dataclass
 class Serialized:
     """A pickled value."""
@@ -81,32 +65,60 @@ class Serialized:
     value: Any
     pickled: bytes
     buffers: list[memoryview]
-    # Position in the pickle's memo and object, by id.
-    anchors: dict[int, tuple[int, Any]]
+    # The objects in it that get an object id.
+    anchors: object_ids.Memo
     needs: Needs
 
 
 class Hasher:
-    """Digests for one send, during which no buffer changes, so that none is hashed twice."""
+    """For one send, during which no buffer changes, so that none is hashed or copied from a GPU twice."""
 
-    def __init__(self, tick: blobs.Tick = blobs.no_tick, *, trust_mappings: bool = False) -> None:
-        self._tick = tick
-        self._known: dict[tuple[int, int], tuple[str, object]] = {}
-        if trust_mappings:
-            self._known = {(at, file.size): (file.digest, None) for at, file in blobs.mappings().items()}
+    def __init__(self, progress: blobs.Progress = blobs.no_progress) -> None:
+        self.progress = progress
+        # Each keeps its buffer or storage, so that no other can come to have that address or id.
+        self._digests: dict[tuple[int, int], tuple[str, object]] = {}
+        self.host_copies: dict[int, tuple[Any, object]] = {}
+
+    def trust_mappings(self) -> None:
+        """Take the mapped files to be as they were written, without reading them."""
+        self._digests |= {(address, file.size): (file.digest, None) for address, file in blobs.mappings().items()}
+
+    def to_host(self, storage: Any) -> Any:
+        if id(storage) not in self.host_copies:
+            self.host_copies[id(storage)] = storage.cpu(), storage
+        return self.host_copies[id(storage)][0]
 
     def of_buffer(self, buffer: memoryview) -> str:
-        place = (blobs.address(buffer), buffer.nbytes)
-        if place not in self._known:
-            # The buffer is kept, so that no other can come to have its address.
-            self._known[place] = (blobs.digest_of([buffer], self._tick), buffer)
-        return self._known[place][0]
+        import numpy as np
 
-    def of_serialized(self, serialize: Serialized) -> str:
-        hasher = xxhash.xxh3_128(serialize.pickled)
-        for buffer in serialize.buffers:
+        place = (np.frombuffer(buffer, np.uint8).ctypes.data, buffer.nbytes)
+        if place not in self._digests:
+            self._digests[place] = blobs.digest_of([buffer], self.progress), buffer
+        return self._digests[place][0]
+
+    def of_serialized(self, serialized: Serialized) -> str:
+        hasher = xxhash.xxh3_128(serialized.pickled)
+        for buffer in serialized.buffers:
             hasher.update(self.of_buffer(buffer).encode() if buffer.nbytes >= blobs.LARGE else buffer)
         return hasher.hexdigest()
+
+
+@dataclass(frozen=True)
+class Style:
+    """What differs between the ways of sending."""
+
+    # Towards the kernel: on the CPU, unwrapped, and with these functions by name.
+    returning: bool = False
+    shared_names: frozenset[str] = frozenset()
+    # Without the data of its tensors, a value has the same object ids, but cannot be loaded.
+    with_data: bool = True
+    # Gives a reference for an object that is not to be copied, else None.
+    refer: Callable[[Any], object] | None = None
+    # Gives the id of the receiver's object that is to be updated in place with this one's contents, else None.
+    update: Callable[[Any], object_ids.ObjectId | None] | None = None
+    progress: blobs.Progress = blobs.no_progress
+    # Gives a storage on the CPU with the bytes of one that is on a GPU.
+    to_host: Callable[[Any], Any] = operator.methodcaller("cpu")
 
 
 def serialize(value: object, style: Style | None = None) -> Serialized:
@@ -114,7 +126,7 @@ def serialize(value: object, style: Style | None = None) -> Serialized:
     stream = io.BytesIO()
     buffers: list[memoryview] = []
     style = style or Style()
-    pickler = (_ReferringPickler if style.refer else _Pickler)(stream, value, style, blobs.set_aside(buffers, _TINY))
+    pickler = (_ReferringPickler if style.refer else _ValuePickler)(stream, buffers, value, style)
     try:
         pickler.dump(value)
     except MemoryError:
@@ -133,64 +145,32 @@ def serialize(value: object, style: Style | None = None) -> Serialized:
 
 def made_by_multiprocessing(obj: object) -> bool:
     """Whether it is a lock, queue, pipe or shared value, which a child can only inherit as it starts."""
-    if isinstance(obj, ctypes.Array | ctypes.Structure | ctypes._SimpleCData):
-        return hasattr(obj, "_wrapper")
-    return any(kind.__module__ in _INHERITED_MODULES for kind in type(obj).__mro__)
+    is_from_module = any(kind.__module__ in _INHERITED_MODULES for kind in type(obj).__mro__)
+    return is_from_module or stdlib_multiprocessing.is_shared_value(obj)
 
 
 def by_name(name: str) -> Any:
     return getattr(sys.modules["__main__"], name)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, stream: io.BytesIO, root: object, style: Style, on_buffer: Any) -> None:
-        super().__init__(stream, protocol=5, buffer_callback=on_buffer)
-        self.needs = Needs()
-        # When pickling fails, it is over the last object that was offered to reducer_override.
-        self.latest = root
-        self.style = style
-        self._filling = root.cls if isinstance(root, classes.Contents) else None
+class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: io.BytesIO, buffers: list[memoryview], root: object, style: Style) -> None:
+        super().__init__(stream, protocol=5, buffer_callback=blobs.set_aside(buffers, _TINY))
+        self.needs, self.latest, self.style = Needs(), root, style
+        self._class_being_filled = root.cls if type(root) is classes.Contents else None
 
     def reducer_override(self, obj: Any) -> Any:
-        self.latest = obj
-        self.style.tick(0)
-        return self._reduce(obj) or super().reducer_override(obj)
+        self.style.progress(0)
+        reduction = super().reducer_override(obj)
+        return cloudpickle.Pickler.reducer_override(self, obj) if reduction is NotImplemented else reduction
 
-    def _reduce(self, obj: Any) -> functions.Reduction | None:
-        kind = type(obj)
-        if issubclass(kind, type):
-            return self._reduce_class(obj)
-        if kind is FunctionType or kind is functions.CACHED_FUNCTION:
-            return None if notebook.importable(obj) else self._reduce_function(obj)
-        if kind in functions.PARTS:
-            return functions.PARTS[kind](obj)
-        if issubclass(kind, ModuleType):
-            return self._reduce_module(obj)
-        if made_by_multiprocessing(obj):
-            # Some of these would pickle, as a copy or as a descriptor's number that means nothing elsewhere.
-            raise TypeError("cannot pickle an object of multiprocessing")
-        if kind is self._filling and issubclass(kind, enum.Enum):
-            return classes.reduce_member(obj)
-        if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray):
-            from .arrays import reduce_array
-
-            return reduce_array(obj)
-        if "torch" in sys.modules:
-            from .tensors import reduce_torch
-
-            if reduction := reduce_torch(obj, self.style.returning, self.style.to_host):
-                return reduction
-        return reducers.reduce_oddity(obj)
-
-    def _reduce_class(self, cls: type) -> functions.Reduction | None:
-        if not classes.travels_by_value(cls):
-            return None
+    def reduce_class(self, cls: type) -> Reduction | None:
         self.needs.classes[classes.key_of(cls)] = cls
         if cls.__module__ == "__main__" and notebook.found_by_name(cls):
             self.needs.names.add(cls.__qualname__.partition(".")[0])
         return classes.reduce_skeleton(cls)
 
-    def _reduce_function(self, function: Any) -> functions.Reduction | None:
+    def reduce_function(self, function: Any) -> Reduction | None:
         if name := notebook.own_name(function):
             if name in self.style.shared_names:
                 return by_name, (name,)
@@ -199,39 +179,56 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.needs.add_function(function)
         return functions.reduce_callable(function)
 
-    def _reduce_module(self, module: ModuleType) -> functions.Reduction | None:
+    def reduce_module(self, module: ModuleType) -> Reduction | None:
         self.needs.modules.add(module.__name__)
-        # cloudpickle knows only the exact type, and lazily loading packages have their own.
-        return self.dispatch_table[ModuleType](module)  # type: ignore[no-any-return]
+        return super().reduce_module(module)
+
+    def reduce_array(self, array: Any) -> Reduction | None:
+        from .arrays import reduce_array
+
+        return reduce_array(array)
+
+    def reduce_torch(self, obj: Any) -> Reduction | None:
+        from .tensors import reduce_torch
+
+        return reduce_torch(obj, self.style.returning, self.style.to_host if self.style.with_data else None)
+
+    def reduce_stdlib(self, obj: Any) -> Reduction | None:
+        if made_by_multiprocessing(obj):
+            # Some of these would pickle, as a copy or as a descriptor's number that means nothing elsewhere.
+            raise TypeError("cannot pickle an object of multiprocessing")
+        if type(obj) is self._class_being_filled and isinstance(obj, enum.Enum):
+            return classes.reduce_member(obj)
+        return super().reduce_stdlib(obj)
 
 
-class _ReferringPickler(_Pickler):
+class _ReferringPickler(_ValuePickler):
     """Slower, since pickle calls persistent_id for every number and string too."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._refilled: dict[int, object_ids.ObjectId] = {}
+        self._updated_containers: dict[int, object_ids.ObjectId] = {}
 
     def persistent_id(self, obj: Any) -> object:
-        assert self.style.refer
-        if type(obj) is in_place_update.Old:
-            return obj.token
-        reference = self.style.refer(obj)
-        if reference is not None or not self.style.renew or type(obj) not in in_place_update.CONTAINERS:
+        refer, update = self.style.refer, self.style.update
+        assert refer
+        if type(obj) is in_place_update.Existing:
+            return obj.object_id
+        reference = refer(obj)
+        if reference is not None or not update or type(obj) not in in_place_update.CONTAINERS:
             return reference
-        if id(obj) not in self._refilled and (token := self.style.renew(obj)):
-            self._refilled[id(obj)] = token
-            return in_place_update.Refill(in_place_update.Old(token), obj.copy())
-        return self._refilled.get(id(obj))
+        if id(obj) not in self._updated_containers and (object_id := update(obj)):
+            self._updated_containers[id(obj)] = object_id
+            return in_place_update.container_reference(in_place_update.Existing(object_id), obj)
+        return self._updated_containers.get(id(obj))
 
     def reducer_override(self, obj: Any) -> Any:
         reduction = super().reducer_override(obj)
         is_ordinary = reduction is NotImplemented and type(obj) not in self.dispatch_table
-        renew = self.style.renew if is_ordinary or _only_sets_state(reduction) else None
-        if renew and in_place_update.can_renew(obj) and (token := renew(obj)):
-            return in_place_update.renewing(
-                in_place_update.Old(token), obj.__reduce_ex__(5) if is_ordinary else reduction
-            )
+        update = self.style.update if is_ordinary or _only_sets_state(reduction) else None
+        if update and in_place_update.is_possible(obj) and (object_id := update(obj)):
+            old = in_place_update.Existing(object_id)
+            return in_place_update.reduce_object(old, obj.__reduce_ex__(5) if is_ordinary else reduction)
         return reduction
 
 

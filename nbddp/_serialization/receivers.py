@@ -13,7 +13,7 @@ class Reach:
 
     def shares_file(self, path: str) -> bool:
         """Whether they find this very file at this path."""
-        return True
+        return self.shares_memory()
 
     def shares_memory(self) -> bool:
         return True
@@ -22,14 +22,11 @@ class Reach:
 class Elsewhere(Reach):
     """A receiver on another machine, of which nothing is known."""
 
-    def shares_file(self, path: str) -> bool:
-        return False
-
     def shares_memory(self) -> bool:
         return False
 
 
-# Of the thread only: another may be feeding a queue of multiprocessing's at the same time.
+# For each thread, since another may be feeding a queue of multiprocessing's at the same time.
 _current: contextvars.ContextVar[Reach] = contextvars.ContextVar("reach")
 
 

@@ -1,4 +1,4 @@
-"""How torch's objects travel.
+"""Reducers for torch's objects.
 
 Tensors keep torch's own pickling, down to their storages. A storage becomes an out-of-band buffer, so
 views, tied weights, sparse tensors and subclasses need no case of their own.
@@ -6,20 +6,24 @@ views, tied weights, sparse tensors and subclasses need no case of their own.
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
 import io
 import os
 import re
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 import xxhash
 
 from .. import _optimizer_state, distributed
 from .._compat import torch_compile, torch_tensors
-from . import blobs, host_copies, receivers, torchscript
-from .functions import Reduction
+from . import blobs, in_place_update, receivers, torchscript
+from .functions import Call, Reduction
 
 _USER_SHARED = "_nbddp_user_shared"
 # Every other type of device is an accelerator.
@@ -27,18 +31,20 @@ _HOST_TYPES = ("cpu", "meta")
 _SCALARS = (type(None), bool, int, float, str)
 _DEVICE_IN_GRAPH = re.compile(r"\bdevice\(type='(?!cpu|meta)(\w+)'(?:, index=(\d+))?\)")
 
+_host_copies: ContextVar[dict[int, Any] | None] = ContextVar("host_copies", default=None)
 
-def reduce_torch(
-    obj: object, returning: bool, to_host: host_copies.ToHost | None = host_copies.copy_to_host
-) -> Reduction | None:
+
+def reduce_torch(obj: Any, returning: bool, to_host: Callable[[Any], Any] | None) -> Reduction | None:
     """Reduce `obj` if it is one of torch's that needs it. What is `returning` goes to the CPU, unwrapped.
 
     Without `to_host`, the data of tensors is left out.
     """
+    if isinstance(obj, torch.Tensor):
+        return _reduce_tensor(obj, returning)
     if isinstance(obj, torch.UntypedStorage):
         return _reduce_storage(obj, returning, to_host)
-    if isinstance(obj, torch.TypedStorage):
-        return torch_tensors.typed_storage, torch_tensors.typed_storage_parts(obj)
+    if isinstance(obj, torch.TypedStorage) and (parts := torch_tensors.typed_storage_parts(obj)):
+        return torch_tensors.typed_storage, parts
     if isinstance(obj, torch.device) and obj.type not in _HOST_TYPES and not returning:
         return _own_device, (_name(obj),)
     if type(obj) is torch.Generator and obj.device.type not in _HOST_TYPES:
@@ -50,27 +56,24 @@ def reduce_torch(
         return _reduce_graph(obj, returning)
     if isinstance(obj, torch.optim.Optimizer):
         return _reduce_optimizer(obj)
-    if returning and (inner := unwrapped(obj)) is not obj:
-        return _same, (inner,)
-    if returning and (whole := torch_tensors.reduce_sharded(obj, with_data=to_host is not None)):
-        return whole
-    if isinstance(obj, torch.Tensor):
-        return _reduce_tensor(obj, returning)
-    if isinstance(obj, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(obj):
-        # These refuse pickling only because their classes are made on the fly, and ours can travel.
-        return copyreg.__newobj__, (type(obj),), vars(obj)  # type: ignore[attr-defined]
-    return None
+    return _reduce_module(obj, returning, to_host is not None) if isinstance(obj, torch.nn.Module) else None
 
 
 def unwrapped(obj: Any) -> Any:
-    """The model inside DistributedDataParallel and torch.compile."""
-    while isinstance(obj, torch.nn.Module):
-        is_ddp = isinstance(obj, torch.nn.parallel.DistributedDataParallel)
-        inner = obj.module if is_ddp else torch_compile.uncompiled(obj)
-        if inner is obj:
-            break
-        obj = inner
-    return obj
+    """The model inside DistributedDataParallel and torch.compile. It runs no code of any other object's."""
+    is_ddp = issubclass(type(obj), torch.nn.parallel.DistributedDataParallel)
+    inner = getattr(obj, "module", obj) if is_ddp else torch_compile.uncompiled(obj)
+    return obj if inner is obj else unwrapped(inner)
+
+
+@contextlib.contextmanager
+def keeping_host_copies(copies: dict[int, Any]) -> Iterator[None]:
+    """For each storage that loads onto a GPU meanwhile, note the bytes that it came as: `copies[id] = (host, gpu)`."""
+    token = _host_copies.set(copies)
+    try:
+        yield
+    finally:
+        _host_copies.reset(token)
 
 
 def shared_by_user(storage: torch.UntypedStorage) -> bool:
@@ -92,8 +95,8 @@ def storage_from(memory: bytes | bytearray | memoryview, device: str = "cpu") ->
         return torch.UntypedStorage(device=target)
     data = torch.frombuffer(bytearray(memory) if isinstance(memory, bytes) else memory, dtype=torch.uint8)
     storage = data.to(target, copy=not isinstance(memory, memoryview)).untyped_storage()
-    if target.type != "cpu":
-        host_copies.note_arrival(storage, data.untyped_storage())
+    if target.type != "cpu" and (copies := _host_copies.get()) is not None:
+        copies[id(storage)] = data.untyped_storage(), storage
     return storage
 
 
@@ -118,10 +121,25 @@ def _renamed(name: str, returning: bool) -> str:
     return name if name == own.type else str(own)
 
 
-def _reduce_tensor(tensor: torch.Tensor, returning: bool) -> Reduction | None:
-    """Wrapper subclasses, and the tensors of accelerators without storages, pickle their device themselves."""
+def _reduce_module(module: torch.nn.Module, returning: bool, with_data: bool) -> Reduction | None:
+    if returning and (inner := unwrapped(module)) is not module:
+        return _same, (inner,)
+    if returning and (whole := torch_tensors.reduce_fsdp_module(module, with_data)):
+        return whole
+    if torch.nn.utils.parametrize.is_parametrized(module):
+        # These refuse pickling only because their classes are made on the fly, and we can serialize such classes.
+        return copyreg.__newobj__, (type(module),), vars(module)  # type: ignore[attr-defined]
+    return None
+
+
+def _reduce_tensor(tensor: Any, returning: bool) -> Reduction | None:
     if type(tensor) in (torch.Tensor, torch.nn.Parameter) and (tensor.is_cpu or tensor.is_cuda):
         return None
+    if returning and issubclass(type(tensor), getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        # Every rank must gather the same tensors, in the same order.
+        whole, is_parameter = tensor.detach().full_tensor(), isinstance(tensor, torch.nn.Parameter)
+        return (torch.nn.Parameter, (whole, tensor.requires_grad)) if is_parameter else (torch.Tensor.detach, (whole,))
+    # Wrapper subclasses, and the tensors of accelerators without storages, pickle their device themselves.
     device, has_device = tensor.device, False
     if device.type in _HOST_TYPES or type(tensor) in copyreg.dispatch_table:
         return None
@@ -140,20 +158,10 @@ def _reduce_tensor(tensor: torch.Tensor, returning: bool) -> Reduction | None:
 
 def _reduce_graph(module: torch.fx.GraphModule, returning: bool) -> Reduction:
     """It pickles as its attributes, among which is its source, with the devices that it was traced on."""
-    source = _GraphSource(module.code, returning)
+    source = Call(_load_graph_source, (code := module.code, returning))
     make, (attributes, *others), *rest = module.__reduce__()
-    attributes = attributes | {
-        name: source for name, each in attributes.items() if type(each) is str and each == source.code
-    }
+    attributes = {name: source if type(each) is str and each == code else each for name, each in attributes.items()}
     return make, (attributes, *others), *rest
-
-
-class _GraphSource(NamedTuple):
-    code: str
-    returning: bool
-
-    def __reduce__(self) -> Reduction:
-        return _load_graph_source, tuple(self)
 
 
 def _load_graph_source(code: str, returning: bool) -> str:
@@ -165,32 +173,25 @@ def _load_graph_source(code: str, returning: bool) -> str:
 
 def _reduce_optimizer(optimizer: Any) -> Reduction | None:
     kind: Any = type(optimizer)
-    is_plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
-    if not is_plain or not _optimizer_state.has_state(optimizer):
+    if not in_place_update.has_default_reduce(kind) or not _optimizer_state.has_state(optimizer):
         return None
     layout = tuple(_optimizer_state.layout_of(optimizer).items())
     # torch pickles three attributes. Without its flags, an Adagrad cannot step on a GPU.
     dropped = vars(optimizer).items() if kind.__getstate__ is torch.optim.Optimizer.__getstate__ else ()
     scalars = tuple(sorted((name, value) for name, value in dropped if type(value) in _SCALARS))
-    return *optimizer.__reduce_ex__(5), _OptimizerSetter(layout, scalars)
+    return *optimizer.__reduce_ex__(5), functools.partial(_set_optimizer_state, layout, scalars)
 
 
-class _OptimizerSetter(NamedTuple):
-    """Pickle's `state_setter` for an optimizer."""
-
-    layout: tuple[Any, ...]
-    scalars: tuple[tuple[str, object], ...]
-
-    def __call__(self, optimizer: Any, state: Any) -> None:
-        vars(optimizer).update(self.scalars)
-        optimizer.__setstate__(state)
-        if not _optimizer_state.has_state(optimizer):
-            return
-        if isinstance(optimizer, torch.optim.LBFGS):
-            # Its step needs a list of the parameters that only __init__ makes.
-            new = vars(torch.optim.LBFGS(optimizer.param_groups[0]["params"]))
-            vars(optimizer).update(new | vars(optimizer))
-        _optimizer_state.note_arrival(optimizer, dict(self.layout))
+def _set_optimizer_state(layout: tuple[Any, ...], scalars: tuple[Any, ...], optimizer: Any, state: Any) -> None:
+    vars(optimizer).update(scalars)
+    optimizer.__setstate__(state)
+    if not _optimizer_state.has_state(optimizer):
+        return
+    if isinstance(optimizer, torch.optim.LBFGS):
+        # Its step needs a list of the parameters that only __init__ makes.
+        new = vars(torch.optim.LBFGS(optimizer.param_groups[0]["params"]))
+        vars(optimizer).update(new | vars(optimizer))
+    _optimizer_state.note_arrival(optimizer, dict(layout))
 
 
 def _generator(device: str, state: bytes) -> torch.Generator:
@@ -201,7 +202,7 @@ def _generator(device: str, state: bytes) -> torch.Generator:
     return torch.Generator(target).manual_seed(xxhash.xxh32_intdigest(state))
 
 
-def _reduce_storage(storage: torch.UntypedStorage, returning: bool, to_host: host_copies.ToHost | None) -> Reduction:
+def _reduce_storage(storage: torch.UntypedStorage, returning: bool, to_host: Callable[[Any], Any] | None) -> Reduction:
     if storage.device.type == "meta":
         return _meta_storage, (storage.nbytes(),)
     if not returning and storage.device.type == "cpu":

@@ -22,15 +22,15 @@ def check_name(name: object) -> None:
 
 @dataclass(frozen=True)
 class Decision:
-    send: Ranks
+    send: Ranks = NOBODY
     # Ranks whose own work the send replaces, and ranks whose own work keeps a change from being sent.
-    replaced: Ranks
-    kept: Ranks
+    replaced: Ranks = NOBODY
+    kept: Ranks = NOBODY
 
 
 @dataclass(frozen=True)
 class Standing:
-    """Where the ranks stand with one name."""
+    """Which value each rank has under one name."""
 
     everyone: Ranks
     # The kernel's assignment is later than anything that these have.

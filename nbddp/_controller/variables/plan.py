@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..._introspect.cell_reads import Reads
 from ..._introspect.notebook import MISSING
@@ -11,7 +12,7 @@ from ..._protocol.messages import CALL
 from ..._serialization import classes, explain
 from ..._serialization.pickler import Hasher, Needs, Serialized, Style, serialize
 from ...errors import SendError
-from .name_rules import NOBODY, Ranks
+from .name_rules import NOBODY, Decision, Ranks
 from .records import Ledger
 
 
@@ -20,18 +21,21 @@ class Item:
     """A key whose kernel value has been looked at."""
 
     key: str
-    found: Serialized | None = None
-    digest: str | None = None
-    # Why it cannot travel, and whether the request can do without it.
+    # None if it cannot be serialized, or is known not to have changed.
+    serialized: Serialized | None = None
+    digest: str = ""
+    needs: Needs = field(default_factory=Needs)
+    # Why it cannot be serialized, and whether the request can do without it.
     error: SendError | None = None
     required: bool = False
     edited: bool = False
     # Ranks that get it whatever the rules say.
     forced: Ranks = NOBODY
+    decision: Decision = field(default_factory=Decision)
 
 
 @dataclass(frozen=True)
-class _Need:
+class _Use:
     key: str
     # Names that the cell will have assigned by the time that this is read.
     assigned: frozenset[str]
@@ -42,8 +46,8 @@ class _Need:
 class Plan:
     """`items` is in an order in which they can load: what a value needs comes before it."""
 
-    def __init__(self, ledger: Ledger, epoch: object, hasher: Hasher, on_key: Callable[[str], Style]) -> None:
-        self._ledger, self._epoch, self._hasher, self._style = ledger, epoch, hasher, on_key
+    def __init__(self, ledger: Ledger, epoch: object, cache: Hasher, style_for: Callable[[str], Style]) -> None:
+        self._ledger, self._epoch, self._cache, self._style_for = ledger, epoch, cache, style_for
         self._looked_at: dict[str, Item] = {}
         self._visited: set[tuple[str, frozenset[str], bool]] = set()
         self._binds: set[str] = set()
@@ -51,23 +55,20 @@ class Plan:
         # The globals and classes that the request's code can reach.
         self.reachable: set[str] = set()
 
-    def push(self, values: dict[str, object], ranks: Ranks) -> None:
-        own_classes = [
-            value for value in values.values() if isinstance(value, type) and classes.travels_by_value(value)
-        ]
-        values = {classes.key_of(cls): classes.Contents(cls) for cls in own_classes} | values
+    def push(self, values: dict[str, Any], ranks: Ranks) -> None:
+        own = [value for value in values.values() if issubclass(type(value), type) and classes.travels_by_value(value)]
+        values = {classes.key_of(cls): classes.Contents(cls) for cls in own} | values
         for key, value in values.items():
-            self._looked_at[key] = item = Item(key, forced=ranks, required=True)
-            self._survey(item, value, None)
+            self._looked_at[key] = self._serialize(Item(key, forced=ranks), value, None)
         for key in values:
-            self._visit(_Need(key, frozenset(), True))
+            self._visit(_Use(key, frozenset(), True))
 
     def read(self, reads: Reads) -> None:
         self._binds |= reads.binds
         for name, assigned in reads.names.items():
-            self._visit(_Need(name, assigned, name not in reads.doubtful))
+            self._visit(_Use(name, assigned, name not in reads.doubtful))
 
-    def _visit(self, first: _Need) -> None:
+    def _visit(self, first: _Use) -> None:
         # A stack of our own, since chains of functions can be longer than Python's.
         stack = [self._enter(first)]
         while stack:
@@ -76,55 +77,51 @@ class Plan:
             else:
                 stack.pop()
 
-    def _enter(self, need: _Need) -> Iterator[_Need]:
-        key = need.key
-        if (key, need.assigned, need.required) in self._visited:
+    def _enter(self, use: _Use) -> Iterator[_Use]:
+        """Yields what must be visited before this key."""
+        key, assigned = use.key, use.assigned
+        is_known = key in self._looked_at or key in self._ledger.records or classes.value_of(key) is not MISSING
+        if not is_known or (key, assigned, use.required) in self._visited:
             return
-        self._visited.add((key, need.assigned, need.required))
-        if key not in self._looked_at:
-            if key not in self._ledger.records and classes.value_of(key) is MISSING:
-                return
-            self._looked_at[key] = self._look_at(key, need.reader)
-        item = self._looked_at[key]
-        item.required |= need.required
+        self._visited.add((key, assigned, use.required))
+        item = self._looked_at[key] = self._looked_at.get(key) or self._look_at(key, use.reader)
+        item.required |= use.required
         record = None if key == CALL else self._ledger.record(key)
-        if item.found and (item.forced or item.edited or (record and record.standing.behind)):
-            # The ranks' copies of shared objects will stand in for them, so they must be up to date.
-            for holder in sorted(self._ledger.holders(item.found) - {key}):
-                yield _Need(holder, need.assigned, False)
-        yield from self._needs_of(item.found.needs if item.found else record.needs if record else Needs(), need)
+        if item.serialized and (item.forced or item.edited or (record and record.standing.behind)):
+            # The ranks' copies of shared objects will be used for them, so they must be up to date.
+            holders = self._ledger.holders(item.serialized) - {key}
+            yield from (_Use(holder, assigned, False) for holder in sorted(holders))
+        self.reachable.update(item.needs.classes, item.needs.reads)
+        yield from (_Use(class_key, assigned, use.required) for class_key in item.needs.classes)
+        for name, reader in item.needs.reads.items():
+            if name not in assigned:
+                yield _Use(name, assigned, use.required and name not in self._binds, reader)
+        yield from (_Use(name, assigned, False) for name in sorted(item.needs.names - assigned))
         if record and record.standing.behind != self._ledger.everyone and not item.forced:
             self.reachable |= record.carried
-            yield from (_Need(name, need.assigned, False) for name in sorted(record.carried - need.assigned))
+            yield from (_Use(name, assigned, False) for name in sorted(record.carried - assigned))
         self.items.setdefault(key, item)
 
-    def _needs_of(self, needs: Needs, need: _Need) -> Iterator[_Need]:
-        self.reachable.update(needs.classes, needs.reads)
-        for key in needs.classes:
-            yield _Need(key, need.assigned, need.required)
-        for name, reader in needs.reads.items():
-            if name not in need.assigned:
-                yield _Need(name, need.assigned, need.required and name not in self._binds, reader)
-        for name in sorted(needs.names - need.assigned):
-            yield _Need(name, need.assigned, False)
-
     def _look_at(self, key: str, reader: str | None) -> Item:
-        item, record = Item(key), self._ledger.record(key)
-        is_current = record.original is None or (self._epoch is not None and record.checked == self._epoch)
-        if record.standing.behind or not is_current:
-            value = self._ledger.value(key)
-            if value is not MISSING:
-                self._survey(item, value, reader)
-                item.edited = record.digest is not None and item.digest != record.digest
+        record = self._ledger.record(key)
+        item, value = Item(key, needs=record.needs), MISSING
+        if record.standing.behind:
+            value = classes.value_of(key)
+        elif record.original and (self._epoch is None or record.checked != self._epoch):
+            value = record.original.get()
+        if value is not MISSING:
+            self._serialize(item, value, reader)
+            item.edited = record.digest is not None and (not item.serialized or item.digest != record.digest)
         return item
 
-    def _survey(self, item: Item, value: object, reader: str | None) -> None:
+    def _serialize(self, item: Item, value: object, reader: str | None) -> Item:
         try:
-            item.found = serialize(value, self._style(item.key))
+            item.serialized = serialize(value, self._style_for(item.key))
         except explain.Unpicklable as problem:
             name = "" if item.key == CALL else classes.name_in(item.key)
             item.error = explain.send_error(problem, name, to="ranks", reader=reader)
         else:
-            item.digest = self._hasher.of_serialized(item.found)
+            item.digest, item.needs = self._cache.of_serialized(item.serialized), item.serialized.needs
             # A global that some function assigns may well be one for the ranks to make.
-            self._binds |= item.found.needs.writes
+            self._binds |= item.needs.writes
+        return item

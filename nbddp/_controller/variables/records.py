@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
+from ..._fail_soft import fail_soft
 from ..._introspect import notebook
 from ..._introspect.notebook import MISSING
 from ..._serialization import classes, object_ids
 from ..._serialization.blobs import Blob
 from ..._serialization.object_ids import Handle, ObjectId
 from ..._serialization.pickler import Needs, Serialized
-from .name_rules import Standing
+from .name_rules import NOBODY, Standing
 
 
 @dataclass
@@ -27,21 +27,23 @@ class Record:
     original: Handle | None = None
     digest: str | None = None
     needs: Needs = field(default_factory=Needs)
-    # The ids of the anchors in it.
+    # The `id` of each object in it that has an object id.
     members: set[int] = field(default_factory=set)
     blobs: list[Blob] = field(default_factory=list)
-    # When the digest was last found to hold.
+    # The epoch in which the digest was last found to hold.
     checked: object = None
     # Globals and classes that code held by the ranks' value may read.
     carried: frozenset[str] = frozenset()
-    # The kernel has let go of the original, so an unchanged copy is only in the way.
+    # The kernel's name no longer has the original, so ranks that have not changed their copy can drop it.
     outdated: bool = False
 
 
 @dataclass
-class _Anchor:
+class SharedObject:
+    """An object of the kernel's that the ranks have a copy of, and the keys of the values that hold it."""
+
     handle: Handle
-    token: ObjectId
+    object_id: ObjectId
     holders: set[str]
 
 
@@ -49,43 +51,40 @@ class Ledger:
     def __init__(self, size: int) -> None:
         self.everyone = frozenset(range(size))
         self.records: dict[str, Record] = {}
-        self._anchors: dict[int, _Anchor] = {}
+        self._shared: dict[int, SharedObject] = {}
         # Instances can come back long after the notebook has redefined their class.
         self.classes: dict[str, type] = {}
 
     def clear(self) -> None:
-        self.records, self._anchors, self.classes = {}, {}, {}
+        self.records, self._shared, self.classes = {}, {}, {}
 
     def record(self, key: str) -> Record:
         if key not in self.records:
             value = classes.value_of(key)
-            standing = Standing(self.everyone)
-            binding = Handle(None if classes.is_key(key) else value)
-            self.records[key] = Record(standing if value is MISSING else standing.kernel_assigned(), binding)
+            standing = Standing(self.everyone, behind=NOBODY if value is MISSING else self.everyone)
+            self.records[key] = Record(standing, Handle(None if classes.is_key(key) else value))
         return self.records[key]
 
     def notice(self, assigned: Iterable[str] = ()) -> None:
         """Catch up with the kernel's assignments. Those `assigned` count even if they left the same number."""
-        again = {name for name in assigned if object_ids.is_immutable(notebook.lookup(name))}
-        for name, record in self.records.items():
-            if classes.is_key(name):
-                continue
-            value = notebook.lookup(name)
-            if record.binding.refers_to(value) and name not in again:
-                continue
-            record.binding = Handle(value)
-            standing = record.standing
-            record.standing = standing.kernel_deleted() if value is MISSING else standing.kernel_assigned()
-            record.outdated = bool(standing.copies)
-            self.forget_original(name)
+        with fail_soft("tell which variables the kernel assigned"):
+            again = {name for name in assigned if object_ids.is_immutable(notebook.lookup(name))}
+            for name, record in self.records.items():
+                value = notebook.lookup(name)
+                if not classes.is_key(name) and (name in again or not record.binding.refers_to(value)):
+                    standing = record.standing
+                    record.standing = standing.kernel_deleted() if value is MISSING else standing.kernel_assigned()
+                    self.rebind(name, value, outdated=bool(standing.copies))
+
+    def rebind(self, name: str, value: object, *, outdated: bool) -> None:
+        record = self.records[name]
+        record.binding, record.outdated = Handle(value), outdated
+        self._forget_original(name)
 
     def contested_in_kernel(self) -> set[str]:
         """Names for which it matters if the kernel assigns the same immutable value again."""
-        return {
-            name
-            for name, record in self.records.items()
-            if record.standing.own and not classes.is_key(name) and object_ids.is_immutable(notebook.lookup(name))
-        }
+        assigned_in_ranks = (name for name, record in self.records.items() if record.standing.own)
+        return {name for name in assigned_in_ranks if object_ids.is_immutable(notebook.lookup(name))}
 
     def contested_in_ranks(self, names: Iterable[str]) -> frozenset[str]:
         """Of these, the names for which it matters if a rank assigns the same immutable value again."""
@@ -105,41 +104,38 @@ class Ledger:
         original = self.records[key].original
         return original is not None and (classes.is_key(key) or original.refers_to(notebook.lookup(key)))
 
-    def holders(self, found: Serialized) -> set[str]:
+    def is_resend(self, key: str, value: object) -> bool:
+        """Whether the ranks have had this very object under this key before."""
+        record = self.records.get(key)
+        return bool(record and record.original and record.original.refers_to(value))
+
+    def shared_objects(self, serialized: Serialized) -> dict[int, SharedObject]:
+        """Those of a value's objects that the ranks have, by `id`."""
+        found = {at: self._shared[at] for at in serialized.anchors.keys() & self._shared.keys()}
+        return {at: shared for at, shared in found.items() if shared.handle.refers_to(serialized.anchors[at][1])}
+
+    def holders(self, serialized: Serialized) -> set[str]:
         """The keys whose values have objects in common with this one."""
-        shared = (self.anchor(found.anchors[at][1]) for at in found.anchors.keys() & self._anchors.keys())
-        return {key for anchor in shared if anchor for key in anchor.holders}
+        return {key for shared in self.shared_objects(serialized).values() for key in shared.holders}
 
-    def anchor(self, obj: object) -> _Anchor | None:
-        anchor = self._anchors.get(id(obj))
-        return anchor if anchor and anchor.handle.get() is obj else None
-
-    def forget_original(self, key: str) -> None:
-        record = self.records[key]
-        for at in record.members:
-            if (anchor := self._anchors.get(at)) and key in anchor.holders:
-                anchor.holders.remove(key)
-                if not anchor.holders:
-                    del self._anchors[at]
-        record.original = record.digest = record.checked = None
-        record.members, record.needs = set(), Needs()
-
-    def set_original(self, key: str, found: Serialized, digest: str, tokens: Mapping[int, ObjectId]) -> None:
-        """The ranks now have `found`, and know its anchors by these `tokens`, which are given by id."""
-        self.forget_original(key)
-        record = self.records[key]
-        record.original = Handle(found.value, strong=classes.is_key(key))
-        record.digest, record.needs, record.outdated = digest, found.needs, False
-        self.classes.update(found.needs.classes)
-        for at, (_, obj) in found.anchors.items():
-            if at in tokens and not object_ids.is_storage(obj):
-                anchor = self.anchor(obj)
-                if anchor is None or anchor.token != tokens[at]:
-                    anchor = self._anchors[at] = _Anchor(Handle(obj), tokens[at], set())
-                anchor.holders.add(key)
+    def set_original(self, key: str, serialized: Serialized, digest: str, ids: Mapping[int, ObjectId]) -> None:
+        """The ranks now have this value, and know its objects by these object ids, which are given by `id`."""
+        self._forget_original(key)
+        record, known = self.records[key], self.shared_objects(serialized)
+        record.original = Handle(serialized.value)
+        record.digest, record.needs, record.outdated = digest, serialized.needs, False
+        for at, (_, obj) in serialized.anchors.items():
+            if at in ids and not object_ids.is_storage(obj):
+                if at not in known or known[at].object_id != ids[at]:
+                    self._shared[at] = SharedObject(Handle(obj), ids[at], set())
+                self._shared[at].holders.add(key)
                 record.members.add(at)
 
-    def value(self, key: str) -> Any:
-        """The kernel's object to compare the ranks' value with."""
+    def _forget_original(self, key: str) -> None:
         record = self.records[key]
-        return record.original.get() if record.original and not record.standing.behind else classes.value_of(key)
+        for at in record.members & self._shared.keys():
+            self._shared[at].holders.discard(key)
+            if not self._shared[at].holders:
+                del self._shared[at]
+        record.original = record.digest = record.checked = None
+        record.members, record.needs = set(), Needs()

@@ -19,8 +19,9 @@ from typing import Any
 
 import torch
 
-from ..._serialization import blobs, classes, reducers
-from ..._serialization.tensors import reduce_torch
+from ..._serialization import blobs, classes, tensors
+from ..._serialization.functions import Reduction
+from ..._serialization.reducers import Reducers
 
 _LARGE = 2**16
 _numbers = itertools.count()
@@ -32,7 +33,7 @@ class Sealed:
 
     pickled: bytes
     file: blobs.File | None = None
-    spans: tuple[tuple[int, int], ...] = ()
+    spans: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(frozen=True)
@@ -50,22 +51,15 @@ def seal(value: object, folders: Sequence[Path] = ()) -> Sealed:
     """Large buffers go to the first of `folders` that has room, or else through the pipe."""
     large: list[memoryview] = []
     stream = io.BytesIO()
-    _Pickler(stream, 5, buffer_callback=blobs.set_aside(large, _LARGE) if folders else None).dump(value)
+    _BatchPickler(stream, 5, buffer_callback=blobs.set_aside(large, _LARGE) if folders else None).dump(value)
     if not large:
         return Sealed(stream.getvalue())
-    spans = tuple(zip(blobs.offsets(large), (part.nbytes for part in large), strict=True))
-    for folder in folders:
-        path = folder / f"batch{os.getpid()}-{next(_numbers)}"
-        try:
-            with open(path, "xb") as file:
-                for (start, _), part in zip(spans, large, strict=True):
-                    file.seek(start)
-                    file.write(part)
-        except OSError:
-            path.unlink(missing_ok=True)
-        else:
-            return Sealed(stream.getvalue(), blobs.File(str(path), sum(spans[-1]), ""), spans)
-    return seal(value)
+    try:
+        path = blobs.write(large, (folder / f"batch{os.getpid()}-{next(_numbers)}" for folder in folders))
+    except OSError:
+        return seal(value)
+    spans = blobs.spans(large)
+    return Sealed(stream.getvalue(), blobs.File(str(path), sum(spans[-1]), ""), spans)
 
 
 def pickle_plain(value: object) -> bytes | None:
@@ -83,7 +77,7 @@ def receive(sealed: Sealed) -> Arrived:
     memory = None
     # Windows cannot delete a file that is mapped, and any process may have only so many mappings.
     with contextlib.suppress(OSError):
-        memory = None if sys.platform == "win32" else blobs.load(sealed.file, shipped=False)
+        memory = None if sys.platform == "win32" else blobs.load(sealed.file)
     if memory is None:
         memory = memoryview(bytearray(Path(sealed.file.path).read_bytes()))
     with contextlib.suppress(OSError):
@@ -91,20 +85,22 @@ def receive(sealed: Sealed) -> Arrived:
     return Arrived(sealed.pickled, [memory[start : start + size] for start, size in sealed.spans])
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
+class _BatchPickler(Reducers, pickle.Pickler):
+    def reduce_class(self, cls: type) -> Reduction | None:
+        # By name, a class that has since been defined again would be taken for the new one.
+        return (classes.find, (key,)) if (key := classes.known_key(cls)) else None
+
+    def reduce_torch(self, obj: Any) -> Reduction | None:
         kind = type(obj)
         if kind is torch.Tensor and _is_plain(obj):
             # A clone is dense, and keeps a layout such as channels_last.
             dense = obj if obj.is_contiguous() else obj.clone()
             memory = blobs.buffer_at(dense.data_ptr(), dense.nbytes, owner=dense)
             return _tensor, (memory, dense.dtype, tuple(dense.shape), dense.stride())
-        if issubclass(kind, type):
-            # By name, a class that has since been defined again would be taken for the new one.
-            return (classes.find, (key,)) if (key := classes.known_key(obj)) else NotImplemented
-        if issubclass(kind, torch.UntypedStorage | torch.TypedStorage):
-            return reduce_torch(obj, returning=kind is torch.UntypedStorage and obj.device.type == "cpu")
-        return (issubclass(kind, BaseException) and reducers.reduce_oddity(obj)) or NotImplemented
+        if issubclass(kind, (torch.UntypedStorage, torch.TypedStorage)):
+            is_on_cpu = kind is torch.UntypedStorage and obj.device.type == "cpu"
+            return tensors.reduce_torch(obj, returning=is_on_cpu, to_host=torch.UntypedStorage.cpu)
+        return None
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

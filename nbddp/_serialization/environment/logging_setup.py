@@ -9,26 +9,26 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from ..._compat import stdlib_objects
+
 _KERNELS_OWN = ("IPKernelApp", "Comm", "Application")
 
 
 @dataclass(frozen=True)
-class Handler:
+class HandlerSpec:
     """A handler that writes to "stdout", "stderr" or a file."""
 
     target: str
     level: int
-    format: str | None
-    date_format: str | None
-    style: str
+    formatter_arguments: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Logger:
+class LoggerSpec:
     name: str
     level: int
     propagate: bool
-    handlers: tuple[Handler, ...]
+    handlers: tuple[HandlerSpec, ...]
 
 
 # As warnings.filterwarnings takes it: action, message, category, module, line.
@@ -37,12 +37,12 @@ Filter = tuple[Any, str, type[Warning], str, int]
 _added: dict[str, list[logging.Handler]] = {}
 
 
-def capture() -> tuple[Logger | Filter, ...]:
+def capture() -> tuple[LoggerSpec | Filter, ...]:
     """In the order in which they are to be applied."""
     named = [each for each in list(logging.root.manager.loggerDict.values()) if isinstance(each, logging.Logger)]
     configured = [each for each in named if (each.level or each.handlers) and _is_users(each.name)]
     loggers = [
-        Logger(each.name, each.level, each.propagate, tuple(filter(None, map(_describe, each.handlers))))
+        LoggerSpec(each.name, each.level, each.propagate, tuple(filter(None, map(_describe, each.handlers))))
         for each in (logging.root, *configured)
     ]
     filters = [
@@ -53,8 +53,8 @@ def capture() -> tuple[Logger | Filter, ...]:
     return (*loggers, *filters)
 
 
-def follow(setting: Logger | Filter) -> None:
-    if not isinstance(setting, Logger):
+def follow(setting: LoggerSpec | Filter) -> None:
+    if not isinstance(setting, LoggerSpec):
         warnings.filterwarnings(*setting)
         return
     logger = logging.getLogger(setting.name)
@@ -74,19 +74,18 @@ def _is_users(name: str) -> bool:
     return top == "__main__" or (top not in sys.modules and top not in _KERNELS_OWN)
 
 
-def _describe(handler: Any) -> Handler | None:
+def _describe(handler: Any) -> HandlerSpec | None:
     if type(handler) is logging.FileHandler:
         target = handler.baseFilename
     elif type(handler) is logging.StreamHandler and handler.stream in (sys.stdout, sys.stderr):
         target = "stdout" if handler.stream is sys.stdout else "stderr"
     else:
         return None
-    formatter = handler.formatter if type(handler.formatter) is logging.Formatter else logging.Formatter()
-    style = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}.get(type(formatter._style), "%")
-    return Handler(target, handler.level, formatter._fmt, formatter.datefmt, style)
+    is_stock = type(handler.formatter) is logging.Formatter
+    return HandlerSpec(target, handler.level, stdlib_objects.formatter_arguments(handler.formatter) if is_stock else ())
 
 
-def _build(spec: Any) -> logging.Handler:
+def _build(spec: HandlerSpec) -> logging.Handler:
     handler: logging.Handler
     if spec.target in ("stdout", "stderr"):
         handler = logging.StreamHandler(getattr(sys, spec.target))
@@ -95,7 +94,7 @@ def _build(spec: Any) -> logging.Handler:
         folder, name = os.path.split(spec.target)
         handler = logging.FileHandler(spec.target if os.path.isdir(folder) else name, delay=True)
     handler.setLevel(spec.level)
-    handler.setFormatter(logging.Formatter(spec.format, spec.date_format, spec.style))
+    handler.setFormatter(logging.Formatter(*spec.formatter_arguments))
     return handler
 
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+
+from ..._compat import torch_seeding
 
 _seedings = 0
-_stock_seed_all: Callable[[int], None] | None = None
 
 
 def current() -> tuple[int, int]:
     """torch's seed, and how often one has been set since the first call of this."""
     import torch
 
-    _count()
+    _start_counting()
     return torch.initial_seed(), _seedings
 
 
@@ -32,10 +32,8 @@ def uncounted() -> Iterator[None]:
 
 
 def stop_counting() -> None:
-    global _stock_seed_all
-    if _stock_seed_all:
-        _put_seed_all(_stock_seed_all)
-        _stock_seed_all = None
+    torch_seeding.SEEDING.unpatch()
+    _start_counting.cache_clear()
 
 
 def derive(seed: int, rank: int) -> None:
@@ -49,25 +47,10 @@ def derive(seed: int, rank: int) -> None:
     random.seed(for_python)
 
 
-def _count() -> None:
-    # torch.manual_seed looks this function up at each call, however it was itself imported.
-    import torch
-
-    global _stock_seed_all
-    if _stock_seed_all:
-        return
-    stock = _stock_seed_all = torch.cuda.manual_seed_all
-
-    @functools.wraps(stock)
-    def manual_seed_all(seed: int) -> None:
+@functools.cache
+def _start_counting() -> None:
+    def count() -> None:
         global _seedings
         _seedings += 1
-        stock(seed)
 
-    _put_seed_all(manual_seed_all)
-
-
-def _put_seed_all(function: Any) -> None:
-    import torch
-
-    torch.cuda.manual_seed_all = torch.cuda.random.manual_seed_all = function
+    torch_seeding.on_each_seeding(count)

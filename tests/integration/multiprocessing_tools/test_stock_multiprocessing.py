@@ -280,7 +280,7 @@ def test_modules_are_importable_named_by_content_and_released(notebook):
     notebook.run("pool = mp.get_context('spawn').Pool(1)\npool.apply(first)")
     notebook.run("before = modules()\npool.apply(first)")
     assert notebook.value("modules() == before and len(before) >= 2")
-    assert notebook.value("all(__import__('runpy').run_path(path)['PARCEL'] for path in before)")
+    assert notebook.value("all(__import__('runpy').run_path(path)['PAYLOAD'] for path in before)")
     notebook.run("for table[0] in range(10):\n    assert pool.apply(first) == table[0]\npool.terminate()")
     assert 2**23 < notebook.value("space()") < 2**24
     notebook.run("del table")

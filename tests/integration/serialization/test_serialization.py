@@ -5,7 +5,7 @@ import pytest
 from harness import need, run_python
 
 SPACE = """
-from nbddp._process import scratch
+from nbddp._process import temp_folders as scratch
 def blobs():
     return {p.stat().st_ino: p.stat().st_size for f in scratch.current().folders for p in f.iterdir() if p.is_file()}
 def large(): return {inode for inode, size in blobs().items() if size >= 2**20}
