@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from .._serialization import blobs
-from .._serialization.functions import Call, Reduction
+from .._serialization.functions import CallOnLoad, Reduction
 from . import temp_modules
 
 # An array's file stays for as long as the array does, so that all workers of all epochs share it.
@@ -20,7 +20,7 @@ class Mapper:
     def __init__(self) -> None:
         self._files = blobs.mappings()
         self._starts = sorted(self._files)
-        self._unchanged: dict[int, Call | None] = {}
+        self._unchanged: dict[int, CallOnLoad | None] = {}
 
     def reduce_storage(self, storage: Any) -> Reduction | None:
         """One that is not mapped is left to torch, which moves it to shared memory. Some programs rely on that."""
@@ -48,7 +48,7 @@ class Mapper:
             place = _mapping_of(blob), 0
         return np.ndarray, (array.shape, array.dtype, *place, array.strides)
 
-    def _place(self, address: int) -> tuple[Call, int] | None:
+    def _place(self, address: int) -> tuple[CallOnLoad, int] | None:
         """The file that this memory is mapped from and the offset in it, unless the mapping was written to."""
         index = bisect.bisect_right(self._starts, address) - 1
         if index < 0 or address >= (start := self._starts[index]) + (file := self._files[start]).size:
@@ -61,8 +61,8 @@ class Mapper:
         return (mapping, address - start) if mapping else None
 
 
-def _mapping_of(blob: blobs.Blob) -> Call:
-    return Call(_load, (blob.file, temp_modules.lend(blob)))
+def _mapping_of(blob: blobs.Blob) -> CallOnLoad:
+    return CallOnLoad(_load, (blob.file, temp_modules.lend(blob)))
 
 
 def _load(file: blobs.File, receipt: str) -> memoryview:

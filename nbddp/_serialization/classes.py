@@ -20,11 +20,11 @@ from typing import Any
 
 from .._compat import stdlib_objects
 from .._introspect import notebook
-from .functions import Call, Reduction
+from .functions import CallOnLoad, Reduction
 
 _KEY_PREFIX = "class "
 # Needed while the class is being made.
-_IN_SKELETON = ("__module__", "__slots__", "__orig_bases__")
+_IN_SKELETON = ("__module__", "__slots__", "__orig_bases__", "__dict__")
 # Caches that appear with use, and 3.14's lazy annotations, which are sent evaluated.
 _LEFT_OUT = frozenset({"__slotnames__", "_abc_impl", "__annotate_func__", "__annotations_cache__"})
 
@@ -97,6 +97,7 @@ def travels_by_value(cls: type) -> bool:
 
 def reduce_skeleton(cls: type) -> Reduction:
     namespace = {name: vars(cls)[name] for name in _IN_SKELETON if name in vars(cls)}
+    namespace = {name: value for name, value in namespace.items() if type(value) is not types.GetSetDescriptorType}
     namespace["__qualname__"] = cls.__qualname__
     # A metaclass written in C may have no importable name, so one that a base has is taken from there.
     meta = next((at for at, base in enumerate(cls.__bases__) if type(base) is type(cls)), type(cls))
@@ -126,7 +127,7 @@ class Contents:
         # Methods first: an attribute may be an instance of this class, and need them in order to load.
         ordered = sorted(self.attributes().items(), key=lambda item: (not _is_method(item[1]), item[0]))
         virtual = stdlib_objects.virtual_subclasses(self.cls) if isinstance(self.cls, abc.ABCMeta) else []
-        return _finish, (self.cls, tuple(Call(_assign, (self.cls, *item)) for item in ordered), tuple(virtual))
+        return _finish, (self.cls, tuple(CallOnLoad(_assign, (self.cls, *item)) for item in ordered), tuple(virtual))
 
 
 def _is_method(value: object) -> bool:

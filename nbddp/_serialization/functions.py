@@ -26,7 +26,7 @@ _SIGNATURE = ("__defaults__", "__kwdefaults__", "__annotations__", "__type_param
 
 
 @dataclass(frozen=True)
-class Call:
+class CallOnLoad:
     """Loads as the result of `function(*arguments)`."""
 
     function: Callable[..., Any]

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .functions import Call, Reduction
+from .functions import CallOnLoad, Reduction
 from .object_ids import ObjectId
 
 CONTAINERS = (dict, list, set)
@@ -48,9 +48,9 @@ def reduce_object(old: Existing, reduction: Reduction) -> Reduction:
     return _tensor, (old, make, arguments), *rest
 
 
-def container_reference(old: Existing, container: Any) -> Call:
+def container_reference(old: Existing, container: Any) -> CallOnLoad:
     """The persistent id that does the same for a list, dict or set, which pickle lets no reducer see."""
-    return Call(_refill, (old, container.copy()))
+    return CallOnLoad(_refill, (old, container.copy()))
 
 
 def settle(keep: bool) -> None:

@@ -1,4 +1,4 @@
-"""Values on their way back, from a rank or a child to the process that started it.
+"""Values that a rank or a child sends back to the process that started it.
 
 No global is sent this way, and no class that the receiver defined, so loading changes nothing that
 the receiver already has.

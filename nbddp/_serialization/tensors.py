@@ -23,7 +23,7 @@ import xxhash
 from .. import _optimizer_state, distributed
 from .._compat import torch_compile, torch_tensors
 from . import blobs, in_place_update, receivers, torchscript
-from .functions import Call, Reduction
+from .functions import CallOnLoad, Reduction
 
 _USER_SHARED = "_nbddp_user_shared"
 # Every other type of device is an accelerator.
@@ -158,7 +158,7 @@ def _reduce_tensor(tensor: Any, returning: bool) -> Reduction | None:
 
 def _reduce_graph(module: torch.fx.GraphModule, returning: bool) -> Reduction:
     """It pickles as its attributes, among which is its source, with the devices that it was traced on."""
-    source = Call(_load_graph_source, (code := module.code, returning))
+    source = CallOnLoad(_load_graph_source, (code := module.code, returning))
     make, (attributes, *others), *rest = module.__reduce__()
     attributes = {name: source if type(each) is str and each == code else each for name, each in attributes.items()}
     return make, (attributes, *others), *rest

@@ -1,4 +1,4 @@
-"""Batches on their way from a worker.
+"""Send batches from a worker to the training process.
 
 Small tensors go through the pipe. Large ones go in a file in shared memory, which the training process maps and
 deletes. Neither way keeps a descriptor open, so any number of batches can be kept.

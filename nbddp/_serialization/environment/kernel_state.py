@@ -19,6 +19,8 @@ from typing import Any
 from ..._introspect import user_modules
 from . import logging_setup, seeds
 
+# A getter and a setter.
+_Setting = tuple[Callable[[], object], Callable[[Any], None]]
 # In the order in which they are set. The newer precision switches come last, since the older set them too.
 _BACKEND_SETTINGS = (
     "cudnn.enabled",
@@ -70,15 +72,12 @@ def capture(without: frozenset[str]) -> KernelState:
     """This process's state, less the environment variables that ranks have their own values of."""
     environment = {name: value for name, value in os.environ.items() if name not in without}
     settings = {name: _read(get) for name, (get, _) in _settings().items()}
-    path = tuple(map(str, sys.path))
-    return KernelState(environment, working_folder(), path, settings, seeds.current(), logging_setup.capture())
+    return KernelState(environment, working_folder(), _path(), settings, seeds.current(), logging_setup.capture())
 
 
 def capture_for_workers() -> KernelState:
     """What the stock loader's workers would pick up by starting anew."""
-    return KernelState(
-        dict(os.environ), working_folder(), tuple(map(str, sys.path)), {"dtype": _settings()["dtype"][0]()}
-    )
+    return KernelState(dict(os.environ), working_folder(), _path(), {"dtype": _settings()["dtype"][0]()})
 
 
 def changes(old: KernelState, new: KernelState, reloads: user_modules.Reloads | None = None) -> Changes:
@@ -128,6 +127,10 @@ def working_folder() -> str | None:
         return None
 
 
+def _path() -> tuple[str, ...]:
+    return tuple(map(str, sys.path))
+
+
 def _read(get: Callable[[], object]) -> object:
     # Older versions lack some settings, and newer ones refuse the old getters once the new setters were used.
     with contextlib.suppress(AttributeError, RuntimeError), warnings.catch_warnings():
@@ -137,30 +140,23 @@ def _read(get: Callable[[], object]) -> object:
 
 
 @functools.cache
-def _settings() -> dict[str, tuple[Callable[[], object], Callable[[Any], None]]]:
+def _settings() -> dict[str, _Setting]:
     import torch
 
-    def put_backend(path: str, value: object) -> None:
+    def backend(path: str) -> _Setting:
         owner, _, name = f"backends.{path}".rpartition(".")
-        setattr(operator.attrgetter(owner)(torch), name, value)
-
-    def put_hook_id(next_id: int) -> None:
-        handles.next_id = max(handles.next_id, next_id)
+        find_owner = functools.partial(operator.attrgetter(owner), torch)
+        return lambda: getattr(find_owner(), name), lambda value: setattr(find_owner(), name, value)
 
     handles = torch.utils.hooks.RemovableHandle
-    table: dict[str, tuple[Callable[[], object], Callable[[Any], None]]] = {
+    return {
         # A module keeps its hooks by number, and a new hook must not take the number of one that was sent.
-        "hook id": (lambda: handles.next_id, put_hook_id),
+        "hook id": (lambda: handles.next_id, lambda least: setattr(handles, "next_id", max(handles.next_id, least))),
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         "deterministic": (
             torch.get_deterministic_debug_mode,
             lambda mode: torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1),
         ),
+        **{path: backend(path) for path in _BACKEND_SETTINGS},
     }
-    for path in _BACKEND_SETTINGS:
-        table[path] = (
-            functools.partial(operator.attrgetter(path), torch.backends),
-            functools.partial(put_backend, path),
-        )
-    return table

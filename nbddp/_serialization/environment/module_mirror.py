@@ -7,6 +7,7 @@ statement names: in a cell, or in one of these files. Any other folder may be a 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import itertools
 import os
@@ -34,7 +35,7 @@ _MOST_BYTES = 2**26
 
 
 @dataclass(frozen=True)
-class File:
+class ModuleFile:
     """A file's path in the kernel, and in a mirror."""
 
     path: str
@@ -44,10 +45,10 @@ class File:
 
 
 # The files of one top-level module or package.
-Source = tuple[File, ...]
+Source = tuple[ModuleFile, ...]
 
 
-class _Unfit(Exception):
+class _NotCopyable(Exception):
     """A package must be installed rather than copied. The message says why."""
 
 
@@ -64,12 +65,11 @@ def own_folders() -> list[str]:
 
 
 class Collector:
-    """Remembers what has been named, and reads no file twice for its imports."""
+    """Remembers the names that cells have imported."""
 
     def __init__(self) -> None:
         self._named: set[str] = set()
-        self._imports: dict[str, tuple[File, set[str]]] = {}
-        # Packages that are left behind, with the reason.
+        # Packages that are not copied, with the reason.
         self.unfit: dict[str, str] = {}
 
     def hear(self, texts: Iterable[str]) -> bool:
@@ -87,45 +87,47 @@ class Collector:
         while wanted := wanted - seen:
             seen.add(name := wanted.pop())
             try:
-                files = _source(name)
-            except _Unfit as reason:
+                files = _files_of(name)
+            except _NotCopyable as reason:
                 self.unfit[name] = str(reason)
                 continue
             found.update({name: files} if files else {})
-            wanted.update(*map(self._imports_of, files))
+            wanted.update(*(_imports_of(file) for file in files if file.path.endswith(".py")))
         return found
 
-    def _imports_of(self, file: File) -> set[str]:
-        if file.path.endswith(".py") and self._imports.get(file.path, (None,))[0] != file:
-            self._imports[file.path] = file, imported_by(Path(file.path).read_text(errors="replace"))
-        return self._imports.get(file.path, (None, set()))[1]
+
+@functools.lru_cache(10 * _MOST_FILES)
+def _imports_of(file: ModuleFile) -> set[str]:
+    return imported_by(Path(file.path).read_text(errors="replace"))
 
 
-def _source(name: str) -> Source:
+def _files_of(name: str) -> Source:
+    files: dict[str, ModuleFile] = {}
+    for file in _candidates(name):
+        files.setdefault(file.relative, file)
+        if file.path.endswith(_COMPILED):
+            raise _NotCopyable("it has compiled parts")
+        if len(files) > _MOST_FILES:
+            raise _NotCopyable(f"it has more than {_MOST_FILES:,} files")
+    if sum(file.size for file in files.values()) > _MOST_BYTES:
+        raise _NotCopyable(f"it is larger than {_MOST_BYTES >> 20} MiB")
+    return tuple(files.values()) if any(path.endswith(".py") for path in files) else ()
+
+
+def _candidates(name: str) -> Iterable[ModuleFile]:
     try:
         spec = importlib.util.find_spec(name) if name.isidentifier() else None
     except (ImportError, ValueError):
         return ()
-    if spec is None:
-        return ()
-    if spec.submodule_search_locations is None:
-        own = spec.origin if spec.has_location and _is_own(spec.origin or "") else None
-        found: Iterable[File] = _file(own, os.path.basename(own)) if own else ()
-    else:
-        found = (file for at in spec.submodule_search_locations if _is_own(at) for file in _walk(at, name, 0))
-    files: dict[str, File] = {}
-    for file in found:
-        files.setdefault(file.relative, file)
-        if file.path.endswith(_COMPILED):
-            raise _Unfit("it has compiled parts")
-        if len(files) > _MOST_FILES:
-            raise _Unfit(f"it has more than {_MOST_FILES:,} files")
-    if sum(file.size for file in files.values()) > _MOST_BYTES:
-        raise _Unfit(f"it is larger than {_MOST_BYTES >> 20} MiB")
-    return tuple(files.values()) if any(path.endswith(".py") for path in files) else ()
+    if spec and spec.submodule_search_locations is not None:
+        return (
+            file for folder in spec.submodule_search_locations if _is_own(folder) for file in _walk(folder, name, 0)
+        )
+    path = spec.origin if spec and spec.has_location else None
+    return _file(path, os.path.basename(path)) if path and _is_own(path) else ()
 
 
-def _walk(folder: str, relative: str, levels_without_code: int) -> Iterator[File]:
+def _walk(folder: str, relative: str, levels_without_code: int) -> Iterator[ModuleFile]:
     entries = _entries(folder)
     code = [entry for entry in entries if entry.name.endswith((".py", *_COMPILED))]
     settings = [entry for entry in entries if entry.name.endswith(_SETTINGS)]
@@ -139,12 +141,12 @@ def _walk(folder: str, relative: str, levels_without_code: int) -> Iterator[File
             yield from _walk(entry.path, f"{relative}/{entry.name}", levels_without_code)
 
 
-def _file(path: str, relative: str) -> list[File]:
-    """None if it has gone, or is a broken link."""
+def _file(path: str, relative: str) -> list[ModuleFile]:
+    """Empty if it has gone, or is a broken link."""
     with contextlib.suppress(OSError):
         status = os.stat(path)
         if os.path.isfile(path) and os.access(path, os.R_OK):
-            return [File(os.path.abspath(path), relative, status.st_size, status.st_mtime_ns)]
+            return [ModuleFile(os.path.abspath(path), relative, status.st_size, status.st_mtime_ns)]
     return []
 
 
