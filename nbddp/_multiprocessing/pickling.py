@@ -131,7 +131,7 @@ class _ChildReducers(Reducers):
         return self._reduce_published(key, cls)
 
     def reduce_function(self, function: Any) -> Reduction | None:
-        if self.destination is Destination.FORK and notebook.found_by_name(function):
+        if notebook.importable(function) or (self.destination is Destination.FORK and notebook.found_by_name(function)):
             return None
         if name := notebook.own_name(function):
             return self._reduce_published(name, function)

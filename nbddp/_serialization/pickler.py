@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import enum
+import functools
 import io
 import operator
 import sys
@@ -161,8 +162,7 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         self.style.progress(0)
-        reduction = super().reducer_override(obj)
-        return cloudpickle.Pickler.reducer_override(self, obj) if reduction is NotImplemented else reduction
+        return self.reduce(obj) or cloudpickle.Pickler.reducer_override(self, obj)
 
     def reduce_class(self, cls: type) -> Reduction | None:
         self.needs.classes[classes.key_of(cls)] = cls
@@ -171,6 +171,8 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
         return classes.reduce_skeleton(cls)
 
     def reduce_function(self, function: Any) -> Reduction | None:
+        if notebook.importable(function):
+            return None
         if name := notebook.own_name(function):
             if name in self.style.shared_names:
                 return by_name, (name,)
@@ -189,9 +191,7 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
         return reduce_array(array)
 
     def reduce_torch(self, obj: Any) -> Reduction | None:
-        from .tensors import reduce_torch
-
-        return reduce_torch(obj, self.style.returning, self.style.to_host if self.style.with_data else None)
+        return _torch_reducer()(obj, self.style.returning, self.style.to_host if self.style.with_data else None)
 
     def reduce_stdlib(self, obj: Any) -> Reduction | None:
         if made_by_multiprocessing(obj):
@@ -230,6 +230,14 @@ class _ReferringPickler(_ValuePickler):
             old = in_place_update.Existing(object_id)
             return in_place_update.reduce_object(old, obj.__reduce_ex__(5) if is_ordinary else reduction)
         return reduction
+
+
+@functools.cache
+def _torch_reducer() -> Callable[..., Reduction | None]:
+    """Not imported at the top, since it imports torch, and not for each object, which is slow."""
+    from .tensors import reduce_torch
+
+    return reduce_torch
 
 
 def _only_sets_state(reduction: Any) -> bool:

@@ -12,7 +12,6 @@ from typing import Any
 
 import cloudpickle
 
-from .._introspect import notebook
 from . import classes, functions
 from .functions import Reduction
 
@@ -31,15 +30,15 @@ class Reducers:
     latest: object = None
 
     def reducer_override(self, obj: Any) -> Any:
-        self.latest = obj
-        return self._reduce(obj) or NotImplemented
+        return self.reduce(obj) or NotImplemented
 
-    def _reduce(self, obj: Any) -> Reduction | None:
+    def reduce(self, obj: Any) -> Reduction | None:
+        self.latest = obj
         kind = type(obj)
         if issubclass(kind, type):
             return self.reduce_class(obj) if classes.travels_by_value(obj) else None
         if kind is FunctionType or kind is functions.CACHED_FUNCTION:
-            return None if notebook.importable(obj) else self.reduce_function(obj)
+            return self.reduce_function(obj)
         if kind is CodeType or kind is CellType:
             return functions.reduce_code(obj) if kind is CodeType else functions.reduce_cell(obj)
         if issubclass(kind, ModuleType):
@@ -52,7 +51,7 @@ class Reducers:
         """For one that the receiver cannot import."""
 
     def reduce_function(self, function: Any) -> Reduction | None:
-        """For one that the receiver cannot import."""
+        """For a function, or one under `functools.lru_cache`."""
 
     def reduce_module(self, module: ModuleType) -> Reduction | None:
         # cloudpickle knows only the exact type, and lazily loading packages have their own.

@@ -120,9 +120,8 @@ def _candidates(name: str) -> Iterable[ModuleFile]:
     except (ImportError, ValueError):
         return ()
     if spec and spec.submodule_search_locations is not None:
-        return (
-            file for folder in spec.submodule_search_locations if _is_own(folder) for file in _walk(folder, name, 0)
-        )
+        folders = filter(_is_own, spec.submodule_search_locations)
+        return (file for folder in folders for file in _walk(folder, name, 0))
     path = spec.origin if spec and spec.has_location else None
     return _file(path, os.path.basename(path)) if path and _is_own(path) else ()
 
