@@ -34,7 +34,7 @@ def debug() -> bool:
 
 
 def prewarm() -> bool:
-    """Whether loading the extension starts the template."""
+    """Whether loading the extension starts the fork server."""
     return _choice("NBDDP_PREWARM", "1", ("0", "1")) == "1"
 
 

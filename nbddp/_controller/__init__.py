@@ -1,1 +1,1 @@
-"""Inside the kernel: start, watch and stop ranks, and keep their names in step with the notebook's."""
+"""In the kernel: start, watch and stop ranks, and keep their variables in step with the notebook's."""

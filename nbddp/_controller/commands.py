@@ -40,23 +40,27 @@ class Commands:
     """Starts a group, which ends when this is closed or collected."""
 
     def __init__(self, where: Placement | HostOptions, *, lasting: bool = True) -> None:
-        with stop_button.debounced(), contextlib.closing(view.factory()) as shown:
-            self.group: Controller = start.start_group(where, shown, lasting)
-            self._close_group = weakref.finalize(self, self.group.close)
-        self.placement = self.group.placement
         self._lock = threading.Lock()
         self._timeout: float | None = None
-        # Through a proxy, so that dropping a Group ends its ranks at once.
-        self.variables = Sync(self.placement.size, len(set(self.placement.gpus)), weakref.proxy(self))
         self._cells = cell_state.Register()
         # What the last code could read, for an answer that comes late.
         self._last_reads: tuple[Reads, frozenset[str]] = (Reads(), frozenset())
-        # The kernel's state as the ranks have it, and the user's modules that they have imported or have yet to reload.
-        self._followed = kernel_state.KernelState(self.group.hosts.environment)
+        # The user's modules: the kernel's, those that the ranks have imported, and those that they have yet to reload.
         self._modules = user_modules.Watcher()
         self._ranks_modules: dict[str, tuple[str, int | None]] = {}
         self._reloaded: list[str] = []
-        open_groups.add(self)
+        with stop_button.debounced(), contextlib.ExitStack() as on_failure:
+            with contextlib.closing(view.factory()) as shown:
+                self.group: Controller = start.start_group(where, shown, lasting)
+                on_failure.callback(self.group.close)
+            self.placement = self.group.placement
+            # Through a proxy, so that dropping a Group ends its ranks at once.
+            self.variables = Sync(self.placement.size, len(set(self.placement.gpus)), weakref.proxy(self))
+            # The kernel's state as the ranks have it.
+            self._followed = kernel_state.KernelState(self.group.hosts.environment)
+            self._finalizer = weakref.finalize(self, self.group.close)
+            open_groups.add(self)
+            on_failure.pop_all()
 
     def call(self, call: Mapping[str, Any], *, ranks: Iterable[int] | None, timeout: float | None) -> list[Any]:
         """`call` has the function and its arguments."""
@@ -119,9 +123,11 @@ class Commands:
         return [name for name, standing in standings.items() if rank in standing.own | standing.copies]
 
     def close(self) -> None:
+        if self._finalizer.alive:
+            with stop_button.debounced():
+                self.group.close()
+            self._finalizer.detach()
         open_groups.discard(self)
-        with stop_button.debounced():
-            self._close_group()
         self.variables.ledger.clear()
 
     # --- For the variables' sync and for pulls ---

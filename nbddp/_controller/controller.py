@@ -111,14 +111,14 @@ class Controller:
         event_loop.submit(self._interrupt())
 
     def close(self, gently: bool = True) -> None:
-        """End the ranks. `gently` lets idle ones flush their files and run their exit handlers first."""
+        """End the ranks. `gently` lets idle ones flush their files and run their exit handlers first.
+
+        If this is cut short, it can be called again.
+        """
         if event_loop.is_current():  # A Group that is collected is closed in whichever thread that happens.
             threading.Thread(target=self.close, args=(gently,), name="nbddp-close", daemon=True).start()
-        elif not self.is_closed:
-            with contextlib.ExitStack() as rest:
-                for handle in self.ranks:
-                    rest.callback(handle.disconnect)
-                rest.callback(self.hosts.close, self.ranks)
+        elif self._owner == os.getpid():
+            try:
                 event_loop.submit(self._close()).result()
                 self.hosts.find_descendants()
                 idle = [each for each in self.ranks if each.state is RankState.IDLE and each.quiet < EXIT_LAG_SECONDS]
@@ -127,6 +127,11 @@ class Controller:
                     handle.post(m.Stop())
                 for handle in idle if gently else ():
                     handle.has_exited.wait(deadline - time.monotonic())
+            finally:
+                if self.is_closed:
+                    self.hosts.close(self.ranks)
+                    for handle in self.ranks:
+                        handle.disconnect()
 
     # --- In a cell's thread ---
 

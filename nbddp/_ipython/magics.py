@@ -63,7 +63,7 @@ class DdpMagics(Magics):
 
         See %ddp? for several machines, and for stopping, pushing and pulling.
         """
-        with _short_errors():
+        with self._command():
             given = options.parse_cell(self._expanded(line))
             pushed = _kernel_values(given.inputs)
             for name in given.outputs:
@@ -124,13 +124,14 @@ class DdpMagics(Magics):
 
         See %%ddp? for running a cell.
         """
-        with _short_errors():
+        with self._command():
             command, given = options.parse_line(self._expanded(line))
             if command == "start":
                 print(f"{self._running(given).placement}.")
             elif command == "restart":
                 print(f"{self._restart(given).placement}.")
             elif command == "stop":
+                self._is_start_unfinished = False
                 self.stop()
             elif command == "status":
                 print(status.table(self._group.group) if self._group else "No ranks are running.")
@@ -147,9 +148,22 @@ class DdpMagics(Magics):
                 self._existing().pull(given.names, None if given.all else given.rank or 0, bind=True)
 
     def stop(self) -> None:
-        group, self._group, self._is_start_unfinished = self._group, None, False
-        if group:
-            group.close()
+        if self._group:
+            self._group.close()
+        self._group = None
+
+    @contextlib.contextmanager
+    def _command(self) -> Iterator[None]:
+        """Around each magic: finish a stop that was cut short, and keep errors brief."""
+        try:
+            with debounced():
+                if self._group and self._group.group.is_closed:
+                    self.stop()
+                yield
+        except OptionError as error:
+            raise UsageError(str(error)) from None
+        except KeyboardInterrupt as error:
+            raise error if hasattr(error, "_render_traceback_") else interrupt() from None
 
     def _existing(self) -> Commands:
         if self._group is None:
@@ -197,24 +211,14 @@ class DdpMagics(Magics):
             self.stop()
             self._group = Commands(where)
         except BaseException as error:
-            if self._group is None and not isinstance(error, OptionError):
+            if self._group and not self._group.group.is_closed:
+                if isinstance(error, KeyboardInterrupt):
+                    raise interrupt(f"Nothing was restarted: the group is still {self._group.placement}.") from None
+            elif not isinstance(error, OptionError):
                 self._options, self._is_start_unfinished = chosen, any(chosen.values())
-            elif self._group and isinstance(error, KeyboardInterrupt):
-                raise interrupt(f"Nothing was restarted: the group is still {self._group.placement}.") from None
             raise
-        self._options = chosen
+        self._options, self._is_start_unfinished = chosen, False
         return self._group
-
-
-@contextlib.contextmanager
-def _short_errors() -> Iterator[None]:
-    try:
-        with debounced():
-            yield
-    except OptionError as error:
-        raise UsageError(str(error)) from None
-    except KeyboardInterrupt as error:
-        raise error if hasattr(error, "_render_traceback_") else interrupt() from None
 
 
 def _start_options(given: Namespace) -> dict[str, Any]:

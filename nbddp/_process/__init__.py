@@ -1,1 +1,1 @@
-"""What nbddp leaves on a machine, and how it is taken away: folders and processes."""
+"""Processes and temp folders on one machine: start them, watch them, and leave none behind."""

@@ -1,11 +1,11 @@
-"""The template: a clean interpreter with torch imported, which forks the ranks.
+"""The fork server: a clean interpreter with torch imported, which forks the ranks.
 
-    kernel ── Fork ──> template ── RankSpec ──> a spare, which is a fork that has done nothing yet
+    kernel ── Fork ──> fork server ── RankSpec ──> a spare, which is a fork that has done nothing yet
 
 It must stay fit to fork. So it has one thread, runs no tensor code, and never asks CUDA anything:
 even `torch.cuda.is_available()` would spoil CUDA for every later child.
 
-Forking takes longer than all else in a rank's start, so the template forks spares while it has nothing to do.
+Forking takes longer than all else in a rank's start, so the fork server forks spares while it has nothing to do.
 All that can differ between two starts comes with the RankSpec, so a spare is as good as a new fork at any age.
 """
 
@@ -46,18 +46,18 @@ def main(descriptor: str, entry: str) -> None:
     gc.freeze()
     gc.enable()
     with contextlib.suppress(EOFError, OSError):
-        _Template(Channel(socket.socket(fileno=int(descriptor))), startup.run).serve()
+        _ForkServer(Channel(socket.socket(fileno=int(descriptor))), startup.run).serve()
     os._exit(0)
 
 
-class _Template:
+class _ForkServer:
     def __init__(self, kernel: Channel, run: Callable[[RankSpec], None]) -> None:
         self._run = run
-        from .page_faults import Pages
+        from .page_faults import PageMarks
 
-        self._kernel, self._pages = kernel, Pages()
+        self._kernel, self._pages = kernel, PageMarks()
         self._ranks: set[int] = set()
-        # By pid. A spare exits when its channel closes, and so never outlives the template.
+        # By pid. A spare exits when its channel closes, and so never outlives the fork server.
         self._spares: dict[int, Channel] = {}
         self._wanted = _FEWEST_SPARES
         self._retired = False
@@ -74,7 +74,7 @@ class _Template:
                 os.read(self._woken, 4096)
                 self._reap()
             elif not ready:
-                self._restock()
+                self._fork_spares()
             elif isinstance(request := self._kernel.receive(), Fork):
                 self._kernel.send(self._start(request))
             else:
@@ -93,9 +93,9 @@ class _Template:
                     # Whatever ended it, such as a lack of memory, would end the next one too.
                     self._wanted = len(self._spares)
 
-    def _restock(self) -> None:
+    def _fork_spares(self) -> None:
         try:
-            while len(self._spares) < self._wanted and not _has_mail(self._kernel):
+            while len(self._spares) < self._wanted and not _is_readable(self._kernel):
                 self._fork()
         except OSError:
             self._wanted = len(self._spares)
@@ -106,13 +106,13 @@ class _Template:
         self._wanted = 0 if self._retired else min(max(size, _FEWEST_SPARES), _MOST_SPARES)
         while self._spares:
             with contextlib.suppress(OSError):  # It has died, and is yet to be reaped.
-                return self._promote(next(iter(self._spares)), request.spec)
+                return self._hand_spec_to(next(iter(self._spares)), request.spec)
         try:
-            return self._promote(self._fork(), request.spec)
+            return self._hand_spec_to(self._fork(), request.spec)
         except OSError as error:
             return Forked(None, str(error))
 
-    def _promote(self, pid: int, spec: RankSpec) -> Forked:
+    def _hand_spec_to(self, pid: int, spec: RankSpec) -> Forked:
         with contextlib.closing(self._spares.pop(pid)) as channel:
             channel.send(spec)
         self._ranks.add(pid)
@@ -130,7 +130,7 @@ class _Template:
             self._spares.popitem()[1].close()
 
     def _fork(self) -> int:
-        # A collection in a child would touch, and so copy, every object of the template's.
+        # A collection in a child would touch, and so copy, every object of the fork server's.
         gc.freeze()
         ours, theirs = socket.socketpair()
         # Every fork closes the channels that it inherits, which leaves it only its own end of this one.
@@ -142,24 +142,24 @@ class _Template:
                 channel.close()
                 raise
             if not pid:
-                self._live(Channel(theirs))
+                self._become_rank(Channel(theirs))
         self._spares[pid] = channel
         return pid
 
-    def _live(self, template: Channel) -> NoReturn:
+    def _become_rank(self, server: Channel) -> NoReturn:
         """In the fork."""
         try:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.close(self._woken)
             os.close(self._wake)
-            self._pages.fault_in(lambda: _has_mail(template))
+            self._pages.fault_in(lambda: _is_readable(server))
             try:
-                spec = template.receive()
+                spec = server.receive()
             except EOFError:
                 os._exit(0)
             assert isinstance(spec, RankSpec)
-            template.close()
+            server.close()
             os.setsid()
             atexit.register(self._pages.note)
             self._run(spec)
@@ -169,5 +169,5 @@ class _Template:
         os._exit(1)
 
 
-def _has_mail(channel: Channel) -> bool:
+def _is_readable(channel: Channel) -> bool:
     return bool(select.select([channel.fileno()], [], [], 0)[0])

@@ -1,6 +1,6 @@
 """Take a rank's page faults before the rank is needed.
 
-A fork maps or copies each of the template's pages when it first uses it, and those faults are half of
+A fork maps or copies each of the fork server's pages when it first uses it, and those faults are half of
 the time to a rank's first step. All ranks use much the same pages. So the first to exit note which they
 had, and later spares have Linux fault those in while they wait. That changes no byte.
 """
@@ -25,8 +25,8 @@ _PRESENT, _OF_A_FILE, _EXCLUSIVE = 0x80, 0x20, 0x01
 _MOST_WRITTEN = 2**26 // mmap.PAGESIZE
 
 
-class Pages:
-    """A mark for each page of the template's private mappings, in memory that all of its forks share."""
+class PageMarks:
+    """A mark for each page of the fork server's private mappings, in memory that all of its forks share."""
 
     def __init__(self) -> None:
         # The address and the number of pages of each.

@@ -1,6 +1,6 @@
 """A small process that outlives its owner just long enough to clean up after it.
 
-    owner ── one JSON line for each change in the processes to end ──> janitor's standard input
+    owner ── one JSON line for each change in the processes to end ──> reaper's standard input
 
 The input closes however the owner ends, SIGKILL included. Ranks cannot do this job for themselves,
 since one that is stuck in C code may never run Python again.
@@ -21,7 +21,7 @@ from .process_tree import SessionLeader, end_gently, end_sessions
 
 
 class Reaper:
-    """The owner's handle on its janitor."""
+    """The owner's handle on its reaper."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self._process = start_python(
@@ -35,36 +35,36 @@ class Reaper:
 
     def watch(self, leader: SessionLeader, *, gently: bool = False) -> None:
         """With `gently`, the process first gets time to clean up after itself."""
-        self._tell(leader, "see off" if gently else "kill")
+        self._tell(leader, "end gently" if gently else "kill")
 
     def forget(self, leader: SessionLeader) -> None:
         self._tell(leader, None)
 
-    def let_go(self) -> None:
-        """Close this process's end of the pipe. A fork must, or it would keep the janitor waiting."""
+    def close_pipe(self) -> None:
+        """Close this process's end of the pipe. A fork must, or it would keep the reaper waiting."""
         assert self._process.stdin
         self._process.stdin.close()
 
     def finish(self) -> None:
-        """Have the janitor clean up now, and wait for it."""
-        self.let_go()
+        """Have the reaper clean up now, and wait for it."""
+        self.close_pipe()
         self._process.wait()
 
-    def _tell(self, leader: SessionLeader, fate: str | None) -> None:
+    def _tell(self, leader: SessionLeader, ending: str | None) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError, ValueError):
-            self._process.stdin.write(json.dumps([leader.pid, leader.started, fate]).encode() + b"\n")
+            self._process.stdin.write(json.dumps([leader.pid, leader.started, ending]).encode() + b"\n")
 
 
 def main(*folders: str) -> None:
-    fates: dict[SessionLeader, str] = {}
+    endings: dict[SessionLeader, str] = {}
     for line in sys.stdin:
-        pid, started, fate = json.loads(line)
-        fates.pop(SessionLeader(pid, started), None)
-        fates.update({SessionLeader(pid, started): fate} if fate else {})
+        pid, started, ending = json.loads(line)
+        endings.pop(SessionLeader(pid, started), None)
+        endings.update({SessionLeader(pid, started): ending} if ending else {})
     try:
-        end_sessions(leader for leader, fate in fates.items() if fate == "kill")
-        end_gently(leader for leader, fate in fates.items() if fate == "see off")
+        end_sessions(leader for leader, ending in endings.items() if ending == "kill")
+        end_gently(leader for leader, ending in endings.items() if ending == "end gently")
     finally:
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)

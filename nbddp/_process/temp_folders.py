@@ -42,49 +42,49 @@ class TempFolders:
 
 
 _lock = threading.RLock()
-_scratch: TempFolders | None = None
+_folders: TempFolders | None = None
 _reaper: Reaper | None = None
 
 
 def current() -> TempFolders:
     """This process's folders, made on first use."""
     with _lock:
-        if _scratch is None:
+        if _folders is None:
             reaper()
-        assert _scratch
+        assert _folders
         # Systems sweep old temp files from under kernels that run for weeks.
-        for folder in _scratch.folders:
+        for folder in _folders.folders:
             _restore(folder)
-        return _scratch
+        return _folders
 
 
 def reaper() -> Reaper:
-    """The janitor of this process's folders and ranks, started on first use."""
+    """The reaper of this process's folders and ranks, started on first use."""
     from .reaper import Reaper
 
-    global _scratch, _reaper
+    global _folders, _reaper
     with _lock:
         if _reaper is None:
-            _scratch = _create(None, _SHARED_MEMORY, prefix="nbddp-")
-            _reaper = Reaper(_scratch.folders)
+            _folders = _create(None, _SHARED_MEMORY, prefix="nbddp-")
+            _reaper = Reaper(_folders.folders)
         return _reaper
 
 
-def adopt(scratch: TempFolders) -> None:
+def adopt(folders: TempFolders) -> None:
     """Use folders that another process removes."""
-    global _scratch
-    _scratch = scratch
+    global _folders
+    _folders = folders
 
 
 @atexit.register
 def release() -> None:
-    """Remove the folders and end the janitor, if this process has them."""
-    global _scratch, _reaper
+    """Remove the folders and end the reaper, if this process has them."""
+    global _folders, _reaper
     with _lock:
-        if _reaper and _scratch:
+        if _reaper and _folders:
             _reaper.finish()
-            _scratch.remove()
-        _scratch = _reaper = None
+            _folders.remove()
+        _folders = _reaper = None
 
 
 def _create(disk: Path | None, memory: Path | None, prefix: str) -> TempFolders:
@@ -114,7 +114,7 @@ def _after_fork() -> None:
     global _lock, _reaper
     _lock = threading.RLock()
     if _reaper:
-        _reaper.let_go()
+        _reaper.close_pipe()
         _reaper = None
 
 

@@ -1,1 +1,1 @@
-"""The messages between the kernel, the template, nodes and ranks, and the channel that carries them."""
+"""The messages between the kernel, the fork server, nodes and ranks, and the channel that carries them."""

@@ -81,7 +81,7 @@ class Channel:
             return whole.value
 
     def close(self) -> None:
-        # FindDescendants alone would leave a thread blocked in recv.
+        # Closing alone would leave a thread blocked in recv.
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()

@@ -1,6 +1,6 @@
 """Everything that is said between processes.
 
-    kernel ── Fork, Retire ──> template ── Forked, Exited ──> kernel
+    kernel ── Fork, Retire ──> fork server ── Forked, Exited ──> kernel
     kernel ── Request(serial, job) ──> rank ── Text, Display, Clear, Progress, then Done ──> kernel
     kernel ── Where ──> rank ── Position ──> kernel
 
@@ -12,7 +12,7 @@ To stop a request:
     kernel ── Release ──> rank                                        it raises KeyboardInterrupt
 
 A rank's main thread does the jobs, one at a time and in order. A second thread reads the channel, so
-all but requests is heard whatever the main thread is doing. Users' values are inside parcels, as
+all but requests is heard whatever the main thread is doing. Users' values are inside payloads, as
 bytes: receiving a message never runs users' code.
 """
 
@@ -41,7 +41,7 @@ CALL = "<call>"
 
 @dataclass(frozen=True)
 class RankSpec:
-    """All that a new rank needs in order to reach the kernel. It travels by pipe, never as an argument."""
+    """All that a new rank needs in order to reach the kernel. It is sent by pipe, never as an argument."""
 
     rank: int
     address: tuple[str, int]
@@ -64,7 +64,7 @@ class RankSpec:
 
 @dataclass(frozen=True)
 class Fork:
-    """Kernel to template: import `preload`, then fork one rank."""
+    """Kernel to fork server: import `preload`, then fork one rank."""
 
     spec: RankSpec
     preload: tuple[str, ...]
@@ -72,12 +72,12 @@ class Fork:
 
 @dataclass(frozen=True)
 class Retire:
-    """Kernel to template: exit once no rank of yours is left."""
+    """Kernel to fork server: exit once no rank of yours is left."""
 
 
 @dataclass(frozen=True)
 class Forked:
-    """Template to kernel, for each Fork in order: the new rank's pid, or why there is none."""
+    """Fork server to kernel, for each Fork in order: the new rank's pid, or why there is none."""
 
     pid: int | None
     error: str = ""
@@ -85,7 +85,7 @@ class Forked:
 
 @dataclass(frozen=True)
 class Exited:
-    """Template to kernel: a rank has ended."""
+    """Fork server to kernel: a rank has ended."""
 
     pid: int
     exitcode: int | None
@@ -124,7 +124,7 @@ class Hello:
 
 @dataclass(frozen=True)
 class Join:
-    """Form the default process group. NodeAnswer with lines for the user."""
+    """Form the default process group. Answer with lines for the user."""
 
     store_port: int
     backend: str
@@ -139,7 +139,7 @@ class Follow:
 
 @dataclass(frozen=True)
 class Inspect:
-    """NodeAnswer with an Inspection of these keys and objects."""
+    """Answer with an Inspection of these keys and objects."""
 
     keys: tuple[str, ...]
     tokens: tuple[ObjectId, ...]
@@ -156,7 +156,7 @@ class Inspection:
 
 @dataclass(frozen=True)
 class Deliver:
-    """Load and bind the parcel's values, and unbind `drop`, until a Settle says whether that stands."""
+    """Load and bind the payload's values, and unbind `drop`, until a Settle says whether that stands."""
 
     payload: Payload
     drop: tuple[str, ...]
@@ -184,7 +184,7 @@ class Execute:
 
 @dataclass(frozen=True)
 class Call:
-    """Call what was delivered as CALL, and answer with a parcel of its result."""
+    """Call what was delivered as CALL, and answer with a payload of its result."""
 
     shared_names: frozenset[str]
     cell: Cell | None = None
@@ -192,7 +192,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Fetch:
-    """NodeAnswer with Fetched. With `carry` off, only note the objects so that they can be referred to later."""
+    """Answer with Fetched. With `carry` off, only note the objects so that they can be referred to later."""
 
     names: tuple[str, ...]
     version: str | None
@@ -214,7 +214,7 @@ class Fetched:
 
 @dataclass(frozen=True)
 class Recover:
-    """Rebuild the process groups and level the replicas. NodeAnswer with lines for the user."""
+    """Rebuild the process groups and resync the replicas. Answer with lines for the user."""
 
     generation: int
     # The request that went wrong, and whether DistributedDataParallel said that it had skipped an all-reduce.

@@ -87,14 +87,14 @@ class Connect:
 
 @dataclass(frozen=True)
 class IdentifyFile:
-    """NodeAnswer with the identity of this file, or None if the node has no such file."""
+    """Answer with the identity of this file, or None if the node has no such file."""
 
     path: str
 
 
 @dataclass(frozen=True)
 class CheckFolder:
-    """NodeAnswer whether a process can work in this folder."""
+    """Answer whether a process can work in this folder."""
 
     folder: str
 
@@ -121,7 +121,7 @@ class Mirror:
 
 @dataclass(frozen=True)
 class MeasureMemory:
-    """NodeAnswer with the memory of each living rank, in bytes."""
+    """Answer with the memory of each living rank, in bytes."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import xxhash
 
 @dataclass(frozen=True)
 class Ticket:
-    """All that a node needs in order to join. It has the key, so it travels by pipe or in a private file."""
+    """All that a node needs in order to join. It has the key, so it is sent by pipe or in a private file."""
 
     addresses: tuple[str, ...]
     port: int
@@ -47,7 +47,7 @@ def node_info(launcher: int | None = None) -> dict[str, object]:
         "launcher": launcher,
         "hostname": socket.gethostname(),
         "executable": sys.executable,
-        # Code travels as bytecode, which changes with each minor version.
+        # Code is sent as bytecode, which changes with each minor version.
         "Python": f"{platform.python_implementation()} {sys.version_info.major}.{sys.version_info.minor}",
         "nbddp": _version_number(),
         # Two checkouts can have one version number and different messages.

@@ -67,7 +67,7 @@ def choose_hosts(
 def parse_hosts(hosts: HostNames) -> tuple[str, ...]:
     items = hosts.split(",") if isinstance(hosts, str) else list(hosts) if isinstance(hosts, Iterable) else []
     if not items or not all(isinstance(item, str) for item in items):
-        raise OptionError(f"HostNames must be names such as `gpu1,gpu2`, but are {hosts!r}.")
+        raise OptionError(f"Hosts must be names such as `gpu1,gpu2`, but are {hosts!r}.")
     for name in (names := tuple(item.strip() for item in items)):
         if not _HOST_NAME.fullmatch(name):
             hint = " `scontrol show hostnames` spells out a list of Slurm's." if "[" in name else ""

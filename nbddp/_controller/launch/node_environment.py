@@ -20,7 +20,7 @@ _NEVER = re.compile(
 
 
 def forwarded(now: Mapping[str, str], at_start: Mapping[str, str], before: Mapping[str, str]) -> dict[str, str]:
-    """`before` has travelled already, and goes on doing so when it is set back to its value `at_start`."""
+    """`before` was forwarded already, and still is when it is set back to its value `at_start`."""
     return {
         name: value
         for name, value in now.items()

@@ -34,7 +34,7 @@ class BlobCache:
         self._copies: dict[tuple[Node, str], tuple[str, weakref.ref[blobs.Blob]]] = {}
 
     def send(self, payloads: Mapping[Node, Iterable[Payload]], view: View) -> None:
-        """Copy each file of these parcels once to each node that lacks it."""
+        """Copy each file of these payloads once to each node that lacks it."""
         lacking = {}
         for node, each in payloads.items():
             named = {file: None for payload in each for entry in payload.entries for file in entry.files}

@@ -13,7 +13,7 @@ from enum import Enum, auto
 from ..._protocol import messages as m
 from . import deadlock
 
-# FindDescendants gloo's connections in the middle of a transfer can strand a peer, so traffic gets this long to drain.
+# Closing gloo's connections in the middle of a transfer can strand a peer, so traffic gets this long to drain.
 _DRAIN_SECONDS = 0.2
 # With no progress for this long, a collective is taken to be stuck for a reason that does not show, as on a broken
 # link. A GPU that has not come to its collectives gets longer.
