@@ -32,8 +32,8 @@ EMPTY = "%%ddp\npass"
 BUSY = "%%ddp\nfor batch in torch.utils.data.DataLoader(range(100)):\n    time.sleep(0.05)"
 RECORD = """
 import gc
-from nbddp._controller.controller import Controller
-(group,) = [each for each in gc.get_objects() if type(each) is Controller]
+from nbddp._controller.rank_group import RankGroup
+(group,) = [each for each in gc.get_objects() if type(each) is RankGroup]
 link, tape = group.ranks[1]._connection, []
 def on_message(link, message, stock=link.on_message):
     tape.append((time.monotonic(), message))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from ._controller.commands import Commands, check_timeout
+from ._controller.controller import Controller, check_timeout
 from ._controller.launch.host_options import HostNames
 from ._controller.launch.placement import Devices
 from ._controller.launch.start import choose_where
@@ -40,12 +40,12 @@ class Group:
         listen: str | None = None,
     ) -> None:
         where = choose_where(nprocs, devices, backend, hosts=hosts, launcher=launcher, nnodes=nnodes, listen=listen)
-        self._commands = Commands(where)
+        self._controller = Controller(where)
 
     @property
     def pids(self) -> list[int]:
         """The ranks' process ids, by rank. Each is that on the rank's own machine."""
-        return [each.pid for each in self._commands.group.ranks if each.pid]
+        return [each.pid for each in self._controller.group.ranks if each.pid]
 
     def run(
         self,
@@ -57,26 +57,26 @@ class Group:
         timeout: float | None = None,
     ) -> list[_T]:
         """Call `fn(*args, **kwargs)` on every rank, or on `ranks`, and return the results in rank order."""
-        return self._commands.call(_checked_call(fn, args, kwargs), ranks=ranks, timeout=timeout)
+        return self._controller.call(_checked_call(fn, args, kwargs), ranks=ranks, timeout=timeout)
 
     def execute(self, source: str, *, ranks: Iterable[int] | None = None, timeout: float | None = None) -> None:
         """Run `source` as a cell on every rank, or on `ranks`. The names that it reads are sent first."""
         if not isinstance(source, str):
             raise TypeError(f"execute() takes source code as a str, not a {type(source).__name__}. See run().")
         # A rank's IPython drops blank lines at the start, and an error would then quote the line before its own.
-        self._commands.execute(re.sub(r"\A\s*\n", "", source), "<source>", ranks=ranks, timeout=timeout)
+        self._controller.execute(re.sub(r"\A\s*\n", "", source), "<source>", ranks=ranks, timeout=timeout)
 
     def push(self, /, **values: Any) -> None:
         """Give every rank a copy of each value under its keyword, in place of what the rank has."""
-        self._commands.push(values)
+        self._controller.push(values)
 
     def pull(self, name: str, rank: int | None = 0) -> Any:
         """A copy of that rank's variable, or a list by rank if `rank` is None. Models come unwrapped, on the CPU."""
-        return self._commands.pull([name], rank, bind=False)[name]
+        return self._controller.pull([name], rank, bind=False)[name]
 
     def close(self) -> None:
         """End the ranks and all that they started. Closing again does nothing."""
-        self._commands.close()
+        self._controller.close()
 
     def __enter__(self) -> Group:
         return self
@@ -88,7 +88,7 @@ class Group:
         raise TypeError("cannot pickle a Group")
 
     def __repr__(self) -> str:
-        return f"<nbddp.Group: {self._commands.placement}{', closed' if self._commands.group.is_closed else ''}>"
+        return f"<nbddp.Group: {self._controller.placement}{', closed' if self._controller.group.is_closed else ''}>"
 
 
 def launch(
@@ -107,8 +107,8 @@ def launch(
     """
     call = _checked_call(fn, args, kwargs)
     check_timeout(timeout)
-    with contextlib.closing(Commands(choose_where(nprocs, devices, backend), lasting=False)) as commands:
-        return commands.call(call, ranks=None, timeout=timeout)
+    with contextlib.closing(Controller(choose_where(nprocs, devices, backend), lasting=False)) as controller:
+        return controller.call(call, ranks=None, timeout=timeout)
 
 
 def _checked_call(fn: object, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import os
 import threading
 from pathlib import Path
 
-from .._process.interpreter import start_rank
+from .._process.supervisor import start_rank
 from .._protocol.channel import dial
 from .._protocol.messages import Exited, Forked, RankSpec
 from .._protocol.node_messages import ShimEnvironment

@@ -1,286 +1,254 @@
-"""One group of ranks in the kernel: its state, and the requests to it.
+"""What `Group` and the magics do with a group: run code, and push and pull values.
 
-    a cell's thread ── submit ──> event loop ── PendingRequest ══ RankHandles ══ ranks
+    a cell's thread ── submit ──> event loop ── request.py ══ rank_handle.py ══ ranks
           │                            └─ after a fault: recovery.py
-          └─ wait <── output, statuses, and the end of the future
+          └─ waits on the future <── updates.py: output and statuses
 
-The event loop owns all state, and other threads only read it. Users' values and the screen belong to the cell's thread.
+Each command is a few requests in a row: follow the kernel's environment, compare and send variables, run, pull.
+Users' values and the screen belong to the cell's thread, and the group's state to the event loop.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import itertools
-import os
-import queue
+import math
 import threading
-import time
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from typing import Any
 
-from .. import _log
-from .._fail_soft import fail_soft
+import xxhash
+
+from .._data import cell_state
+from .._introspect import cell_sources, user_modules
+from .._introspect.cell_reads import Reads, find_reads, plain_python
+from .._monitor.aggregate.run import Run
 from .._protocol import event_loop
 from .._protocol import messages as m
-from .._protocol.connection import Connection
-from ..errors import NbddpError, RankDied
-from . import error_report, recovery, stop_button
-from .launch import node
-from .launch.hosts import Hosts
+from .._serialization import receivers, results
+from .._serialization.environment import kernel_state
+from ..errors import NbddpError, OptionError
+from . import error_report, health, open_groups, recovery, stop_button, view
+from .launch import node, start
+from .launch.host_options import HostOptions
+from .launch.placement import Placement
 from .outcome import Outcome
-from .rank_handle import EXIT_LAG_SECONDS, ProcessExit, RankHandle, name_with_hosts
 from .request import PendingRequest, RequestOptions
-from .states import TRANSITIONS, GroupState, RankState, checked
+from .states import GroupState
+from .variables import pull
+from .variables.name_rules import Ranks, check_name
+from .variables.sync import Sync
 from .view import View
-
-_TICK = 0.2
-_EXIT_SECONDS = 10.0
-_NCCL_ADVICE = (
-    "If NCCL hangs here, the usual cause is peer-to-peer access that does not work, as on many consumer cards. "
-    "Interrupt, run `%env NCCL_P2P_DISABLE=1`, and start again. `%env NCCL_DEBUG=INFO` makes it say what it does."
-)
-
-
-class DeviceUnusable(NbddpError):
-    """A rank cannot use its GPU."""
 
 
 class Controller:
-    """Starts the ranks. Unless they are `lasting`, they are about to be closed, and a fault is not recovered from."""
+    """Starts a group, which ends when this is closed or collected. Unless it is `lasting`, it never recovers."""
 
-    def __init__(self, hosts: Hosts, view: View, *, lasting: bool) -> None:
-        self.hosts, self._lasting, self._owner = hosts, lasting, os.getpid()
-        self.state = GroupState.STARTING
-        self.ranks: list[RankHandle] = []
-        # The request that went wrong, until the group has recovered from it, and why it is BROKEN or cannot recover.
-        self.fault: Outcome | None = None
-        self.trouble = ""
-        # The ranks' answers, late ones too, until a cell's thread has taken note of the variables in them.
-        self.answers: collections.deque[tuple[int, m.Done]] = collections.deque()
-        self._serials = itertools.count(1)
-        self._request: PendingRequest | None = None
-        self._pings: dict[int, threading.Event] = {}
-        # For the thread that waits. None only wakes it.
-        self._updates: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._status = ""
-        try:
-            self._start(view)
-        except BaseException as error:
-            self.close(gently=False)
-            if isinstance(error, node.NodeUnreachable):
-                raise NbddpError(f"The ranks could not be started. {error}") from None
-            raise
+    def __init__(self, where: Placement | HostOptions, *, lasting: bool = True) -> None:
+        self._lasting = lasting
+        self._lock = threading.Lock()
+        self._timeout: float | None = None
+        self._cells = cell_state.Register()
+        # What the last code could read, for an answer that comes late.
+        self._last_reads: tuple[Reads, frozenset[str]] = (Reads(), frozenset())
+        # The user's modules: the kernel's, those that the ranks have imported, and those that they have yet to reload.
+        self._modules = user_modules.Watcher()
+        self._ranks_modules: dict[str, tuple[str, int | None]] = {}
+        self._reloaded: list[str] = []
+        with stop_button.debounced(), contextlib.ExitStack() as on_failure:
+            with contextlib.closing(view.factory()) as shown:
+                self.group = start.start_group(where, shown)
+                on_failure.callback(start.close_group, self.group)
+            self.placement = self.group.hosts.placement
+            # Through a proxy, so that dropping a Group ends its ranks at once.
+            self.variables = Sync(self.placement.size, len(set(self.placement.gpus)), weakref.proxy(self))
+            # The kernel's state as the ranks have it.
+            self._followed = kernel_state.KernelState(self.group.hosts.environment)
+            self._finalizer = weakref.finalize(self, start.close_group, self.group)
+            open_groups.add(self.variables.ledger, self._finalizer)
+            on_failure.pop_all()
 
-    # --- In any thread ---
+    def call(self, call: Mapping[str, Any], *, ranks: Iterable[int] | None, timeout: float | None) -> list[Any]:
+        """`call` has the function and its arguments."""
+        chosen = self._chosen(ranks)
+        with self._command(timeout) as shown:
+            self._prepare(shown)
+            reachable = self.variables.send(shown, pushed={m.CALL: call}, ranks=chosen)
+            job = m.Call(self.variables.ledger.shared_names(), self._cells.next_cell(self._followed.seeding))
+            answers = self._run(job, chosen, Reads(), reachable, shown)
+            payloads = [answers[rank].value for rank in sorted(chosen)]
+            return [payload and results.unpack_result(payload)[0] for payload in payloads]
 
-    def in_state(self, state: RankState) -> list[int]:
-        return [each.rank for each in self.ranks if each.state is state]
+    def execute(
+        self,
+        code: str,
+        label: str,
+        *,
+        ranks: Iterable[int] | None = None,
+        timeout: float | None = None,
+        output: str = "grouped",
+        pushed: dict[str, object] | None = None,
+        epoch: object = None,
+        is_cell: bool = False,
+    ) -> None:
+        chosen = self._chosen(ranks)
+        filename = f"<ddp-{xxhash.xxh3_64_hexdigest((label + code).encode(errors='replace'))}>"
+        source = cell_sources.Source(filename, label, tuple(f"{line}\n" for line in code.split("\n")))
+        cell_sources.install(source)
+        reads = find_reads(plain_python(code))
+        with self._command(timeout) as shown:
+            self._prepare(shown, code)
+            reachable = self.variables.send(shown, reads=reads, pushed=pushed, epoch=epoch)
+            contested = self.variables.ledger.contested_in_ranks(reads.binds)
+            job = m.Execute(code, source, contested, is_cell, self._cells.next_cell(self._followed.seeding))
+            self._run(job, chosen, reads, reachable, shown, output)
 
-    def unheard(self, seconds: float) -> set[int]:
-        """The living ranks whose machine has not answered for so long."""
-        return {each.rank for each in self.ranks if each.quiet >= seconds}
+    def push(self, values: dict[str, object]) -> None:
+        for name in values:
+            check_name(name)
+        with self._command() as shown:
+            self._prepare(shown)
+            self.variables.send(shown, pushed=values)
 
-    @property
-    def silent(self) -> set[int]:
-        """The ranks whose machines are not answering. They may yet do so again."""
-        fault = self.fault
-        return self.unheard(node.SILENT_SECONDS) | (self.unheard(node.QUIET_SECONDS) & fault.silent if fault else set())
+    def pull(
+        self, names: Sequence[str], rank: int | None, *, bind: bool, timeout: float | None = None
+    ) -> dict[str, Any]:
+        for name in names:
+            check_name(name)
+        if rank is not None:
+            self._chosen([rank])
+        with self._command(timeout) as shown:
+            # Sharded values need the process group. But a recovery that keeps failing must not block the pull.
+            if not self.group.trouble:
+                self._recover(shown)
+            return pull.VariablePull(self.group, self.variables, self.ask, shown).run(names, rank, bind)
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether every rank can take a job, at least that of recovering."""
-        is_idle = all(each.state is RankState.IDLE for each in self.ranks)
-        return is_idle and self.state is not GroupState.BROKEN and not self.silent and not self.hosts.partition()
+    def held_by(self, rank: int, names: Iterable[str]) -> list[str]:
+        """Those of the names that the rank has been sent or has assigned."""
+        standings = {name: record.standing for name in names if (record := self.variables.ledger.records.get(name))}
+        return [name for name, standing in standings.items() if rank in standing.own | standing.copies]
 
-    @property
-    def is_closed(self) -> bool:
-        """In a fork it always is, since the connections are the parent's."""
-        return self.state is GroupState.CLOSED or os.getpid() != self._owner
+    def close(self) -> None:
+        if self._finalizer.alive:
+            with stop_button.debounced():
+                start.close_group(self.group)
+            self._finalizer.detach()
+        self.variables.ledger.clear()
 
-    def name(self, ranks: Iterable[int]) -> str:
-        return name_with_hosts(self.ranks, ranks)
+    # --- Requests ---
 
     def submit(self, jobs: Mapping[int, m.Job], options: RequestOptions) -> Future[Outcome]:
         """Give each rank its job. After a fault, the future also waits for the recovery."""
-        return event_loop.submit(self._run_and_recover(jobs, options))
 
-    def interrupt(self) -> None:
-        """Do what the stop button does to the request that was last submitted."""
-        event_loop.submit(self._interrupt())
+        async def run() -> Outcome:
+            outcome = await PendingRequest(self.group, jobs, options).run()
+            if outcome.stopped and self._lasting:
+                outcome.aftermath = await recovery.after_fault(self.group, outcome)
+            return outcome
 
-    def close(self, gently: bool = True) -> None:
-        """End the ranks. `gently` lets idle ones flush their files and run their exit handlers first.
+        return event_loop.submit(run())
 
-        If this is cut short, it can be called again.
-        """
-        if event_loop.is_current():  # A Group that is collected is closed in whichever thread that happens.
-            threading.Thread(target=self.close, args=(gently,), name="nbddp-close", daemon=True).start()
-        elif self._owner == os.getpid():
-            try:
-                event_loop.submit(self._close()).result()
-                self.hosts.find_descendants()
-                idle = [each for each in self.ranks if each.state is RankState.IDLE and each.quiet < EXIT_LAG_SECONDS]
-                deadline = time.monotonic() + _EXIT_SECONDS
-                for handle in idle if gently else ():
-                    handle.post(m.Stop())
-                for handle in idle if gently else ():
-                    handle.has_exited.wait(deadline - time.monotonic())
-            finally:
-                if self.is_closed:
-                    self.hosts.close(self.ranks)
-                    for handle in self.ranks:
-                        handle.disconnect()
-
-    # --- In a cell's thread ---
-
-    def uninterrupted(self) -> AbstractContextManager[Callable[[], int]]:
-        return stop_button.held(self._wake)
-
-    def wait(self, future: Future[Outcome], view: View) -> Outcome:
-        """Show what happens until then, and pass on the presses of the stop button."""
-        with self.uninterrupted() as count_presses:
-            future.add_done_callback(lambda _: self._wake())
-            passed_on = 0
-
-            def is_done() -> bool:
-                nonlocal passed_on
-                if passed_on < (presses := count_presses()):
-                    passed_on = presses
-                    self.interrupt()
-                return future.done()
-
-            self._show_until(is_done, view)
-            return future.result()
-
-    def answers_ping(self, rank: int, seconds: float) -> bool:
-        """Whether the rank's listening thread gets to run."""
-        answered = self._pings[rank] = threading.Event()
-        self.ranks[rank].post(m.Where(0))
-        return answered.wait(seconds)
-
-    def _start(self, view: View) -> None:
-        with contextlib.closing(self.hosts.listen(self._on_first_message)):
-            self.placement = self.hosts.prepare(view)
-            self.ranks = [RankHandle(rank, self.hosts, self._on_event) for rank in range(self.placement.size)]
-            self.hosts.start(lambda rank, news: self.ranks[rank].on_process(news))
-            since = time.monotonic()
-            self._show_until(lambda: self._have_started(view, time.monotonic() - since), view)
-        hello = self.ranks[0].hello
-        assert hello and hello.store_port
-        jobs = dict.fromkeys(range(len(self.ranks)), m.Join(hello.store_port, self.placement.backend))
-        options = RequestOptions(doing="Connecting the ranks", advice=_NCCL_ADVICE * (self.placement.backend == "nccl"))
+    def ask(self, jobs: Mapping[int, m.Job], shown: View, **options: Any) -> dict[int, m.Done]:
+        """Submit, wait, and return the answers. Raises the one error if that goes wrong."""
         with self.uninterrupted():
-            outcome = self.wait(self.submit(jobs, options), view)
-            if not outcome.ok:
-                raise error_report.error_for(outcome, self.name)
-        for line in outcome.lines:
-            view.note(line)
+            outcome = self._wait(self.submit(jobs, RequestOptions(self._timeout, **options)), shown)
+            self._take_answers()
+            if outcome.stopped:
+                raise error_report.error_for(outcome, self.group.name, self.variables.unsent)
+            return outcome.done
 
-    def _have_started(self, view: View, seconds: float) -> bool:
-        for each in self.ranks:
-            if end := each.exit:
-                raise RankDied(
-                    "\n".join([f"{end.line(each.rank)} as it started.", *end.details]), each.rank, end.exitcode
-                )
-            if each.hello and each.hello.device_error:
-                raise DeviceUnusable(f"{self.name([each.rank])} cannot use its GPU: {each.hello.device_error}")
-        ready = len(self.in_state(RankState.IDLE))
-        self.hosts.while_starting(view, ready, seconds)
-        return ready == len(self.ranks)
+    def inspect(self, jobs: Mapping[int, m.Inspect], view: View) -> dict[int, m.Inspection]:
+        answers = self.ask(jobs, view, doing="Comparing values with the ranks'")
+        return {rank: done.value for rank, done in answers.items()}
 
-    def _show_until(self, is_done: Callable[[], bool], view: View) -> None:
-        refresh_at = time.monotonic() + _TICK
-        # What was queued before the end is shown too.
-        while not is_done() or not self._updates.empty():
-            try:
-                update = self._updates.get(timeout=max(0, refresh_at - time.monotonic()))
-            except queue.Empty:
-                update = None
-            if isinstance(update, m.Progress) or time.monotonic() >= refresh_at:
-                refresh_at = time.monotonic() + _TICK
-                view.refresh()
-            with fail_soft("show the ranks' output"):
-                view.update(update)
+    def supply(self, jobs: Mapping[int, m.Deliver], view: View) -> Mapping[int, m.Deliver]:
+        return self.group.hosts.supply(jobs, view)
 
-    def _wake(self) -> None:
-        self._updates.put(None)  # Which is safe in a signal's handler.
-
-    # --- On the event loop ---
-
-    def enter(self, state: GroupState) -> None:
-        """Once it is BROKEN or CLOSED, a request that is still under way cannot change that."""
-        is_final = self.state in (GroupState.BROKEN, GroupState.CLOSED) and state not in TRANSITIONS[self.state]
-        if state is not self.state and not is_final:
-            self.state = checked(self.state, state)
-            self.debug(f"the group is {state.name}")
-
-    def show(self, update: object) -> None:
-        self._updates.put(update)
-
-    def show_status(self, text: str) -> None:
-        if text != self._status:
-            self._status = text
-            self.show(text)
-
-    def debug(self, text: str) -> None:
-        # Through the waiting thread, since a notebook shows another thread's output under the wrong cell.
-        if _log.is_debugging():
-            self.show(("kernel", m.Log(text, time.time())))
-
-    async def run(self, jobs: Mapping[int, m.Job], options: RequestOptions) -> Outcome:
-        if self.is_closed:
-            raise NbddpError("This group is closed.")
-        self._request = PendingRequest(self, serial := self.next_serial(), jobs, options)
-        self.debug(f"request {serial} is {type(jobs[min(jobs)]).__name__}, for {self.name(jobs)}")
+    def deliver(self, jobs: Mapping[int, m.Deliver], view: View) -> list[str]:
+        answers = None
         try:
-            self._request.start()
-            return await self._request.future
+            answers = self.ask(jobs, view, doing="Loading values in the ranks")
+            return list(dict.fromkeys(line for rank in sorted(answers) for line in answers[rank].value))
         finally:
-            self._request = None
+            for rank in jobs:
+                self.group.ranks[rank].post(m.Request(0, m.Settle(keep=answers is not None)))
 
-    def next_serial(self) -> int:
-        return next(self._serials)
+    def uninterrupted(self) -> contextlib.AbstractContextManager[Any]:
+        return self.group.updates.uninterrupted()
 
-    async def _run_and_recover(self, jobs: Mapping[int, m.Job], options: RequestOptions) -> Outcome:
-        outcome = await self.run(jobs, options)
-        if self.state is GroupState.STARTING and outcome.ok:
-            self.enter(GroupState.READY)
-        elif self.state is not GroupState.STARTING and outcome.stopped and self._lasting:
-            outcome.aftermath = await recovery.after_fault(self, outcome)
-        return outcome
+    # --- The steps of a command ---
 
-    async def _interrupt(self) -> None:
-        if self._request:
-            self._request.interrupt()
+    @contextlib.contextmanager
+    def _command(self, timeout: float | None = None) -> Iterator[View]:
+        """`timeout` is for each request by itself."""
+        check_timeout(timeout)
+        if self.group.is_closed:
+            raise NbddpError("This group is closed.")
+        with stop_button.debounced(), contextlib.ExitStack() as stack:
+            with self.uninterrupted():
+                if not self._lock.acquire(blocking=False):
+                    raise NbddpError("This group is busy with a call from another thread.")
+                stack.callback(self._lock.release)
+                self._timeout = timeout
+                self._take_answers()
+            shown = stack.enter_context(contextlib.closing(view.factory()))
+            try:
+                with receivers.towards(self.group.hosts.receivers(shown)):
+                    yield shown
+            except node.NodeUnreachable as trouble:
+                health.require_ready(self.group)
+                raise NbddpError(str(trouble)) from None
 
-    async def _close(self) -> None:
-        self.enter(GroupState.CLOSED)
-        if self._request and not self._request.future.done():
-            self._request.finish(NbddpError("This group was closed."))
+    def _wait(self, future: Future[Outcome], shown: View) -> Outcome:
+        return self.group.updates.wait(future, shown, self.group.interrupt)
 
-    def _on_first_message(self, connection: Connection, message: object) -> None:
-        if isinstance(message, m.Hello):
-            self.ranks[message.rank].connect(connection, message)
-        elif isinstance(message, dict):
-            self.hosts.admit(connection, message)
+    def _recover(self, shown: View) -> None:
+        if self.group.state is GroupState.FAULTED:
+            with self.uninterrupted():
+                for line in self._wait(event_loop.submit(recovery.recover(self.group)), shown).aftermath:
+                    shown.note(line)
 
-    def _on_event(self, handle: RankHandle, event: object) -> None:
-        match event:
-            case RankState():
-                self.debug(f"rank {handle.rank} is {event.name}")
-                if self.state is GroupState.STARTING:
-                    self._wake()
-            case m.Log():
-                self.show((f"rank {handle.rank}", event))
-            case m.Position(poll=0):
-                self._pings[handle.rank].set()
-            case ProcessExit():
-                self.enter(GroupState.BROKEN)
-            case m.Done() if event is handle.answer:
-                self.answers.append((handle.rank, event))
-                if event.damage.device_lost:
-                    recovery.note_lost_devices(self)
-        if self._request and not isinstance(event, RankState):
-            self._request.hear(handle.rank, event)
+    def _prepare(self, shown: View, code: str = "") -> None:
+        """Make the ranks ready to run `code`, or raise with the reason why they cannot."""
+        self._recover(shown)
+        health.require_ready(self.group)
+        hosts = self.group.hosts
+        now = hosts.capture()
+        # Kept until the ranks are asked, since the watcher tells of each only once.
+        self._reloaded += self._modules.look() + self._modules.edited(self._ranks_modules)
+        changes = kernel_state.changes(self._followed, now, user_modules.reloads(list(dict.fromkeys(self._reloaded))))
+        if jobs := hosts.follow(changes, code, shown):
+            self._reloaded = []
+            self.ask(jobs, shown)
+            self._followed = now
+            hosts.followed()
+
+    def _run(
+        self, job: m.Job, ranks: Ranks, reads: Reads, reachable: frozenset[str], shown: View, output: str = "grouped"
+    ) -> dict[int, m.Done]:
+        self._last_reads = reads, reachable
+        self.variables.about_to_run(reads, reachable)
+        run = Run({rank: self.group.ranks[rank].hostname for rank in sorted(ranks)}, self.placement.size)
+        with shown.following(run):
+            return self.ask(dict.fromkeys(sorted(ranks), job), shown, run=run, output=output)
+
+    def _take_answers(self) -> None:
+        while self.group.answers:
+            rank, done = self.group.answers.popleft()
+            self._ranks_modules = done.modules | self._ranks_modules
+            self._cells.hear(done.serial, done.epochs)
+            if done.assigned:
+                self.variables.assigned(rank, done.assigned, *self._last_reads)
+
+    def _chosen(self, ranks: Iterable[int] | None) -> Ranks:
+        everyone = frozenset(range(self.placement.size))
+        chosen = everyone if ranks is None else frozenset(ranks if isinstance(ranks, Iterable) else [ranks])
+        if not chosen or not chosen <= everyone:
+            raise OptionError(f"The ranks are 0 to {len(everyone) - 1}, but {list(chosen)} was asked for.")
+        return chosen
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= math.inf):
+        raise OptionError(f"The timeout must be a number of seconds above 0, but is {timeout!r}.")

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from .._wording import listing, name_ranks, some
 from ..errors import NbddpError, RankDied, RankTimeout
 from .launch import node
+from .rank_group import RankGroup
 from .states import GroupState, RankState
-
-if TYPE_CHECKING:
-    from .controller import Controller
 
 _PING_SECONDS = 5.0
 _HOW_TO_GO_ON = "`%ddp restart` then starts new ranks."
 
 
-def require_ready(group: Controller) -> None:
+def require_ready(group: RankGroup) -> None:
     """Raise unless the group can run code."""
     for each in group.ranks:
         if end := each.exit:
@@ -29,7 +26,7 @@ def require_ready(group: Controller) -> None:
         raise RankTimeout(text, min(silent)) if (silent := group.silent) else NbddpError(text)
 
 
-def require_reachable(group: Controller, rank: int) -> None:
+def require_reachable(group: RankGroup, rank: int) -> None:
     """Raise unless this rank can hand out values."""
     if end := group.ranks[rank].exit:
         raise RankDied("\n".join([f"{end.line(rank)}, and its variables are lost.", *lines(group)]), rank, end.exitcode)
@@ -41,7 +38,7 @@ def require_reachable(group: Controller, rank: int) -> None:
         )
 
 
-def spoiled_lines(group: Controller) -> list[str]:
+def spoiled_lines(group: RankGroup) -> list[str]:
     spoiled = {each.rank: each.answer.damage.spoiled for each in group.ranks if each.answer.damage.spoiled}
     if not spoiled.keys() - set(group.in_state(RankState.DEAD)):
         return []
@@ -52,7 +49,7 @@ def spoiled_lines(group: Controller) -> list[str]:
     ]
 
 
-def lines(group: Controller, busy: Iterable[int] = ()) -> list[str]:
+def lines(group: RankGroup, busy: Iterable[int] = ()) -> list[str]:
     found, fault = [*filter(None, [group.trouble]), *spoiled_lines(group)], group.fault
     dead, stuck = group.in_state(RankState.DEAD), group.in_state(RankState.STUCK)
     if silent := group.silent:

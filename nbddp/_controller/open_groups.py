@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .commands import Commands
+    from .variables.records import Ledger
 
-_open: weakref.WeakSet[Commands] = weakref.WeakSet()
-add, discard = _open.add, _open.discard
+# Each group's record of its variables, and what closes the group.
+_open: weakref.WeakKeyDictionary[Ledger, Callable[[], object]] = weakref.WeakKeyDictionary()
+add = _open.__setitem__
 
 
 def notice(assigned: Collection[str]) -> None:
     """Kernel code has run. The names in `assigned` count as new even if they have the same value."""
-    for each in list(_open):
-        each.variables.ledger.notice(assigned)
+    for ledger in list(_open):
+        ledger.notice(assigned)
 
 
 def contested() -> set[str]:
     """The names for which that matters."""
-    return {name for each in list(_open) for name in each.variables.ledger.contested_in_kernel()}
+    return {name for ledger in list(_open) for name in ledger.contested_in_kernel()}
 
 
 def close_all() -> None:
-    for each in list(_open):
-        each.close()
+    for ledger, close in list(_open.items()):
+        close()
+        ledger.clear()

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from .._process import crashes
 from .._protocol import event_loop
 from .._protocol import messages as m
 from .._protocol.connection import Connection
-from .._wording import name_ranks, on_hosts
+from .._wording import on_hosts
+from .launch.hosts import EXIT_LAG_SECONDS, Hosts
 from .states import RankState, checked
-
-if TYPE_CHECKING:
-    from .launch.hosts import Hosts
-
-# How far apart the end of a rank's connection and the news of its exit can be.
-EXIT_LAG_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -144,19 +138,3 @@ class RankHandle:
     def _enter(self, state: RankState) -> None:
         self.state = checked(self.state, state)
         self._on_event(self, state)
-
-
-def name_with_hosts(handles: list[RankHandle], ranks: Iterable[int]) -> str:
-    """As in "ranks 2 and 3", or "ranks 2 and 3 on gpu2"."""
-    ranks = sorted(ranks)
-    return name_ranks(ranks) + on_hosts(handles[rank].host for rank in ranks)
-
-
-def counts_differ(handles: list[RankHandle]) -> bool:
-    """Whether the members of some process group last reported unequal numbers of collectives."""
-    counts: dict[object, int] = {}
-    return any(
-        counts.setdefault((name, each.members), each.issued) != each.issued
-        for handle in handles
-        for name, each in handle.answer.collectives.items()
-    )

@@ -6,27 +6,23 @@ A recovery that is interrupted or fails leaves the group FAULTED, and the next c
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from .._protocol import messages as m
 from .._wording import counted, name_ranks
 from . import error_report, health
 from .outcome import Outcome, StopReason
-from .rank_handle import counts_differ
-from .request import RequestOptions
+from .rank_group import RankGroup
+from .request import PendingRequest, RequestOptions
 from .states import GroupState
 from .stop import pause
-
-if TYPE_CHECKING:
-    from .controller import Controller
 
 _SECONDS = 120.0
 _KEPT = "The ranks keep their variables."
 
 
-async def after_fault(group: Controller, outcome: Outcome) -> list[str]:
+async def after_fault(group: RankGroup, outcome: Outcome) -> list[str]:
     """Recover if that is needed and possible. Returns what became of the ranks, a line each."""
-    if outcome.at_boundary and group.is_whole and not counts_differ(group.ranks):
+    if outcome.at_boundary and group.is_whole and not group.counts_differ:
         return ["All ranks stopped between the same two steps.", _KEPT]
     _note_fault(group, outcome)
     press = "second interrupt" if outcome.stopped is StopReason.INTERRUPT else "interrupt"
@@ -47,16 +43,18 @@ async def after_fault(group: Controller, outcome: Outcome) -> list[str]:
     return lines + ([*health.spoiled_lines(group), _KEPT] if group.state is GroupState.READY else health.lines(group))
 
 
-async def recover(group: Controller) -> Outcome:
+async def recover(group: RankGroup) -> Outcome:
     """Have the ranks form their process groups again and resync their models, if all of them can."""
     if not (fault := group.fault) or not group.is_whole:
         return Outcome(0)
     # DistributedDataParallel notices unused parameters a step late, after a step on unreduced gradients.
     unreduced = any("Expected to have finished reduction" in each.headline for each in fault.failures.values())
-    jobs = dict.fromkeys(range(len(group.ranks)), m.Recover(group.next_serial(), fault.serial, unreduced))
+    jobs = dict.fromkeys(range(len(group.ranks)), m.Recover(next(group.serials), fault.serial, unreduced))
     group.enter(GroupState.RECOVERING)
     try:
-        outcome = await group.run(jobs, RequestOptions(timeout=_SECONDS, doing="Reconnecting the ranks"))
+        outcome = await PendingRequest(
+            group, jobs, RequestOptions(timeout=_SECONDS, doing="Reconnecting the ranks")
+        ).run()
     except Exception:
         group.enter(GroupState.FAULTED)
         raise
@@ -73,25 +71,13 @@ async def recover(group: Controller) -> Outcome:
     return outcome
 
 
-def note_lost_devices(group: Controller) -> None:
-    lost = name_ranks(each.rank for each in group.ranks if each.answer.damage.device_lost)
-    _break(group, f"After this CUDA error, the values that {lost} had on the GPU are lost.")
-
-
-def _note_fault(group: Controller, outcome: Outcome) -> None:
+def _note_fault(group: RankGroup, outcome: Outcome) -> None:
     # The ranks' record of their steps is that of the first request that went wrong.
     first = group.fault or outcome
     group.fault = replace(outcome, serial=first.serial, done=first.done, silent=first.silent | outcome.silent)
     group.enter(GroupState.FAULTED)
     if outcome.beyond_release:
         ranks = name_ranks(outcome.beyond_release)
-        _break(
-            group,
-            f"On macOS and Windows nothing can end a wait in gloo, so {ranks} will stay in it, "
-            "and a restart is needed.",
+        group.break_down(
+            f"On macOS and Windows nothing can end a wait in gloo, so {ranks} will stay in it, and a restart is needed."
         )
-
-
-def _break(group: Controller, reason: str) -> None:
-    group.trouble = reason
-    group.enter(GroupState.BROKEN)

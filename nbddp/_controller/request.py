@@ -15,23 +15,22 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from .._monitor.aggregate.run import Run
 from .._protocol import event_loop
 from .._protocol import messages as m
+from .._wording import name_ranks
+from ..errors import NbddpError
 from .launch import node
 from .outcome import Outcome, StopReason
 from .output_order import OutputOrder
-from .rank_handle import ProcessExit, counts_differ
+from .rank_group import RankGroup
+from .rank_handle import ProcessExit
 from .states import RequestState, checked
 from .stop import deadlock, pause
 from .stop.pause import BoundaryPause
 from .stop.polls import Polls
 from .stop.release import ReleaseControl, Verdict
-
-if TYPE_CHECKING:
-    from .controller import Controller
 
 _TICK = 0.2
 _POLL_SECONDS = 1.0
@@ -64,37 +63,41 @@ class RequestOptions:
 
 
 class PendingRequest:
-    """`future` gets the Outcome."""
-
-    def __init__(self, group: Controller, serial: int, jobs: Mapping[int, m.Job], options: RequestOptions) -> None:
-        self._group, self._jobs, self._options = group, jobs, options
-        self.future: asyncio.Future[Outcome] = event_loop.get().create_future()
-        self._outcome = Outcome(serial)
+    def __init__(self, group: RankGroup, jobs: Mapping[int, m.Job], options: RequestOptions) -> None:
+        self._group, self._jobs, self._job, self._options = group, jobs, jobs[min(jobs)], options
+        self._outcome = Outcome(next(group.serials))
         # With the time at which it was entered, and what conducts it if it is PAUSING or STOPPING.
         self._state, self._since = RequestState.RUNNING, time.monotonic()
         self._stage: BoundaryPause | ReleaseControl | None = None
         self._awaited = set(jobs)
-        self._output = OutputOrder(options.output, 0 if options.output == "rank0" else min(jobs), group.show)
-        self._polls = Polls(serial, self._post)
+        self._output = OutputOrder(options.output, 0 if options.output == "rank0" else min(jobs), group.updates.output)
+        self._polls = Polls(self._outcome.serial, self._post)
         # Who waits for whom, once that has not changed for long.
         self._stall = ""
         self._timer: asyncio.TimerHandle | None = None
 
-    def start(self) -> None:
-        for rank, job in self._jobs.items():
-            self._group.ranks[rank].send_job(self._outcome.serial, job)
-        self._set_timer()
-        for handle in self._group.ranks:
-            if handle.exit:
-                self.hear(handle.rank, handle.exit)
+    async def run(self) -> Outcome:
+        group, serial = self._group, self._outcome.serial
+        if group.is_closed:
+            raise NbddpError("This group is closed.")
+        group.updates.debug(f"request {serial} is {type(self._job).__name__}, for {name_ranks(self._jobs)}")
+        self._finished: asyncio.Future[Outcome] = event_loop.get().create_future()
+        group.on_event = self._hear
+        try:
+            for rank, job in self._jobs.items():
+                group.ranks[rank].send_job(serial, job)
+            self._set_timer()
+            for handle in group.ranks:
+                if handle.exit:
+                    self._hear(handle.rank, handle.exit)
+            return await self._finished
+        finally:
+            group.on_event = None
 
-    def hear(self, rank: int, event: object) -> None:
-        self._step(lambda: self._on_event(rank, event))
+    def _hear(self, rank: int | None, event: object) -> None:
+        self._step(lambda: self._on_event(rank, event) if rank is not None else self._on_error(event))
 
-    def interrupt(self) -> None:
-        self._step(self._on_interrupt)
-
-    def finish(self, error: Exception | None = None) -> None:
+    def _finish(self, error: Exception | None = None) -> None:
         self._enter(RequestState.FINISHED, self._stage)
         try:
             if isinstance(self._stage, ReleaseControl):
@@ -105,27 +108,28 @@ class PendingRequest:
                 )
             for rank in self._jobs:
                 self._group.ranks[rank].give_up()
-            self._group.show_status("")
+            self._group.updates.status("")
             self._output.finish()
         finally:
-            self.future.set_exception(error) if error else self.future.set_result(self._outcome)
+            self._finished.set_exception(error) if error else self._finished.set_result(self._outcome)
 
     def _step(self, handle: Callable[[], None]) -> None:
-        if self.future.done():
+        if self._finished.done():
             return
         try:
             handle()
             self._advance(time.monotonic())
             is_over = not self._awaited and not self._may_have_left_collectives()
         except Exception as error:  # A bug here must end the cell, and not leave it waiting.
-            self.finish(error)
+            self._finish(error)
         else:
             if is_over:
-                self.finish()
+                self._finish()
 
     def _enter(self, state: RequestState, stage: BoundaryPause | ReleaseControl | None) -> None:
         self._state, self._since, self._stage = checked(self._state, state), time.monotonic(), stage
-        self._group.debug(f"request {self._outcome.serial} is {state.name}, stopped by {self._outcome.stopped}")
+        reason = f" ({self._outcome.stopped.name})" if self._outcome.stopped else ""
+        self._group.updates.debug(f"request {self._outcome.serial} is {state.name}{reason}")
         self._set_timer()
 
     def _set_timer(self) -> None:
@@ -153,7 +157,7 @@ class PendingRequest:
                 if isinstance(event, m.Text):
                     run.printed(rank, event.text)
             case m.Progress(report) if run.hear(rank, report):
-                self._group.show(event)
+                self._group.updates.refresh()
             case m.Position() if self._polls.hear(rank, event):
                 self._on_position(event)
             case ProcessExit():
@@ -191,8 +195,11 @@ class PendingRequest:
         if self._stage:
             self._stage.drop(rank)
 
-    def _on_interrupt(self) -> None:
-        job, stage = self._jobs[min(self._jobs)], self._stage
+    def _on_error(self, error: object) -> None:
+        """A KeyboardInterrupt stands for the stop button, and any other ends the request."""
+        if isinstance(error, Exception):
+            raise error
+        job, stage = self._job, self._stage
         if (stage or isinstance(job, m.Recover)) and time.monotonic() - self._since < _PROTECTED_SECONDS:
             return
         if isinstance(stage, ReleaseControl):
@@ -212,7 +219,7 @@ class PendingRequest:
     def _on_tick(self) -> None:
         self._set_timer()
         self._check_network()
-        self._group.show_status(self._status(time.monotonic() - self._since))
+        self._group.updates.status(self._status(time.monotonic() - self._since))
 
     def _advance(self, now: float) -> None:
         stage, polls = self._stage, self._polls
@@ -300,7 +307,7 @@ class PendingRequest:
 
     def _may_have_left_collectives(self) -> bool:
         """A collective that one rank started and never waited for would pair up with one of the next cell."""
-        if not self._outcome.ok or self._options.independent or not counts_differ(self._group.ranks):
+        if not self._outcome.ok or self._options.independent or not self._group.counts_differ:
             return False
         polls = self._polls
         if not polls.finished >= self._jobs.keys():

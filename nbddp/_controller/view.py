@@ -5,25 +5,15 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from .. import _log, _settings
+from .. import _settings
 from .._monitor.aggregate import run as runs
 from .._monitor.aggregate import text
 from .._monitor.aggregate.console import ConsoleView
-from .._protocol.messages import Display, Log, Output, Text
+from .._protocol.messages import Display, Output, Text
 
 
 class View(ConsoleView):
     """Plain text, for scripts and terminals."""
-
-    def update(self, update: object) -> None:
-        """Show what a group has queued: output, a status, or a line of a log with whose it is."""
-        match update:
-            case str():
-                self.status(update)
-            case (str(source), Log(line, when, is_warning)):
-                _log.warn_once(line) if is_warning else _log.emit(source, line, when)
-            case _ if isinstance(update, Output):
-                self.output(update)
 
     def output(self, item: Output) -> None:
         if isinstance(item, Text):

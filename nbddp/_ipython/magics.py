@@ -23,7 +23,7 @@ from . import options, status
 from .activity import Activity
 
 if TYPE_CHECKING:
-    from .._controller.commands import Commands
+    from .._controller.controller import Controller
 
 
 @magics_class
@@ -31,7 +31,7 @@ class DdpMagics(Magics):
     def __init__(self, shell: Any, activity: Activity) -> None:
         super().__init__(shell)
         self._activity = activity
-        self._group: Commands | None = None
+        self._group: Controller | None = None
         # As the user gave them, so that `restart` can keep them.
         self._options: dict[str, Any] = dict.fromkeys(options.START_OPTIONS)
         # Whether a start with those was interrupted or failed. A cell must then not start other ranks.
@@ -165,7 +165,7 @@ class DdpMagics(Magics):
         except KeyboardInterrupt as error:
             raise error if hasattr(error, "_render_traceback_") else interrupt() from None
 
-    def _existing(self) -> Commands:
+    def _existing(self) -> Controller:
         if self._group is None:
             raise OptionError("No ranks are running. Start them with `%ddp start` or a %%ddp cell.")
         return self._group
@@ -179,7 +179,7 @@ class DdpMagics(Magics):
         depth = next((n for n, package in enumerate(packages, 1) if package not in between), 0)
         return options.expand_around_placeholder(line, functools.partial(self.shell.var_expand, depth=depth))
 
-    def _running(self, given: Namespace, *, for_cell: bool = False) -> Commands:
+    def _running(self, given: Namespace, *, for_cell: bool = False) -> Controller:
         asked = _start_options(given)
         if self._group is None:
             if for_cell and self._is_start_unfinished and set(asked.values()) == {None}:
@@ -198,18 +198,18 @@ class DdpMagics(Magics):
             )
         return self._group
 
-    def _restart(self, given: Namespace) -> Commands:
+    def _restart(self, given: Namespace) -> Controller:
         return self._start(options.for_restart(_start_options(given), self._options))
 
-    def _start(self, chosen: dict[str, Any]) -> Commands:
+    def _start(self, chosen: dict[str, Any]) -> Controller:
         try:
             # Not at the top, since it would double the time that loading the extension takes.
-            from .._controller.commands import Commands
+            from .._controller.controller import Controller
             from .._controller.launch.start import choose_where
 
             where = choose_where(**chosen)  # First, since bad options must not cost the running ranks.
             self.stop()
-            self._group = Commands(where)
+            self._group = Controller(where)
         except BaseException as error:
             if self._group and not self._group.group.is_closed:
                 if isinstance(error, KeyboardInterrupt):
@@ -233,7 +233,7 @@ def _kernel_values(names: list[str]) -> dict[str, object]:
     return {name: notebook.lookup(name) for name in names}
 
 
-def _pull_what_there_is(group: Commands, names: list[str], rank: int) -> None:
+def _pull_what_there_is(group: Controller, names: list[str], rank: int) -> None:
     """After an interrupt. The cell may not have come to assign them all."""
     shown = view.factory()
     there = group.held_by(rank, names)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from .._wording import size
 
 if TYPE_CHECKING:
-    from .._controller.controller import Controller
+    from .._controller.rank_group import RankGroup
 
 
-def table(group: Controller) -> str:
+def table(group: RankGroup) -> str:
     from .._controller.launch.node import QUIET_SECONDS
 
-    memory, gpus, partition = group.hosts.memory(), group.placement.gpus, group.hosts.partition()
+    memory, gpus, partition = group.hosts.memory(), group.hosts.placement.gpus, group.hosts.partition()
     rows = [("rank", "host", "pid", "device", "memory", "state")]
     for each in group.ranks:
         device = f"GPU {gpus[each.rank]}" if gpus else "cpu"
@@ -23,10 +23,10 @@ def table(group: Controller) -> str:
         elif each.quiet >= QUIET_SECONDS:
             state = f"no answer for {each.quiet:.0f} s"
         elif partition and each.rank in partition.ranks:
-            state = f"cut off from {group.placement.hosts[0]}"
+            state = f"cut off from {group.hosts.placement.hosts[0]}"
         else:
             state = each.state.name.lower()
         rows.append((str(each.rank), each.hostname, str(each.pid), device, size(nbytes) if nbytes else "-", state))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([f"{group.placement}.", *lines])
+    return "\n".join([f"{group.hosts.placement}.", *lines])

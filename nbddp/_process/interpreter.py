@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import pickle
 import subprocess
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from .._protocol.messages import RankSpec
+from typing import Any
 
 
 def start_python(module: str, *args: str, **options: Any) -> subprocess.Popen[bytes]:
@@ -38,15 +33,3 @@ def start_apart(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
     else:
         options["start_new_session"] = True
     return subprocess.Popen(command, **options)
-
-
-def start_rank(spec: RankSpec) -> subprocess.Popen[bytes]:
-    """Start a rank as a fresh interpreter. Its `spec` has the key, and so goes by pipe."""
-    with open(spec.file("stderr"), "ab") as log:
-        process = start_python(
-            "nbddp._rank.startup", stdin=subprocess.PIPE, stdout=log, stderr=log, env=spec.environment
-        )
-    assert process.stdin
-    with contextlib.suppress(OSError), process.stdin:
-        process.stdin.write(pickle.dumps(spec))
-    return process

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import pickle
+import subprocess
 import threading
 import time
 from collections.abc import Callable
@@ -10,7 +13,7 @@ import psutil
 
 from .._protocol.messages import RankEnded, RankSpec, RankStarted
 from . import crashes, machine, process_tree, temp_folders
-from .interpreter import start_rank
+from .interpreter import start_python
 from .process_tree import SessionLeader
 
 _KILLED = -9
@@ -85,3 +88,15 @@ class Supervisor:
         process_tree.end_sessions([leader])
         self._reaper.forget(leader)
         self._report(ended)
+
+
+def start_rank(spec: RankSpec) -> subprocess.Popen[bytes]:
+    """Start a rank as a fresh interpreter. Its `spec` has the key, and so goes by pipe."""
+    with open(spec.file("stderr"), "ab") as log:
+        process = start_python(
+            "nbddp._rank.startup", stdin=subprocess.PIPE, stdout=log, stderr=log, env=spec.environment
+        )
+    assert process.stdin
+    with contextlib.suppress(OSError), process.stdin:
+        process.stdin.write(pickle.dumps(spec))
+    return process

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import secrets
+import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,11 +16,12 @@ from ..._protocol.channel import LOOPBACK
 from ..._protocol.connection import Connection, Listener
 from ..._serialization.environment import kernel_state
 from ..._serialization.receivers import Reach
-from ..rank_handle import RankHandle
 from ..view import View
 from .node import Node
 from .placement import Placement
 
+# How far apart the end of a rank's connection and the news of its exit can be.
+EXIT_LAG_SECONDS = 2.0
 # Called on the event loop with a rank and news of its process, or with None if its machine is lost.
 OnProcess = Callable[[int, m.RankStarted | m.RankEnded | None], None]
 
@@ -53,8 +55,8 @@ class Hosts(abc.ABC):
         self._address = listener.address
         return listener
 
-    def prepare(self, view: View) -> Placement:
-        return self.placement
+    def prepare(self, view: View) -> None:  # noqa: B027 (nothing to do here)
+        """Settle the placement."""
 
     def admit(self, connection: Connection, info: Mapping[str, Any]) -> None:
         """On the event loop: an agent has connected."""
@@ -111,5 +113,5 @@ class Hosts(abc.ABC):
         """The ranks are about to exit, after which their descendants cannot be traced."""
 
     @abc.abstractmethod
-    def close(self, ranks: Sequence[RankHandle]) -> None:
-        """End whatever is left, and remove the folders."""
+    def close(self, exits: Sequence[threading.Event]) -> None:
+        """End whatever is left, and remove the folders. `exits` are set once the ranks that started are gone."""

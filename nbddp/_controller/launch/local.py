@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import threading
 from collections.abc import Sequence
 
 from ..._process import machine
@@ -10,10 +11,9 @@ from ..._process.supervisor import Supervisor
 from ..._protocol import event_loop
 from ..._protocol.channel import LOOPBACK
 from ..._protocol.messages import RankSpec
-from ..rank_handle import EXIT_LAG_SECONDS, RankHandle
 from ..view import View
 from . import fork_client
-from .hosts import Hosts, OnProcess
+from .hosts import EXIT_LAG_SECONDS, Hosts, OnProcess
 from .placement import Placement, default_environment, own_environment
 
 _USUAL_START_SECONDS = 15.0
@@ -53,9 +53,8 @@ class LocalHost(Hosts):
     def find_descendants(self) -> None:
         self._supervisor.find_descendants()
 
-    def close(self, ranks: Sequence[RankHandle]) -> None:
+    def close(self, exits: Sequence[threading.Event]) -> None:
         self._supervisor.close()
-        for handle in ranks:
-            if handle.pid:  # Until its parent has waited for it, it is a zombie.
-                handle.has_exited.wait(EXIT_LAG_SECONDS)
+        for each in exits:  # Until its parent has waited for it, a rank is a zombie.
+            each.wait(EXIT_LAG_SECONDS)
         self._folders.remove()

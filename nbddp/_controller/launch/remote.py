@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
@@ -21,7 +22,6 @@ from ..._serialization.environment import kernel_state
 from ..._serialization.receivers import Reach
 from ..._wording import some
 from ...errors import NbddpError, OptionError
-from ..rank_handle import RankHandle
 from ..view import View
 from . import node, rendezvous
 from .host_options import HostOptions, place_on_nodes
@@ -57,7 +57,7 @@ class RemoteHosts(Hosts):
                 f"Its addresses are {', '.join(machine.addresses())}."
             ) from None
 
-    def prepare(self, view: View) -> Placement:
+    def prepare(self, view: View) -> None:
         bound, port = self._address
         addresses = (bound,) if self._options.listen[0] else tuple(machine.addresses() or [LOOPBACK])
         nodes = self._rendezvous.gather(Ticket(addresses, port, self._key, node.LOST_SECONDS), view)
@@ -74,7 +74,6 @@ class RemoteHosts(Hosts):
             each.ranks = range(number * first.size, (number + 1) * first.size)
         self._own_variables = frozenset(own_environment(first, 0, self._run_id))
         self._modules, self._receivers = ModuleCache(nodes), RemoteReceivers(nodes)
-        return self.placement
 
     def admit(self, connection: Connection, info: Mapping[str, Any]) -> None:
         self._rendezvous.admit(connection, info)
@@ -158,7 +157,7 @@ class RemoteHosts(Hosts):
     def find_descendants(self) -> None:
         wait([each.ask(n.FindDescendants()) for each in answering(self._nodes)], _ANSWER_SECONDS)
 
-    def close(self, ranks: Sequence[RankHandle]) -> None:
+    def close(self, exits: Sequence[threading.Event]) -> None:
         self._rendezvous.close()
         self._folders.remove()
 

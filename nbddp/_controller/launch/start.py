@@ -1,21 +1,43 @@
-"""From the user's options to a running group."""
+"""From the user's options to a running group, and its end."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
+import time
 from typing import Any
 
 from ... import _settings
 from ..._process import crashes
+from ..._protocol import event_loop
+from ..._protocol import messages as m
 from ...distributed import DEVICE_VARIABLE, visible_gpus
-from ...errors import NbddpError
-from ..controller import Controller, DeviceUnusable
+from ...errors import NbddpError, RankDied
+from .. import error_report
+from ..outcome import Outcome
+from ..rank_group import RankGroup
+from ..rank_handle import RankHandle
+from ..request import PendingRequest, RequestOptions
+from ..states import GroupState, RankState
 from ..view import View
 from . import fork_client
 from .host_options import HostOptions, choose_hosts, with_ranks
+from .hosts import EXIT_LAG_SECONDS, Hosts
 from .local import LocalHost
+from .node import NodeUnreachable
 from .placement import Devices, Placement, place
 from .remote import RemoteHosts
+
+_EXIT_SECONDS = 10.0
+_NCCL_ADVICE = (
+    "If NCCL hangs here, the usual cause is peer-to-peer access that does not work, as on many consumer cards. "
+    "Interrupt, run `%env NCCL_P2P_DISABLE=1`, and start again. `%env NCCL_DEBUG=INFO` makes it say what it does."
+)
+
+
+class _DeviceUnusable(NbddpError):
+    """A rank cannot use its GPU."""
 
 
 def choose_where(nprocs: int | None, devices: Devices, backend: str | None, **others: Any) -> Placement | HostOptions:
@@ -37,15 +59,81 @@ def choose_where(nprocs: int | None, devices: Devices, backend: str | None, **ot
     return place(nprocs, devices, backend, gpu_count=gpus, visible=visible, variable=variable, has_nccl=has_nccl)
 
 
-def start_group(where: Placement | HostOptions, view: View, lasting: bool) -> Controller:
+def start_group(where: Placement | HostOptions, view: View) -> RankGroup:
     crashes.mark()
     if isinstance(where, HostOptions):
-        return Controller(RemoteHosts(where), view, lasting=lasting)
+        return _start(RemoteHosts(where), view)
     forks = _settings.start_method() == "template"
     try:
-        return Controller(LocalHost(where, forks), view, lasting=lasting)
-    except DeviceUnusable:
+        return _start(LocalHost(where, forks), view)
+    except _DeviceUnusable:
         if not forks:
             raise
     # Something that the fork server imported has touched CUDA.
-    return Controller(LocalHost(where, forks=False), view, lasting=lasting)
+    return _start(LocalHost(where, forks=False), view)
+
+
+def close_group(group: RankGroup, gently: bool = True) -> None:
+    """`gently` lets idle ranks flush their files and run their exit handlers. If it is cut short, call it again."""
+    if event_loop.is_current():  # A Group that is collected is closed in whichever thread that happens.
+        threading.Thread(target=close_group, args=(group, gently), name="nbddp-close", daemon=True).start()
+    elif group.owner == os.getpid():
+        try:
+            event_loop.call(group.enter, GroupState.CLOSED)
+            event_loop.submit(group.tell_request(NbddpError("This group was closed."))).result()
+            group.hosts.find_descendants()
+            idle = [each for each in group.ranks if each.state is RankState.IDLE and each.quiet < EXIT_LAG_SECONDS]
+            deadline = time.monotonic() + _EXIT_SECONDS
+            for handle in idle if gently else ():
+                handle.post(m.Stop())
+            for handle in idle if gently else ():
+                handle.has_exited.wait(deadline - time.monotonic())
+        finally:
+            if group.is_closed:
+                group.hosts.close([each.has_exited for each in group.ranks if each.pid])
+                for handle in group.ranks:
+                    handle.disconnect()
+
+
+def _start(hosts: Hosts, view: View) -> RankGroup:
+    group = RankGroup(hosts)
+    try:
+        with contextlib.closing(hosts.listen(group.on_first_message)):
+            hosts.prepare(view)
+            group.ranks = [RankHandle(rank, hosts, group.on_rank_event) for rank in range(hosts.placement.size)]
+            hosts.start(lambda rank, news: group.ranks[rank].on_process(news))
+            since = time.monotonic()
+            group.updates.show_until(lambda: _have_started(group, view, time.monotonic() - since), view)
+        with group.updates.uninterrupted():
+            outcome = group.updates.wait(event_loop.submit(_join(group)), view, group.interrupt)
+            if not outcome.ok:
+                raise error_report.error_for(outcome, group.name)
+        for line in outcome.lines:
+            view.note(line)
+        return group
+    except BaseException as error:
+        close_group(group, gently=False)
+        if isinstance(error, NodeUnreachable):
+            raise NbddpError(f"The ranks could not be started. {error}") from None
+        raise
+
+
+def _have_started(group: RankGroup, view: View, seconds: float) -> bool:
+    for each in group.ranks:
+        if end := each.exit:
+            raise RankDied("\n".join([f"{end.line(each.rank)} as it started.", *end.details]), each.rank, end.exitcode)
+        if each.hello and each.hello.device_error:
+            raise _DeviceUnusable(f"{group.name([each.rank])} cannot use its GPU: {each.hello.device_error}")
+    ready = len(group.in_state(RankState.IDLE))
+    group.hosts.while_starting(view, ready, seconds)
+    return ready == len(group.ranks)
+
+
+async def _join(group: RankGroup) -> Outcome:
+    hello, backend = group.ranks[0].hello, group.hosts.placement.backend
+    assert hello and hello.store_port
+    jobs = dict.fromkeys(range(len(group.ranks)), m.Join(hello.store_port, backend))
+    options = RequestOptions(doing="Connecting the ranks", advice=_NCCL_ADVICE * (backend == "nccl"))
+    if (outcome := await PendingRequest(group, jobs, options).run()).ok:
+        group.enter(GroupState.READY)
+    return outcome

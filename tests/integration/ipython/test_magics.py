@@ -17,7 +17,7 @@ def test_loading_is_silent_and_unloading_undoes_everything(new_kernel):
         "torch",
         "numpy",
         "ipywidgets",
-        "nbddp._controller.commands",
+        "nbddp._controller.controller",
         "nbddp._protocol.node_messages",
         "nbddp._check",
     }

@@ -84,7 +84,7 @@ def test_a_group_listens_on_loopback_only_and_outlives_stray_connections():
 def test_the_key_is_in_no_argument_variable_or_repr(monkeypatch, method):
     monkeypatch.setenv("NBDDP_START", method)
     with nbddp.Group(1) as group:
-        spec = group._commands.group.hosts._supervisor._running[0][0]
+        spec = group._controller.group.hosts._supervisor._running[0][0]
         rank = psutil.Process(group.pids[0])
         visible = repr([rank.cmdline(), rank.environ(), group.run(lambda: dict(__import__("os").environ)), spec])
     assert spec.key.hex() not in visible and repr(spec.key)[2:-1] not in visible

@@ -1,0 +1,129 @@
+"""The state of one group of ranks. The event loop owns it, and other threads only read it."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable
+
+from .._protocol import event_loop
+from .._protocol import messages as m
+from .._protocol.connection import Connection
+from .._wording import name_ranks, on_hosts
+from .launch import node
+from .launch.hosts import Hosts
+from .outcome import Outcome
+from .rank_handle import ProcessExit, RankHandle
+from .states import TRANSITIONS, GroupState, RankState, checked
+from .updates import Updates
+
+
+class RankGroup:
+    def __init__(self, hosts: Hosts) -> None:
+        self.hosts, self.owner = hosts, os.getpid()
+        self.state = GroupState.STARTING
+        self.ranks: list[RankHandle] = []
+        self.updates = Updates()
+        self.serials = itertools.count(1)
+        # The request that went wrong, until the group has recovered from it, and why it is BROKEN or cannot recover.
+        self.fault: Outcome | None = None
+        self.trouble = ""
+        # The ranks' answers, late ones too, until a cell's thread has taken note of the variables in them.
+        self.answers: collections.deque[tuple[int, m.Done]] = collections.deque()
+        # Set by the request that is under way. It gets a rank and its event, or None and a press of stop or an error.
+        self.on_event: Callable[[int | None, object], None] | None = None
+        self._pings: dict[int, threading.Event] = {}
+
+    # --- In any thread ---
+
+    def in_state(self, state: RankState) -> list[int]:
+        return [each.rank for each in self.ranks if each.state is state]
+
+    def unheard(self, seconds: float) -> set[int]:
+        """The living ranks whose machine has not answered for so long."""
+        return {each.rank for each in self.ranks if each.quiet >= seconds}
+
+    @property
+    def silent(self) -> set[int]:
+        """The ranks whose machines are not answering. They may yet do so again."""
+        fault = self.fault
+        return self.unheard(node.SILENT_SECONDS) | (self.unheard(node.QUIET_SECONDS) & fault.silent if fault else set())
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every rank can take a job, at least that of recovering."""
+        is_idle = all(each.state is RankState.IDLE for each in self.ranks)
+        return is_idle and self.state is not GroupState.BROKEN and not self.silent and not self.hosts.partition()
+
+    @property
+    def is_closed(self) -> bool:
+        """In a fork it always is, since the connections are the parent's."""
+        return self.state is GroupState.CLOSED or os.getpid() != self.owner
+
+    @property
+    def counts_differ(self) -> bool:
+        """Whether the members of some process group last reported unequal numbers of collectives."""
+        counts: dict[object, int] = {}
+        reported = (pair for handle in self.ranks for pair in handle.answer.collectives.items())
+        return any(counts.setdefault((name, each.members), each.issued) != each.issued for name, each in reported)
+
+    def name(self, ranks: Iterable[int]) -> str:
+        """As in "ranks 2 and 3", or "ranks 2 and 3 on gpu2"."""
+        ranks = sorted(ranks)
+        return name_ranks(ranks) + on_hosts(self.ranks[rank].host for rank in ranks)
+
+    def interrupt(self) -> None:
+        """Do what the stop button does to the request that was last submitted."""
+        event_loop.submit(self.tell_request(KeyboardInterrupt()))
+
+    def answers_ping(self, rank: int, seconds: float) -> bool:
+        """Whether the rank's listening thread gets to run."""
+        answered = self._pings[rank] = threading.Event()
+        self.ranks[rank].post(m.Where(0))
+        return answered.wait(seconds)
+
+    # --- On the event loop ---
+
+    def enter(self, state: GroupState) -> None:
+        """Once it is BROKEN or CLOSED, a request that is still under way cannot change that."""
+        is_final = self.state in (GroupState.BROKEN, GroupState.CLOSED) and state not in TRANSITIONS[self.state]
+        if state is not self.state and not is_final:
+            self.state = checked(self.state, state)
+            self.updates.debug(f"the group is {state.name}")
+
+    def break_down(self, reason: str) -> None:
+        self.trouble = reason
+        self.enter(GroupState.BROKEN)
+
+    async def tell_request(self, error: BaseException) -> None:
+        if self.on_event:
+            self.on_event(None, error)
+
+    def on_first_message(self, connection: Connection, message: object) -> None:
+        if isinstance(message, m.Hello):
+            self.ranks[message.rank].connect(connection, message)
+        elif isinstance(message, dict):
+            self.hosts.admit(connection, message)
+
+    def on_rank_event(self, handle: RankHandle, event: object) -> None:
+        match event:
+            case RankState():
+                self.updates.debug(f"rank {handle.rank} is {event.name}")
+                if self.state is GroupState.STARTING:
+                    self.updates.wake()
+                return
+            case m.Log():
+                self.updates.log(f"rank {handle.rank}", event)
+            case m.Position(poll=0):
+                self._pings[handle.rank].set()
+            case ProcessExit():
+                self.enter(GroupState.BROKEN)
+            case m.Done() if event is handle.answer:
+                self.answers.append((handle.rank, event))
+                if event.damage.device_lost:
+                    lost = name_ranks(each.rank for each in self.ranks if each.answer.damage.device_lost)
+                    self.break_down(f"After this CUDA error, the values that {lost} had on the GPU are lost.")
+        if self.on_event:
+            self.on_event(handle.rank, event)
