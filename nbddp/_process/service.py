@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import socket
 import subprocess
-import tempfile
-from pathlib import Path
 
 from .._protocol.channel import Channel
 from . import crashes, temp_folders
@@ -18,11 +16,11 @@ class Service:
 
     def __init__(self, module: str, *args: str) -> None:
         self._reaper = temp_folders.reaper()
+        self._log = temp_folders.current().disk / f"{module.rpartition('.')[2]}.log"
         ours, theirs = socket.socketpair()
-        with theirs, tempfile.NamedTemporaryFile(dir=temp_folders.current().disk, suffix=".log", delete=False) as log:
+        with theirs, open(self._log, "wb") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self.process = start_python(module, str(theirs.fileno()), *args, pass_fds=[theirs.fileno()], **streams)
-        self._log = Path(log.name)
         self.leader, self.channel = SessionLeader.of(self.process.pid), Channel(ours)
         self._reaper.watch(self.leader)
 

@@ -34,7 +34,7 @@ def test_nothing_is_left_behind(new_kernel, tmp_path_factory, ending):
 
     if ending == "stop":
         notebook.run("%ddp stop")
-        litter += [path for folder in folders for path in folder.glob("*") if path.name != "template.log"]
+        litter += [path for folder in folders for path in folder.glob("*") if path.name != "fork_server.log"]
     else:
         processes, litter = psutil.Process(notebook.pid).children(recursive=True), litter + folders
     if ending == "unload":
