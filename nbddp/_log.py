@@ -42,6 +42,13 @@ def warn_once(text: str) -> None:
         forward(text, time.time(), True) if forward else print(f"nbddp: {text}", file=sys.stderr)
 
 
+def forward_earlier_warnings() -> None:
+    """In a new rank. Nobody has seen those that the fork server gave."""
+    if forward:
+        for text in sorted(_warned):
+            forward(text, time.time(), True)
+
+
 def _after_fork() -> None:
     global forward
     forward = None

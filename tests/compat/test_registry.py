@@ -13,7 +13,7 @@ MODULES = [f"nbddp._compat.{each.name}" for each in pkgutil.iter_modules(nbddp._
 for module in MODULES:
     importlib.import_module(module)
 
-# In every process: the probes of the features in $FAILING fail. A fork probes again, as a new process would.
+# In every process: the probes of the features in $FAILING fail. A new rank probes again, though it is a fork.
 SITECUSTOMIZE = """
 import os, wrapt
 @wrapt.when_imported("nbddp._compat.registry")
@@ -24,9 +24,8 @@ def fail_probes(registry):
     def forget():
         for feature in registry.FEATURES.values():
             feature._is_on = None
-        registry._log._warned.clear()
     registry.Feature.probe, registry.forget = probe, forget
-    os.register_at_fork(after_in_child=forget)
+    os.register_at_fork(after_in_child=lambda: os.environ["FAILING"] == "all" or "RANK" in os.environ or forget())
 """
 DEFINE = """
 import nbddp, torch
