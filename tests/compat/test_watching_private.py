@@ -1,7 +1,7 @@
 """These fail when tqdm changes what is patched for the dashboard, and show what happens when torch's loader does."""
 
-import inspect
 import io
+from pathlib import Path
 
 import tqdm.notebook
 from harness import run_python
@@ -12,7 +12,8 @@ from nbddp._monitor.collect import hooks
 
 def test_tqdm_has_what_is_patched_and_read():
     assert not tqdm_names.BARS.probe() and not tqdm_names.WIDGETS.probe()
-    assert list(inspect.signature(tqdm.std.tqdm).parameters).index("file") == 4
+    tqdm.std.tqdm(range(3), "fifth", 3, True, file := io.StringIO()).close()
+    assert "fifth" in file.getvalue()
     with tqdm.std.tqdm(range(3), "words", position=1, postfix={"a": 1}, file=io.StringIO()) as meter:
         assert (abs(meter.pos), meter.n, meter.total, meter.desc, meter.postfix) == (1, 0, 3, "words", "a=1")
     with tqdm.notebook.tqdm(range(3), display=False) as meter:
@@ -20,7 +21,7 @@ def test_tqdm_has_what_is_patched_and_read():
 
 
 def test_what_is_hidden_from_the_compiler_exists():
-    package = hooks.Path(hooks.__file__).parents[2]
+    package = Path(hooks.__file__).parents[2]
     assert [name for name in hooks.UNCOMPILED if not (package / name).exists()] == []
 
 

@@ -56,6 +56,7 @@ class ConsoleView:
 
     def refresh(self) -> None:
         if self._run:
+            self._run.examine()  # Also when nothing is drawn, or its reports would pile up.
             self._guard(self._draw, self._run)
 
     def close(self) -> None:
@@ -66,7 +67,7 @@ class ConsoleView:
             self._guard(self._summarize, run)
 
     def _draw(self, run: Run) -> None:
-        self._say(run.examine())
+        self._say(run.findings)
         in_terminal = sys.stderr is not None and sys.stderr.isatty()
         if self._mode == "off" or self._mid_line or not (in_terminal or time.monotonic() >= self._due):
             return

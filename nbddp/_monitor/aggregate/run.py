@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 import threading
 import time
@@ -9,6 +10,7 @@ from array import array
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ... import _log
 from .. import metric_log
 from ..doctor import coverage
 from ..doctor.case import Finding, match
@@ -18,7 +20,7 @@ from ..reports import RankSnapshot, Report, RunSnapshot, Section
 from .stragglers import stragglers
 
 if TYPE_CHECKING:
-    from .curves import Curve, CurveSnapshot
+    from .curves import Curve
 
 MOST_CURVES = 8
 # Examining gets at most this share of the time, and is done at most once a second.
@@ -33,23 +35,22 @@ last_logged: Run | None = None
 class Run:
     """`hosts` has the ranks that take part, of `world_size` in all. Without `ranked`, the one process is the kernel.
 
-    One thread may bring news (`hear`, `printed`, `ended`) while another reads. The lock is held only to copy, so the
-    first never waits for the doctor or for drawing.
+    The event loop's thread brings news (`hear`, `printed`, `ended`), which only stores it. The work is done by the
+    thread that reads, so that the loop never waits for it, and a line about an error shows under the right cell.
     """
 
     def __init__(self, hosts: Mapping[int, str], world_size: int, *, ranked: bool = True) -> None:
         self._hosts, self._ranked = dict(hosts), ranked
-        self._lock = threading.RLock()
+        self._reading = threading.RLock()
+        self._unread: collections.deque[tuple[int, Report]] = collections.deque()
         self._reports: dict[int, Report] = {}
         self._advanced_at = dict.fromkeys(hosts, 0.0)
         self._output: dict[int, str] = {}
         self._endings: dict[int, str] = {}
         self._pages: dict[int, metric_log.Pages] = {}
-        # How much of each page the curves have had.
-        self._drawn: dict[tuple[int, metric_log.Form], int] = {}
         self._curves: dict[str, Curve] = {}
         self._doctor = Doctor(self._hosts, world_size)
-        self._guard = Guard("follow the run's progress")
+        self._guard, self._curve_guard = Guard("follow the run's progress"), Guard("draw the curves")
         self._examine_at = 0.0
         self._has_news = self._is_over = self.was_last = False
         self.findings: tuple[Finding, ...] = ()
@@ -77,8 +78,16 @@ class Run:
 
     def hear(self, rank: int, report: Report) -> bool:
         """Returns whether there is now something to show, for the first time."""
-        with self._lock:
-            return not self._is_over and bool(self._guard(self._hear, rank, report))
+        if self._is_over:
+            return False
+        old, was_empty = self._reports.get(rank), self._is_empty()
+        if old and _counts(report) != _counts(old):
+            self._advanced_at[rank] = time.monotonic()
+        self._reports[rank] = report
+        self._unread.append((rank, report))
+        if report.pages:
+            self._pages.setdefault(rank, {})
+        return was_empty and not self._is_empty()
 
     def printed(self, rank: int, text: str) -> None:
         self._output[rank] = (self._output.get(rank, "") + text[-_LINE_CHARACTERS:])[-_LINE_CHARACTERS:]
@@ -89,28 +98,32 @@ class Run:
 
     def examine(self, *, now: bool = False) -> tuple[Finding, ...]:
         """The findings so far. Unless it must be `now`, they may be a second old."""
-        started = time.monotonic()
-        if self._has_news and not self._is_over and (now or started >= self._examine_at):
-            self._doctor.guards["all"](self._examine, None)
-            self._examine_at = started + max(1.0, (time.monotonic() - started) / _TIME_SHARE)
+        with self._reading:
+            while self._unread:
+                self._guard(self._take_in, *self._unread.popleft())
+            started = time.monotonic()
+            if self._has_news and not self._is_over and (now or started >= self._examine_at):
+                self._doctor.guards["all"](self._examine, None)
+                self._examine_at = started + max(1.0, (time.monotonic() - started) / _TIME_SHARE)
         return self.findings
 
     def conclude(self) -> None:
         """Nothing more will be heard. A finding that the end of the run has disproved is dropped."""
         self._is_over = True
+        self.examine()
         endings = {self._endings.setdefault(rank, "stopped") for rank in self._hosts}
         self._doctor.guards["all"](self._examine, endings == {"done"})
+        _log.debug("the run is over, with the findings %s", [each.code for each in self.findings])
 
     def records(self) -> list[dict[str, Any]]:
-        with self._lock:
+        with self._reading:
             return metric_log.records(self._pages)
 
     def snapshot(self) -> RunSnapshot:
         findings = self.examine()
-        with self._lock:
-            if self._is_empty():
-                return RunSnapshot(findings=findings, ranked=self._ranked, over=self._is_over)
-            reports = {rank: self._reports.get(rank, Report()) for rank in self._hosts}
+        if self._is_empty():
+            return RunSnapshot(findings=findings, ranked=self._ranked, over=self._is_over)
+        reports = {rank: self._reports.get(rank, Report()) for rank in self._hosts}
         loops = {rank: {loop.key: loop for loop in report.loops} for rank, report in reports.items()}
         sections = tuple(
             Section(title, {rank: loops[rank][key] for rank, key in keys.items()}, self.coverage.get(title, ""))
@@ -121,29 +134,24 @@ class Run:
             rank: RankSnapshot(host, reports[rank].vitals, self._endings.get(rank), self._line(rank), rank in slow)
             for rank, host in self._hosts.items()
         }
-        curves = self._draw_curves() if self._pages else ()
+        curves = tuple(curve.snapshot() for curve in self._curves.values())
         return RunSnapshot(ranks, sections, curves, findings, self._ranked, self._is_over)
 
-    def _hear(self, rank: int, report: Report) -> bool:
+    def _take_in(self, rank: int, report: Report) -> None:
         global last_logged
-        was_empty = self._is_empty()
-        if rank in self._reports and _counts(report) != _counts(self._reports[rank]):
-            self._advanced_at[rank] = time.monotonic()
-        self._reports[rank] = report
         for form, page in report.pages.items():
-            self._pages.setdefault(rank, {}).setdefault(form, array("d")).extend(page)
+            self._pages[rank].setdefault(form, array("d")).extend(page)
             last_logged = self
+            self._curve_guard(self._extend_curves, rank, form, page)
         if report.evidence:
             self._doctor.guards["all"](self._doctor.hear, rank, report.evidence)
             self._has_news = True
-        return was_empty and not self._is_empty()
 
     def _is_empty(self) -> bool:
-        return not self._pages and not any(report.loops for report in self._reports.values())
+        return not self._pages and not any(report.loops for report in list(self._reports.values()))
 
     def _examine(self, ok: bool | None) -> None:
-        with self._lock:
-            self._has_news, run = False, self._doctor.gathered(ok)
+        self._has_news, run = False, self._doctor.gathered(ok)
         self.findings = self._doctor.examine(run) if run.evidence else ()
         self.coverage = {each.title: coverage.summary(each, run.world_size) for each in run.loaders if each.audits}
 
@@ -151,21 +159,17 @@ class Run:
         lines = re.split(r"[\r\n]", _ESCAPES.sub("", self._output.get(rank, "")))
         return next((line.strip() for line in reversed(lines) if line.strip()), "")
 
-    def _draw_curves(self) -> tuple[CurveSnapshot, ...]:
+    def _extend_curves(self, rank: int, form: metric_log.Form, page: array[float]) -> None:
         import numpy as np
 
         from .curves import Curve
 
-        with self._lock:
-            pages = {(rank, form): page for rank in sorted(self._pages) for form, page in self._pages[rank].items()}
-            new = {place: page[self._drawn.get(place, 0) :] for place, page in pages.items()}
-            self._drawn = {place: len(page) for place, page in pages.items()}
-        for (rank, form), page in new.items():
-            rows = np.array(page).reshape(-1, len(form) + 1)
-            for column, (name, _) in enumerate(form, 1):
-                if len(rows) and (name in self._curves or len(self._curves) < MOST_CURVES):
-                    self._curves.setdefault(name, Curve(name)).add(rank, rows[:, 0], rows[:, column])
-        return tuple(curve.snapshot() for curve in self._curves.values())
+        steps, *columns = np.array(page).reshape(-1, len(form) + 1).T
+        for (name, _), values in zip(form, columns, strict=True):
+            if name in self._curves or len(self._curves) < MOST_CURVES:
+                curve = self._curves.get(name) or Curve(name)
+                curve.add(rank, steps, values)
+                self._curves[name] = curve
 
 
 def _counts(report: Report) -> list[tuple[int | None, int]]:

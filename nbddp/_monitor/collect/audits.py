@@ -27,12 +27,12 @@ _MOST_STEPS_FOR_A_BATCH = 8
 
 
 class Auditor:
-    def __init__(self, seen: Observation, record: LoaderRecord, loader: Any, tally: Any) -> None:
+    def __init__(self, seen: Observation, record: LoaderRecord, loader: Any, stats: Any) -> None:
         self._seen, self._totals = seen, record.totals
         dataset, key = loader.dataset, record.totals.key
         root, subsets = loader_profiles.unwrap(dataset)
         size = key.size if root is dataset else lengths.of_map(root)
-        sampler, confined = loader_profiles.describe_sampler(loader, key.size, tally.share, record.totals.own)
+        sampler, confined = loader_profiles.describe_sampler(loader, key.size, stats.share, record.totals.own)
         self._describe_dataset = functools.cache(
             functools.partial(
                 loader_profiles.describe_dataset, dataset, loader.worker_init_fn, root, size, seen.has_peers
@@ -42,38 +42,40 @@ class Auditor:
             # Before any sample is read, since reading may fill a cache, and differently on each rank.
             self._describe_dataset()
         record.audited += 1
-        self._audit = Audit(key, record.audited, 0, False, DatasetProfile(), sampler, tally.total)
+        self._audit = Audit(key, record.audited, 0, False, DatasetProfile(), sampler, stats.total)
         self._indices = IndexRecorder(size, subsets, confined)
         iterable = loader_profiles.is_iterable(dataset)
         self._audit.checksum = 0 if seen.has_peers and iterable and not record.totals.completed else None
         self._takes_digests = seen.has_peers or iterable
         # These batches show all that the start of an epoch can.
         self._first_batches = max(_LEAST_CONTENTS, 2 * record.totals.workers)
+        eighths = range(0, stats.total + 1, stats.total // 8) if (stats.total or 0) > 64 else ()
+        self._send_after = {2, self._first_batches, *eighths, *_SENT_AFTER}
         # The counts of optimizer steps and of autograd's nodes when the loop got its last batch.
-        self._counts: tuple[int, int] | None = None
+        self.counts: tuple[int, int] | None = None
         self._sent_at, self._sent_optimizer = time.monotonic(), False
 
-    def note_batch(self, tally: Any, progress: LoopSnapshot, indices: Any, worker: int | None, batch: Any) -> None:
+    def note_batch(self, stats: Any, progress: LoopSnapshot, indices: Any, worker: int | None, batch: Any) -> None:
         audit, seen = self._audit, self._seen
-        audit.batches, audit.samples, audit.padding = progress.done, progress.samples, tally.padded
+        audit.batches, audit.samples, audit.padding = progress.done, progress.samples, stats.padded
         self._indices.add(indices)
         if audit.batches <= self._first_batches:
             audit.contents += ((worker or 0, digests.of_batch(batch)),) if self._takes_digests else ()
-            audit.generator_uses += () if self._totals.own else tally.generator_uses(worker)
+            audit.generator_uses += () if self._totals.own else stats.generator_uses(worker)
         if audit.checksum is not None:
             more = digests.checksum(batch)
             audit.checksum = None if more is None else (audit.checksum + more) % 2**64
         # Ranks that are about to hang or to crash must first have said what they train on.
         urgent = audit.optimizer is not None and not self._sent_optimizer and self._totals.begun == 1
-        if urgent or self._is_due(audit.batches, audit.total or 0):
+        if urgent or (audit.batches in self._send_after and self._is_due(audit.batches)):
             self.send(complete=False)
-            seen.consult(True, urgent)
+            seen.consult(urgent)
         if audit.optimizer is None:
-            self._counts = (seen.training.steps, torch_training.autograd_nodes())
+            self.counts = (seen.training.steps, torch_training.autograd_nodes())
 
     def note_loop_body(self) -> None:
-        """What the loop has done since its last batch. The first step that it takes settles that."""
-        counts, self._counts = self._counts, None
+        """What the loop has done since its last batch. There are no `counts` once it has been seen to take a step."""
+        counts, self.counts = self.counts, None
         if counts is None:
             return
         audit, training = self._audit, self._seen.training
@@ -96,11 +98,10 @@ class Auditor:
         self._seen.audits[audit.key, audit.serial] = audit
         self._sent_at, self._sent_optimizer = time.monotonic(), audit.optimizer is not None
 
-    def _is_due(self, count: int, total: int) -> bool:
-        if count == self._first_batches or (count == 2 and self._totals.begun == 1):
-            return True
-        is_an_eighth = total > 64 and count % (total // 8) == 0
-        return (is_an_eighth or count in _SENT_AFTER) and time.monotonic() - self._sent_at > _SEND_SECONDS
+    def _is_due(self, count: int) -> bool:
+        if count <= self._first_batches:
+            return count == self._first_batches or (count == 2 and self._totals.begun == 1)
+        return time.monotonic() - self._sent_at > _SEND_SECONDS
 
 
 def _is_in_eval_mode(value: object) -> bool:

@@ -80,19 +80,20 @@ def _next(stock: Any) -> Any:
 
 
 def _next_indices(stock: Any) -> Any:
-    def note(iterator: Any, indices: Any) -> None:
-        if (tally := vars(iterator).get("_nbddp_tally")) is None:
-            from .stock_loader import StockTally
+    def begin_stats(iterator: Any, indices: Any) -> None:
+        """An iterator with workers draws its first indices before `__iter__` has returned it."""
+        from .stock_loader import StockStats
 
-            tally = StockTally(iterator)
-        tally.drew(indices)
+        StockStats(iterator).drew(indices)
 
     @functools.wraps(stock)
     def next_indices(iterator: Any, *arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True
         indices = stock(iterator, *arguments, **options)
-        if seen := current.observation():
-            seen.loader_guard(note, iterator, indices)
+        if stats := vars(iterator).get("_nbddp_stats"):
+            stats.guard(stats.drew, indices)
+        elif seen := current.observation():
+            seen.loader_guard(begin_stats, iterator, indices)
         return indices
 
     return next_indices
@@ -102,8 +103,8 @@ def _deliver(stock: Any) -> Any:
     @functools.wraps(stock)
     def deliver(iterator: Any, *arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True
-        if tally := vars(iterator).get("_nbddp_tally"):
-            tally.worker = torch_loader.delivering_worker(iterator, *arguments[1:])
+        if stats := vars(iterator).get("_nbddp_stats"):
+            stats.worker = torch_loader.delivering_worker(iterator, *arguments[1:])
         return stock(iterator, *arguments, **options)
 
     return deliver

@@ -73,7 +73,9 @@ class Observation:
         self.loader_guard, self.bar_guard = Guard("watch the loaders"), Guard("follow a progress bar")
         self.step_guard, self._model_guard = Guard("examine an optimizer"), Guard("examine the models")
         self._report_guard = Guard("report on this run")
-        self._started = self._consulted = time.monotonic()
+        self._started = time.monotonic()
+        # By then a loop consults the doctor even without news, since some findings depend on time.
+        self.consult_at = self._started + _CONSULT_SECONDS
         self._has_appeared = False
         self._usage = vitals.UsageMeter()
         self._loaders: dict[LoopKey, LoaderRecord] = {}
@@ -125,13 +127,11 @@ class Observation:
 
     def stepped(self, optimizer: Any, finished: bool) -> None:
         if self.training.stepped(optimizer, finished):
-            self.consult(has_news=True)
+            self.consult()
 
-    def consult(self, has_news: bool, urgent: bool = False) -> None:
-        """Without news, only every few seconds, for the findings that depend on time."""
-        if has_news or time.monotonic() - self._consulted > _CONSULT_SECONDS:
-            self._consulted = time.monotonic()
-            self.listener.consult(urgent)
+    def consult(self, urgent: bool = False) -> None:
+        self.consult_at = time.monotonic() + _CONSULT_SECONDS
+        self.listener.consult(urgent)
 
     def end(self, ok: bool) -> None:
         """In the thread that ran the user's code, before the last report."""

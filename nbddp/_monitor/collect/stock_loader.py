@@ -18,6 +18,7 @@ from ..._introspect import cell_sources
 from ..._process import crashes, temp_folders
 from ...errors import NbddpError
 from ..doctor.evidence import GeneratorUse
+from ..guard import Guard
 from . import loader_profiles, stock_workers
 from .generator_checks import GeneratorCheck
 from .observation import LoaderRecord
@@ -26,12 +27,12 @@ from .staleness import Staleness
 # More than any loader has under way.
 _MOST_DRAWN = 4096
 
-_with_workers: weakref.WeakSet[StockTally] = weakref.WeakSet()
+_with_workers: weakref.WeakSet[StockStats] = weakref.WeakSet()
 
 
-def prepare(loader: Any, record: LoaderRecord, doctor: bool) -> Callable[[Any], StockTally]:
-    """Before the loader makes its iterator and its workers. Returns the function that then gives its tally."""
-    if kept := getattr(torch_loader.persistent_iterator(loader), "_nbddp_tally", None):
+def prepare(loader: Any, record: LoaderRecord, doctor: bool) -> Callable[[Any], StockStats]:
+    """Before the loader makes its iterator and its workers. Returns the function that then gives its stats."""
+    if kept := getattr(torch_loader.persistent_iterator(loader), "_nbddp_stats", None):
         kept.drawn.clear()
     folder, checks, parts = None, record.is_due_for_costly_checks(), (loader.dataset, loader.collate_fn)
     if loader.num_workers:
@@ -39,27 +40,27 @@ def prepare(loader: Any, record: LoaderRecord, doctor: bool) -> Callable[[Any], 
             folder = temp_folders.current().disk
             stock_workers.settings = stock_workers.StatusSettings(folder, checks)
 
-    def begin(iterator: Any) -> StockTally:
-        tally: StockTally = vars(iterator).get("_nbddp_tally") or StockTally(iterator)
-        tally.loader, tally.total = weakref.ref(loader), loader_profiles.length(loader)
+    def begin(iterator: Any) -> StockStats:
+        stats: StockStats = vars(iterator).get("_nbddp_stats") or StockStats(iterator)
+        stats.loader, stats.total = weakref.ref(loader), loader_profiles.length(loader)
         if checks and not loader.num_workers:
-            tally.start_check = functools.partial(record.guard, GeneratorCheck, *parts, -1)
-        if loader.num_workers and tally not in _with_workers:
-            tally.follow_workers(folder)
-            tally.staleness = record.guard(Staleness, *parts) if doctor else None
-        return tally
+            stats.start_check = functools.partial(record.guard, GeneratorCheck, *parts, -1)
+        if loader.num_workers and stats not in _with_workers:
+            stats.follow_workers(folder)
+            stats.staleness = record.guard(Staleness, *parts) if doctor else None
+        return stats
 
     return begin
 
 
-class StockTally:
-    """Tells of a stock iterator what nbddp.DataLoader's Tally does of its own. It lives on the iterator."""
+class StockStats:
+    """The counterpart of nbddp.DataLoader's EpochStats. It lives on a stock iterator, through all of its epochs."""
 
     share, padded = Share(), 0
 
     def __init__(self, iterator: Any) -> None:
-        iterator._nbddp_tally = self
-        self._iterator = weakref.ref(iterator)
+        iterator._nbddp_stats = self
+        self._iterator, self.guard = weakref.ref(iterator), Guard("watch the loaders")
         self.loader: Callable[[], Any] = lambda: None
         self.total: int | None = None
         # The indices of the batches that are under way, and the worker of the last one that came.
@@ -128,9 +129,9 @@ class StockTally:
 
 def mend() -> None:
     """After a fault, let loaders whose persistent workers died start new ones."""
-    for tally in list(_with_workers):
+    for stats in list(_with_workers):
         with fail_soft("replace a loader's dead workers"):
-            if tally.crashed() and (loader := tally.loader()) is not None:
+            if stats.crashed() and (loader := stats.loader()) is not None:
                 torch_loader.drop_persistent_workers(loader)
 
 

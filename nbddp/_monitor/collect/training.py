@@ -91,8 +91,8 @@ class StepTracker:
         if record is None or record.optimizer() is not optimizer:
             record = self._add(optimizer)
         # A closure makes the gradients within the step, and some optimizers clear them there.
-        is_known = record.trusted > 0 or (finished and record.has_gradients)
-        record.has_gradients = is_known or record.has_new_gradient(optimizer)
+        if not record.trusted:
+            record.has_gradients = (finished and record.has_gradients) or record.has_new_gradient(optimizer)
         if not finished:
             return False
         if not self.steps:

@@ -48,9 +48,9 @@ class WorkerMeters:
         self._meters = [UsageMeter() for _ in range(count)]
         self._last = (WorkerSnapshot(0, "starting"),) * count
 
-    def read(self, tally: Any, is_over: bool) -> tuple[WorkerSnapshot, ...]:
-        """What the tally no longer knows stays as it was."""
-        rows, found = [], dict(enumerate(tally.workers() if tally else ()))
+    def read(self, stats: Any, is_over: bool) -> tuple[WorkerSnapshot, ...]:
+        """What `stats` no longer knows stays as it was."""
+        rows, found = [], dict(enumerate(stats.workers() if stats else ()))
         for number, old in enumerate(self._last):
             pid, state, ready_at = found.get(number, (None, old.state, None))
             # A worker that was ready before this epoch began cost it nothing.

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ... import _log
 from ..._compat import torch_loader
 from ..._data import lengths
 from ..doctor.evidence import LoopKey
@@ -19,7 +20,7 @@ from ..reports import LoopSnapshot, LoopState
 from . import digests, labels, loader_profiles, stock_loader
 from .audits import Auditor
 from .observation import LoaderRecord, Observation
-from .stock_loader import StockTally
+from .stock_loader import StockStats
 from .vitals import WorkerMeters
 
 _INDEX_LISTS = (list, range, np.ndarray, torch.Tensor)
@@ -33,14 +34,14 @@ def prepare(seen: Observation, loader: Any, own: bool) -> Callable[[Any], None]:
     if previous := getattr(torch_loader.persistent_iterator(loader), "_nbddp_epoch", None):
         previous.guard(previous.close, False, True)
     started = time.monotonic()
-    begin_tally = None if own else stock_loader.prepare(loader, record, seen.doctor)
+    begin_stats = None if own else stock_loader.prepare(loader, record, seen.doctor)
 
     def attach(iterator: Any) -> None:
-        tally = begin_tally(iterator) if begin_tally else iterator.tally
+        stats = begin_stats(iterator) if begin_stats else iterator.tally
         totals = record.totals
         totals.workers, totals.own = int(loader.num_workers), own
         totals.persistent = bool(loader.persistent_workers) and not own
-        epoch = iterator._nbddp_epoch = WatchedEpoch(seen, record, loader, tally, started)
+        epoch = iterator._nbddp_epoch = WatchedEpoch(seen, record, loader, stats, started)
         # A loop that is left early says nothing, but lets go of its iterator.
         epoch.on_release = weakref.ref(iterator, functools.partial(_released, weakref.ref(epoch)))
 
@@ -55,18 +56,18 @@ def _released(epoch: weakref.ref[WatchedEpoch], _: object) -> None:
 class WatchedEpoch:
     """It lives on the iterator, and keeps neither the loader nor its workers alive.
 
-    `tally` is an nbddp.DataLoader's Tally, or a StockTally. Only `snapshot` may be called from other threads.
+    `stats` is an nbddp.DataLoader's EpochStats, or a StockStats. Only `snapshot` may be called from other threads.
     """
 
-    def __init__(self, seen: Observation, record: LoaderRecord, loader: Any, tally: Any, started: float) -> None:
+    def __init__(self, seen: Observation, record: LoaderRecord, loader: Any, stats: Any, started: float) -> None:
         self.on_release: object = None
-        self._tally = weakref.ref(tally)
+        self._stats = weakref.ref(stats)
         self._bar = seen.bars.get(id(loader))
-        self.progress = LoopSnapshot(record.totals.key, 0, tally.total, waited=time.monotonic() - started)
+        self.progress = LoopSnapshot(record.totals.key, 0, stats.total, waited=time.monotonic() - started)
         if self._bar:
             self._bar.lend_to(self.progress)
         self._iterable = loader_profiles.is_iterable(loader.dataset)
-        self._length = None if self._iterable else tally.total
+        self._length = None if self._iterable else stats.total
         self._started = self._ended = started
         self._asked_at: float | None = None
         self._workers = WorkerMeters(loader.num_workers, started)
@@ -74,69 +75,71 @@ class WatchedEpoch:
         self._seen: Observation | None = None
         self._enter(seen)
         if record.is_due_for_audit():
-            self._auditor = record.guard(Auditor, seen, record, loader, tally)
+            self._auditor = record.guard(Auditor, seen, record, loader, stats)
 
     def before_batch(self, seen: Observation) -> None:
         if self.progress.state is LoopState.FINISHED:
             return
         if seen is not self._seen:
             self._enter(seen)
-        if self._auditor:
+        if self._auditor and self._auditor.counts:
             self._record.guard(self._auditor.note_loop_body)
         self._asked_at = seen.waiting_since = time.monotonic()
 
     def after_batch(self, batch: Any) -> None:
-        if (seen := self._seen) is None or (tally := self._tally()) is None:
+        if (seen := self._seen) is None or (stats := self._stats()) is None:
             return
         progress, totals, waited = self.progress, self._record.totals, self._stop_waiting(seen)
         # Each worker's first batch includes its start, which is counted by itself.
         totals.waited += waited if progress.done >= totals.workers else 0
-        indices, worker = tally.take() if type(tally) is StockTally else tally.latest
+        indices, worker = stats.take() if type(stats) is StockStats else stats.latest
         progress.done = totals.current = progress.done + 1
-        progress.samples += self._count_samples(indices, batch)
+        is_list = type(indices) is list and not self._iterable
+        progress.samples += len(indices) if is_list else self._count_samples(indices, batch)
         totals.batches += 1
         if progress.done == 2:
             self._count_as_begun()
         if worker is not None:
             self._workers.batches[worker] += 1
         if seen.doctor:
-            self._record.guard(self._examine, seen, tally, indices, worker, batch)
+            self._record.guard(self._examine, seen, stats, indices, worker, batch)
 
     def failed(self, error: BaseException) -> Exception | None:
         """Returns a clearer error to raise in its place, if there is one."""
         if self._seen:
             self._stop_waiting(self._seen)
         # Its coverage would count the batch that was lost against the sampler.
-        self._auditor, tally = None, self._tally()
-        return tally.failed(error, self.progress.key.label) if type(tally) is StockTally else None
+        self._auditor, stats = None, self._stats()
+        return stats.failed(error, self.progress.key.label) if type(stats) is StockStats else None
 
     def close(self, exhausted: bool = False, late: bool = False) -> None:
-        """It is `late` if the loop may have ended long ago, as it also may have if the tally was in a cycle."""
+        """It is `late` if the loop may have ended long ago. So it is if the iterator was collected in a cycle."""
         if (seen := self._seen) is None:
             return
-        record, progress, auditor, late = self._record, self.progress, self._auditor, late or self._tally() is None
+        record, progress, auditor, late = self._record, self.progress, self._auditor, late or self._stats() is None
         self._stop_waiting(seen)
         if auditor and (not late or progress.done == 1):
             record.guard(auditor.note_loop_body)
         self._ended = self._ended if late else time.monotonic()
         complete = exhausted or progress.done == self._length
         progress.state = LoopState.FINISHED if complete else LoopState.LEFT
-        progress.workers = self._workers.read(self._tally(), is_over=True)
+        progress.workers = self._workers.read(self._stats(), is_over=True)
         if complete and progress.done < 2:
             self._count_as_begun()
         if complete or progress.done > 1:
             if auditor:
                 record.guard(auditor.send, complete)
             record.count_end(complete, max((each.startup or 0.0 for each in progress.workers), default=0.0))
+        _log.debug("epoch of %s: %s after %d batches", progress.key.label, progress.state.name, progress.done)
         self._seen = self._auditor = None
         seen.running.discard(self)
         if exhausted and auditor:
-            seen.consult(has_news=True)
+            seen.consult()
 
     def snapshot(self) -> LoopSnapshot:
         now, asked_at, found = time.monotonic(), self._asked_at, dataclasses.replace(self.progress)
         if found.state is LoopState.RUNNING:
-            found.workers = self._workers.read(self._tally(), is_over=False)
+            found.workers = self._workers.read(self._stats(), is_over=False)
         # A loop that counts its batches never asks for the one after the last.
         if found.done == found.total and asked_at is None:
             found.state = LoopState.FINISHED
@@ -155,14 +158,15 @@ class WatchedEpoch:
         if seen.shows_all or self._bar:
             seen.show(self)
 
-    def _examine(self, seen: Observation, tally: Any, indices: Any, worker: int | None, batch: Any) -> None:
+    def _examine(self, seen: Observation, stats: Any, indices: Any, worker: int | None, batch: Any) -> None:
         totals, has_news = self._record.totals, False
-        if type(tally) is StockTally and tally.staleness and not totals.stale:
-            totals.stale = tally.staleness.find(thoroughly=totals.persistent and self.progress.done == 1)
+        if type(stats) is StockStats and stats.staleness and not totals.stale:
+            totals.stale = stats.staleness.find(thoroughly=totals.persistent and self.progress.done == 1)
             has_news = bool(totals.stale)
         if self._auditor:
-            self._auditor.note_batch(tally, self.progress, indices, worker, batch)
-        seen.consult(has_news)
+            self._auditor.note_batch(stats, self.progress, indices, worker, batch)
+        if has_news or self._ended > seen.consult_at:
+            seen.consult()
 
     def _count_as_begun(self) -> None:
         self._record.totals.begun += 1

@@ -42,7 +42,8 @@ IN_ANY_PROCESS = [
         "watched_epoch:WatchedEpoch.after_batch",
         "watched_epoch:WatchedEpoch.close",
         "watched_epoch:WatchedEpoch.snapshot",
-        "stock_loader:StockTally.drew",
+        "stock_loader:StockStats.__init__",
+        "stock_loader:StockStats.take",
         "generator_checks:GeneratorCheck.__init__",
         "audits:Auditor.__init__",
         "audits:Auditor.note_batch",
@@ -59,7 +60,8 @@ IN_ANY_PROCESS = [
 ] + ["_monitor.metric_log:MetricLog._add"]
 IN_RANKS = [COLLECT + name for name in ("tqdm_bars:_adopt", "tqdm_bars:_follow", "training:StepTracker.conclude")]
 IN_THE_KERNEL = [
-    "_monitor.aggregate.run:Run._hear",
+    "_monitor.aggregate.run:Run._take_in",
+    "_monitor.aggregate.curves:Curve.add",
     "_monitor.aggregate.run:Run.snapshot",
     "_monitor.doctor.doctor:Doctor.hear",
     "_monitor.doctor.doctor:Doctor.gathered",
@@ -140,9 +142,10 @@ def test_a_failing_rule_costs_no_other_finding(kernel):
         "generator_checks:GeneratorCheck.finish",
         "stock_workers:_Queues.stand_in",
         "staleness:Staleness.find",
+        "stock_loader:StockStats.drew",
     ],
 )
-def test_all_stock_workers_of_all_epochs_cost_one_line(kernel, name):
+def test_an_error_around_stock_workers_costs_one_line_for_all_epochs(kernel, name):
     if sys.version_info >= (3, 14) or sys.platform != "linux":
         pytest.skip("workers that are not forked lack the planted error")
     try:
