@@ -18,8 +18,8 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from .._compat import ipython
-from .._introspect import cell_sources, notebook
+from .._compat import ipython, ipython_syntax
+from .._introspect import cell_sources
 from .._protocol.messages import Clear, Display, Execute, Output
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -81,7 +81,7 @@ class RankShell(InteractiveShell):
             automagic=False,
         )
         shell.loop_runner = shell._run_to_end
-        notebook.mended(shell.input_transformer_manager)
+        ipython_syntax.accept_shell_assignments(shell.input_transformer_manager)
         ipython.stop_recording_output(shell)
         shell.builtin_trap.__enter__()
         return shell

@@ -94,7 +94,7 @@ def test_an_error_that_raises_when_it_is_looked_at_is_reported(notebook):
     notebook.run("%%ddp\ndef refuse(*_): raise KeyError('no')\ndef leave(*_): raise SystemExit")
     for body in (
         *(f"{name} = refuse" for name in ("__str__", "__reduce__", "__getattr__", "__bool__")),
-        *(f"{name} = property(refuse)" for name in ("args", "__cause__", "__notes__")),
+        *(f"{name} = property(refuse)" for name in ("args", "__class__", "__cause__", "__notes__")),
         "__reduce__ = leave",
         "__len__ = lambda self: 0",
     ):

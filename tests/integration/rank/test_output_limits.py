@@ -59,6 +59,7 @@ def test_output_and_errors_need_no_free_descriptor(notebook):
         %%ddp -n 1
         import contextlib, os, resource
         from nbddp._rank.output import hushed
+        nbddp.progress  # An import needs a descriptor.
         resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
         files = []
         with contextlib.suppress(OSError):
@@ -66,7 +67,9 @@ def test_output_and_errors_need_no_free_descriptor(notebook):
     """)
     result = notebook.run("%%ddp\nwith hushed(): os.write(1, b'hidden')\nprint('shown')\n1 + 1")
     assert (result.lines, result.displays) == (["shown"], [{"text/plain": "2"}])
+    assert notebook.run("%%ddp\nfor n in nbddp.progress(range(2)): print(n)").lines == ["0", "1"]
     assert "raised ZeroDivisionError" in notebook.fail("%%ddp\n1 / 0").traceback
+    assert notebook.run("%%ddp\ndel files\nprint('cured')").lines == ["cured"]
 
 
 def test_output_flows_while_watching_fails(notebook):
@@ -102,3 +105,15 @@ def test_output_outlives_what_a_cell_does_to_its_streams(notebook):
     notebook.run("%%ddp\nsys.stdout = sys.stderr = None")
     notebook.start("%%ddp\ndel sys.stdout, sys.stderr").finish()
     assert notebook.run("%%ddp\nprint(1)").lines == ["1"]
+
+
+def test_a_compiled_function_prints_without_a_warning(notebook):
+    result = notebook.run("""
+        %%ddp -n 1
+        @torch.compile(backend="eager")
+        def double(x):
+            print("inside", x.sum().item())
+            return x * 2
+        double(torch.ones(2));
+    """)
+    assert result.lines == ["inside 2.0"] and "output.py" not in result.stderr and "Warning" not in result.stderr
