@@ -99,10 +99,10 @@ class Feature:
 
 
 def probe_all() -> None:
-    """At a rank's start, for the libraries that it has imported. Others are probed when they are first used."""
+    """At a rank's start, for the modules that it has imported. Others are probed when they are first used."""
     _log.forward_earlier_warnings()
     for feature in list(FEATURES.values()):
-        if sys.modules.get(feature.library):
+        if all(sys.modules.get(name.partition(":")[0]) for name in (*feature.needs, *feature.patches)):
             _log.debug("%s is %s", feature.name, "on" if feature.is_on else "off")
 
 
