@@ -30,7 +30,7 @@ _TABLES = "pg_map pg_names pg_group_ranks pg_backend_config pg_to_tag tags_to_pg
 _CREATE = f"{_C10D}:_new_process_group_helper"
 GROUPS = Feature(
     "process groups",
-    "After a fault only the default process group is formed again, and nothing can end a wait in NCCL.",
+    "Subgroups do not survive a fault, a deadlock is not noticed, and nothing can end a wait in NCCL.",
     needs=[
         *(f"{_C10D}:_world.{name}" for name in (*_TABLES.split(), "group_count")),
         *(f"{_C10D}:{name}" for name in ("_update_default_pg", "_unregister_all_process_groups")),
@@ -123,7 +123,13 @@ def wrap_group_creation(create: Callable[..., Any], methods: dict[str, Callable[
 
 
 def _as_method(ours: Callable[..., Any], stock: Any) -> Any:
-    return lambda *args, **kwargs: ours(stock, *args, **kwargs)
+    return functools.wraps(stock)(lambda *args, **kwargs: ours(stock, *args, **kwargs))
+
+
+def wrap_transfers(ours: Callable[..., Any]) -> None:
+    """`ours(name, stock, group, ...)` is called in the place of each of ProcessGroup's sends and receives."""
+    for name in COLLECTIVES.patches:
+        COLLECTIVES.patch(name, functools.partial(_as_method, functools.partial(ours, name.rpartition(".")[2])))
 
 
 @GROUPS.or_else(None)
@@ -133,10 +139,12 @@ def _parse_creation(stock: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any],
 
 
 def replace_init_and_destroy(init: Callable[..., None], destroy: Callable[..., None], timeout: timedelta) -> None:
-    """`timeout` becomes the default of new groups."""
-    replacements = {"init_process_group": init, "destroy_process_group": destroy}
-    for name in SCRIPTS.patches:
-        SCRIPTS.patch(name, functools.partial(lambda ours, _: ours, replacements.get(name.partition(":")[2], timeout)))
+    """The functions get torch's own first. `timeout` becomes the default of new groups."""
+    for name, ours in (("init_process_group", init), ("destroy_process_group", destroy)):
+        SCRIPTS.patch(f"{_C10D}:{name}", functools.partial(_as_method, ours))
+        SCRIPTS.patch(f"torch.distributed:{name}", lambda stock: getattr(_c10d(), stock.__name__))
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        SCRIPTS.patch(f"{_C10D}:{name}", lambda _: timeout)
 
 
 @GROUPS.or_else(None)

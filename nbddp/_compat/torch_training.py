@@ -39,15 +39,10 @@ AUTOGRAD = Feature(
     needs=["torch.autograd:_get_sequence_nr", "torch:Tensor._version"],
     patches=["torch.autograd:backward"],
 )
-SCALERS = Feature(
-    "GradScaler",
-    "After a fault, make a new GradScaler.",
+SCHEDULES = Feature(
+    "GradScaler and schedulers",
+    "After a fault, make a new GradScaler. A scheduler that was sent to the ranks may warn of a wrong order.",
     needs=[f"torch.amp:GradScaler.{name}" for name in ("_scale", "_growth_tracker", "_per_optimizer_states")],
-)
-SCHEDULERS = Feature(
-    "learning rate schedulers",
-    "A scheduler that was sent to the ranks may warn wrongly that it steps before its optimizer.",
-    needs=["torch.optim.lr_scheduler:LRScheduler._step_count"],
 )
 SAVING = Feature(
     "torch.save on GPUs",
@@ -125,7 +120,7 @@ def build_reducer(ddp: Any) -> None:
     del ddp._nbddp_settings
 
 
-@SCHEDULERS.or_else(None)
+@SCHEDULES.or_else(None)
 def link_scheduler(scheduler: Any) -> None:
     """Patch the optimizer's `step` as the scheduler did when it was made, or it warns of a wrong order."""
     optimizer = getattr(scheduler, "optimizer", None)
@@ -148,13 +143,13 @@ def scaler_streak(state: dict[str, Any]) -> int:
     return int(state.get("_growth_tracker", 0))
 
 
-@SCALERS.or_else([])
+@SCHEDULES.or_else([])
 def scaler_tensors(scaler: Any) -> list[Any]:
     """A scaler that is disabled, or has not been used, has none."""
     return [each for each in map(vars(scaler).get, ("_scale", "_growth_tracker")) if each is not None]
 
 
-@SCALERS.or_else(None)
+@SCHEDULES.or_else(None)
 def reset_scaler(scaler: Any) -> None:
     """Forget a half-done step, after which `unscale_` and `step` would refuse to run."""
     vars(scaler).get("_per_optimizer_states", {}).clear()

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
+
+from . import background
 
 
 class DescriptorReserve:
@@ -12,6 +15,11 @@ class DescriptorReserve:
     def __init__(self, size: int) -> None:
         self._size = size
         self._held: list[int] = []
+        if sys.platform == "linux":
+            import fcntl
+
+            # Linux takes some 10 ms to grow a threaded process's table of descriptors. Now is better than in a cell.
+            background.start("reserve", lambda: os.close(fcntl.fcntl(2, fcntl.F_DUPFD_CLOEXEC, 64 + 2 * size)))
 
     def fill(self) -> None:
         """Before the user's code runs. It takes as many as it can get."""

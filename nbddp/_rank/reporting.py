@@ -17,14 +17,13 @@ from .._compat import torch_distributed
 from .._fail_soft import fail_soft
 from .._introspect import cell_sources
 from .._monitor import current
-from .._monitor.collect import hooks, stock_loader, tqdm_bars, wrapped_models
+from .._monitor.collect import hooks, stock_loader, tqdm_bars
 from .._monitor.collect.observation import Observation
 from .._protocol.messages import Progress, RankSpec
 from ..errors import NbddpError
 from . import main_thread
 from .collectives.process_groups import ProcessGroups
 from .output import Capture
-from .recovery.replicas import Replicas
 
 # Each sample takes the processor from training, and in a step with a collective from all the other ranks too.
 _SAMPLE_SECONDS = 0.08
@@ -43,14 +42,7 @@ hooks.hide_from_compiler()
 
 
 class Reporter:
-    def __init__(
-        self,
-        spec: RankSpec,
-        capture: Capture,
-        groups: ProcessGroups,
-        replicas: Replicas,
-        send: Callable[[object], None],
-    ) -> None:
+    def __init__(self, spec: RankSpec, capture: Capture, groups: ProcessGroups, send: Callable[[object], None]) -> None:
         self._capture, self._groups, self._send = capture, groups, send
         self._pid = os.getpid()
         self._observation: Observation | None = None
@@ -60,7 +52,6 @@ class Reporter:
         self._busy = threading.Event()
         self._lock = threading.RLock()
         self._line_file = open(spec.file("line"), "wb", buffering=0)  # noqa: SIM115 (open for life)
-        replicas.on_wrap = wrapped_models.add
         current.host = lambda: self._observation
         hooks.install()
         tqdm_bars.adopt_tqdm()

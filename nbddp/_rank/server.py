@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import atexit
 import builtins
 import contextlib
 import dataclasses
@@ -15,12 +14,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from .. import _log, distributed
-from .._compat import registry
+from .._compat import registry, stdlib_atexit
 from .._data import cell_state
-from .._fail_soft import fail_soft
+from .._fail_soft import cause, fail_soft
 from .._introspect import assignments, cell_sources, notebook, user_modules
 from .._monitor import current
 from .._process import crashes
@@ -44,15 +43,8 @@ from .reporting import Reporter
 from .step_boundaries import StepBoundaries
 from .variables import Variables
 
-
-class _bookkeeping(fail_soft):
-    """Between jobs no code of the user's is running to take an exception, so this lets none at all through."""
-
-    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> bool:
-        if error is not None:
-            with contextlib.suppress(BaseException):  # A signal's handler raised it.
-                super().__exit__(kind, error, frames)
-        return True
+_T = TypeVar("_T")
+_NOTING = "note which variables were assigned"
 
 
 class Server:
@@ -72,7 +64,7 @@ class Server:
         self._boundaries = current.boundaries = StepBoundaries(hooks.catch_up, self._send)
         self._releaser = Releaser(self._groups, self._steps, self._replicas, self._send)
         self._interrupter = self._releaser.interrupter
-        self._reporter = Reporter(spec, self._capture, self._groups, self._replicas, self._send)
+        self._reporter = Reporter(spec, self._capture, self._groups, self._send)
         self._recovery = Recovery(self._groups, self._replicas, self._reporter.mend)
         # New groups take a few each, and rank 0's store takes one for each rank.
         self._reserve = DescriptorReserve(24 + 2 * distributed.world_size())
@@ -94,106 +86,79 @@ class Server:
     def serve(self) -> NoReturn:
         threading.Thread(target=self._listen, name="nbddp-listen", daemon=True).start()
         self._reporter.start()
-        while True:
-            with _bookkeeping("finish a request"):
-                if not self._handle(self._requests.get()):
-                    break
+        while not _guarded("finish a request", lambda: self._handle(self._requests.get())):
+            pass
         try:
             # As at a script's end: files that were left open are flushed, and loggers finish.
-            atexit._run_exitfuncs()
+            stdlib_atexit.run_exit_handlers()
             notebook.namespace().clear()
         finally:
             os._exit(0)
 
     def _handle(self, request: m.Request | None) -> bool:
-        """Returns whether to go on. Whatever fails in here, the kernel gets its Done."""
-        if request is None:
-            return False
-        serial, job = request.serial, request.job
-        if isinstance(job, m.Settle):
-            self._variables.settle(job.keep)
-            return True
-        runs_code = isinstance(job, m.Execute | m.Call)
-        done: dict[str, Any] = {"assigned": {}}
-        try:
-            self._before_job(request, runs_code)
-            noting = contextlib.ExitStack()
-            with _bookkeeping("note which variables were assigned"):
-                if runs_code:
-                    noting.enter_context(self._variables.noting_assignments(done["assigned"]))
-            done |= _attempt(
-                lambda: self._interrupter.run(serial, lambda: self._do(job)),
-                lambda error: self._after_raise(serial, error),
-            )
-            if os.getpid() != self._pid:
-                os._exit("failure" in done)  # The user's own os.fork() ran off the end of the cell.
-            self._reserve.release_if_needed()
-            with _bookkeeping("note which variables were assigned"):
-                noting.close()
-            self._after_job(serial, runs_code, done)
-        finally:
-            with _bookkeeping("finish a request"):
-                self._interrupter.finish()
-            self._send_done(serial, done)
-        return True
+        """Returns whether the rank is to exit. Whatever fails in here, the kernel gets its Done."""
+        match request:
+            case m.Request(job=m.Settle(keep)):
+                self._variables.settle(keep)
+            case m.Request(serial, job):
+                done: dict[str, Any] = {"assigned": {}}
+                try:
+                    self._run(serial, job, done)
+                finally:
+                    _guarded("finish a request", self._interrupter.finish)
+                    self._send_done(serial, done)
+        return request is None
 
-    def _before_job(self, request: m.Request, runs_code: bool) -> None:
-        with _bookkeeping("prepare to stop a request"):
-            self._releaser.begin()
-            self._steps.begin()
-            self._boundaries.begin(request.serial)
+    def _run(self, serial: int, job: m.Job, done: dict[str, Any]) -> None:
+        """Do the job with its bookkeeping, and fill in the fields of the Done."""
+        runs_code, noting = isinstance(job, m.Execute | m.Call), contextlib.ExitStack()
+        _guarded("finish the last abort", self._releaser.begin)
+        _guarded("start recording steps", self._steps.begin)
+        _guarded("start counting step boundaries", self._boundaries.begin, serial)
         if runs_code:
-            with _bookkeeping("prepare a cell"):
-                classes.set_scope(f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{request.serial}")
-                cell_state.enter(getattr(request.job, "cell", None))
-                crashes.mark()
-            with _bookkeeping("look at the wrapped models"):
-                self._replicas.begin(request.serial)
-        with _bookkeeping("start watching a cell"):
-            self._reporter.begin(runs_code)
+            _guarded("name the cell's classes", classes.set_scope, f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{serial}")
+            _guarded("give the loaders their seed", cell_state.enter, getattr(job, "cell", None))
+            _guarded("count the kills for lack of memory", crashes.mark)
+            _guarded("look at the wrapped models", self._replicas.begin, serial)
+        _guarded("start watching the cell", self._reporter.begin, runs_code)
         if runs_code:
+            _guarded(_NOTING, lambda: noting.enter_context(self._variables.noting_assignments(done["assigned"])))
             self._reserve.fill()
+        done |= _attempt(
+            lambda: self._interrupter.run(serial, lambda: self._do(job)), lambda error: self._after_raise(serial, error)
+        )
+        failure = done.get("failure")
+        if os.getpid() != self._pid:
+            os._exit(bool(failure))  # The user's own os.fork() ran off the end of the cell.
+        self._reserve.release_if_needed()
+        _guarded(_NOTING, noting.close)
+        if not (is_lost := bool(failure and _guarded("look at the GPU", gpu.is_lost))):
+            step_hooks().catch_up()
+        _guarded("stop watching the cell", self._reporter.pause)
+        _guarded("send the last of the output", self._capture.finish)
+        if runs_code:
+            self._raised_in = serial if failure and failure.kind == "own" else 0
+            _guarded("report on the cell's training", self._reporter.conclude, failure is not None)
+            _guarded("reset the process group's timeout", self._groups.end_cell)
+            _guarded("let go of deleted variables", self._variables.tidy)
+            done["modules"] = (
+                _guarded("list the modules of yours that were imported", user_modules.imported_files) or {}
+            )
+        if not is_lost:
+            done["collectives"] = _guarded("count the collectives", self._positions.at_end) or {}
+        names = _guarded("list the spoiled variables", spoiled.names) or ()
+        done["damage"] = dataclasses.replace(self._releaser.damage, device_lost=is_lost, spoiled=names)
+        done["epochs"] = _guarded("report the loaders' epochs", cell_state.take_reports) or {}
+        done["boundary"] = self._boundaries.stopped_at
 
     def _after_raise(self, serial: int, error: BaseException | None) -> None:
         """The GPU may be far behind, and in a collective that only the kernel can tell to be stuck."""
         self._reserve.release()
-        with _bookkeeping("wait for the GPU"):
-            if not self._releaser.is_settled() and os.getpid() == self._pid:
-                if error is not None:
-                    self._send(m.Failed(serial, _described(error, failures.outline)))
-                self._interrupter.hold(self._releaser.is_settled)
-        with _bookkeeping("drop the state of an unfinished optimizer step"):
-            self._steps.drop_partial_state()
-
-    def _after_job(self, serial: int, runs_code: bool, done: dict[str, Any]) -> None:
-        """Adds to `done`, which has the fields of the Done."""
-        failure = done.get("failure")
-        if failure and failure.kind == "own" and runs_code:
-            self._raised_in = serial
-        is_lost = bool(failure) and gpu.is_lost()
-        done["damage"] = dataclasses.replace(self._releaser.damage, device_lost=is_lost)
-        done["boundary"] = self._boundaries.stopped_at
-        if not is_lost:
-            step_hooks().catch_up()
-        with _bookkeeping("send the last of the output"):
-            self._reporter.pause()
-            self._capture.finish()
-        if runs_code:
-            with _bookkeeping("report on the cell's training"):
-                self._reporter.conclude(failed=failure is not None)
-            with _bookkeeping("reset the process group's timeout"):
-                self._groups.end_cell()
-            with _bookkeeping("let go of deleted variables"):
-                self._variables.tidy()
-            with _bookkeeping("list the modules of yours that were imported"):
-                done["modules"] = user_modules.imported_files()
-        with _bookkeeping("count the collectives"):
-            # What a collective's timeout ended is still on record.
-            done["collectives"] = {} if is_lost else self._positions.collectives(self._groups.timed_out() or None)
-        with _bookkeeping("list the spoiled variables"):
-            done["damage"] = dataclasses.replace(self._releaser.damage, device_lost=is_lost, spoiled=spoiled.names())
-        with _bookkeeping("report the loaders' epochs"):
-            done["epochs"] = cell_state.take_reports()
+        if not self._releaser.is_settled() and os.getpid() == self._pid:
+            if error is not None:
+                self._send(m.Failed(serial, _described(failures.outline, error)))
+            self._interrupter.hold(self._releaser.is_settled)
+        self._steps.drop_partial_state()
 
     def _do(self, job: m.Job) -> object:
         match job:
@@ -257,7 +222,7 @@ class Server:
     def _listen(self) -> None:
         try:
             while True:
-                self._on_message(self._channel.receive())
+                _guarded("act on a message from the kernel", self._on_message, self._channel.receive())
         except EOFError:
             pass
         except BaseException:
@@ -266,61 +231,69 @@ class Server:
         os._exit(1)
 
     def _on_message(self, message: object) -> None:
-        with _bookkeeping("act on a message from the kernel"):
-            match message:
-                case m.Request(serial, job, aside=True):
-                    background.start("aside", lambda: self._send_done(serial, _attempt(lambda: self._do(job))))
-                case m.Request():
-                    self._requests.put(message)
-                case m.Pause():
-                    self._boundaries.pause(message)
-                case m.Preserve() | m.Release():
-                    self._releaser.receive(message)
-                case m.Abort(serial, delay):
-                    self._boundaries.cancel(serial)
-                    self._interrupter.abort(serial, delay)
-                case m.Where(poll):
-                    self._send(self._position(poll))
-                case m.Stop():
-                    self._requests.put(None)
+        match message:
+            case m.Request(serial, job, aside=True):
+                background.start(
+                    "aside", lambda: self._send_done(serial, _attempt(lambda: self._do(job), lambda _: None))
+                )
+            case m.Request():
+                self._requests.put(message)
+            case m.Pause():
+                self._boundaries.pause(message)
+            case m.Preserve() | m.Release():
+                self._releaser.receive(message)
+            case m.Abort(serial, delay):
+                self._boundaries.cancel(serial)
+                self._interrupter.abort(serial, delay)
+            case m.Where(poll):
+                self._send(self._position(poll))
+            case m.Stop():
+                self._requests.put(None)
 
     def _position(self, poll: int) -> m.Position:
         try:
             return self._positions.position(poll, self._interrupter.phase, self._interrupter.is_shielded())
-        except Exception:
+        except Exception as error:
             # It looks into frames and objects that the main thread is changing. The next poll will do.
+            _log.debug("no position: %s", cause(error))
             return m.Position(poll)
 
     def _send_done(self, serial: int, fields: dict[str, Any]) -> None:
         try:
             self._send(m.Done(serial, **fields))
         except Exception as error:  # It cannot be pickled.
-            self._send(m.Done(serial, failure=_described(error, failures.outline)))
+            self._send(m.Done(serial, failure=_described(failures.outline, error)))
 
     def _send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # The listening thread sees that the kernel has gone.
             self._channel.send(message)
 
 
-def _attempt(
-    job: Callable[[], object], on_raise: Callable[[BaseException | None], None] = lambda error: None
-) -> dict[str, Any]:
+def _guarded(what: str, step: Callable[..., _T], *args: Any) -> _T | None:
+    """Between jobs no code of the user's could take an exception, so not even that of a signal's handler gets out."""
+    with contextlib.suppress(BaseException), fail_soft(what):
+        return step(*args)
+    return None
+
+
+def _attempt(job: Callable[[], object], on_raise: Callable[[BaseException | None], None]) -> dict[str, Any]:
     """Fields of a Done: the job's value, or its failure, or that it ended with a successful `sys.exit`."""
     try:
         return {"value": job()}
     except BaseException as error:
-        when, exited = time.time(), False
-        with _bookkeeping("read an exit code"):
-            # Scripts end with sys.exit(main()). If others still need this rank, that shows as a deadlock.
-            exited = isinstance(error, SystemExit) and not error.code and error.__context__ is None
-        on_raise(None if exited else error)
-        return {"exited": True} if exited else {"failure": _described(error, lambda e: failures.describe(e, when))}
+        when, exited = time.time(), _guarded("read an exit code", _is_clean_exit, error)
+        _guarded("clean up after an error", on_raise, None if exited else error)
+        return {"exited": True} if exited else {"failure": _described(failures.describe, error, when)}
 
 
-def _described(error: BaseException, describe: Callable[[BaseException], m.Failure]) -> m.Failure:
-    with _bookkeeping("describe an error"):
-        return describe(error)
-    return m.Failure(type(error).__name__, "", time.time(), "own", None, None)
+def _is_clean_exit(error: BaseException) -> bool:
+    # Scripts end with sys.exit(main()). If others still need this rank, that shows as a deadlock.
+    return isinstance(error, SystemExit) and not error.code and error.__context__ is None
+
+
+def _described(describe: Callable[..., m.Failure], error: BaseException, *args: object) -> m.Failure:
+    bare = m.Failure(type(error).__name__, "", time.time(), "own", None, None)
+    return _guarded("describe an error", describe, error, *args) or bare
 
 
 def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:

@@ -28,10 +28,6 @@ _trained: weakref.WeakKeyDictionary[WrappedModel, Any] = weakref.WeakKeyDictiona
 _deleted: list[Replica] = []
 
 
-def add(serial: object, ddp: Any) -> None:
-    """Not needed any more: the models come from `_model_registry`."""
-
-
 def forget_run() -> None:
     for finalizer in list(_trained.values()):
         finalizer.detach()

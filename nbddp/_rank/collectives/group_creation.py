@@ -82,7 +82,8 @@ class GroupCreation:
 
     def interruptibly(self, call: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
         """Make a call that waits for other ranks in C++ on another thread, which an interrupt leaves behind."""
-        wait = self._wait = background.start("connect", lambda: call(*args, **kwargs))
+        wait = background.start("connect", lambda: call(*args, **kwargs))
+        self._wait = wait
         while not futures.wait([wait], 0.1).done:  # On Windows no signal ends an unlimited wait.
             pass
         self._wait = None

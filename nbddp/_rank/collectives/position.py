@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import functools
 import threading
 import weakref
 from types import FrameType
@@ -43,8 +42,12 @@ class PositionTracker:
         # The name of the group whose monitored_barrier the main thread is in.
         self._in_barrier: str | None = None
         self._transfers = 0
-        for name in torch_distributed.COLLECTIVES.patches:
-            torch_distributed.COLLECTIVES.patch(name, functools.partial(self._counting, name.rpartition(".")[2]))
+        torch_distributed.wrap_transfers(self._count)
+
+    def at_end(self) -> dict[str, Collectives]:
+        """The counts, and NCCL's operations that outlasted their group's timeout, even if they have ended since."""
+        timed_out = [each for each in self._groups.on_record() if each.exceeded] if self._groups.uses_nccl else []
+        return self.collectives(timed_out or None)
 
     def collectives(self, unfinished: list[Operation] | None = None) -> dict[str, Collectives]:
         """By group and backend. Without `unfinished`, it has only the counts."""
@@ -151,30 +154,26 @@ class PositionTracker:
         call = torch_distributed.collective_in(frame) if _calls_wait(frame) else None
         return (call[1],) if call and call[0] is group else ()
 
-    def _counting(self, name: str, stock: Any) -> Any:
-        @functools.wraps(stock)
-        def counted(group: Any, *args: Any, **kwargs: Any) -> Any:
-            self._transfers += 1
-            counts, backends = self._counts.setdefault(group, _Counts()), torch_distributed.backends(group)
-            if "gloo" not in backends or ("nccl" in backends and name != _MONITORED and args[0][0].is_cuda):
-                return stock(group, *args, **kwargs)  # The flight recorder has NCCL's.
-            if name == _MONITORED:
-                counts.monitored_barriers += 1
-                self._in_barrier = group.group_name
-            before = torch_distributed.sequence_number(backends["gloo"])
-            try:
-                work = stock(group, *args, **kwargs)
-            finally:
-                self._in_barrier = None
-                counts.transfers += torch_distributed.sequence_number(backends["gloo"]) - before
-            # torch does not know the group, the peer was given by keyword, or there is no Work.
-            with contextlib.suppress(KeyError, IndexError, TypeError):
-                members = dist.get_process_group_ranks(group)
-                peers = [members[args[1]]] if name in ("send", "recv") else set(members) - {dist.get_rank()}
-                self._started[work] = (name.partition("_")[0], tuple(peers))
-            return work
-
-        return counted
+    def _count(self, name: str, stock: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        self._transfers += 1
+        counts, backends = self._counts.setdefault(group, _Counts()), torch_distributed.backends(group)
+        if "gloo" not in backends or ("nccl" in backends and name != _MONITORED and args[0][0].is_cuda):
+            return stock(group, *args, **kwargs)  # The flight recorder has NCCL's.
+        if name == _MONITORED:
+            counts.monitored_barriers += 1
+            self._in_barrier = group.group_name
+        before = torch_distributed.sequence_number(backends["gloo"])
+        try:
+            work = stock(group, *args, **kwargs)
+        finally:
+            self._in_barrier = None
+            counts.transfers += torch_distributed.sequence_number(backends["gloo"]) - before
+        # torch does not know the group, the peer was given by keyword, or there is no Work.
+        with contextlib.suppress(KeyError, IndexError, TypeError):
+            members = dist.get_process_group_ranks(group)
+            peers = [members[args[1]]] if name in ("send", "recv") else set(members) - {dist.get_rank()}
+            self._started[work] = (name.partition("_")[0], tuple(peers))
+        return work
 
 
 def _as_one(transfers: tuple[_Transfer, ...]) -> _Transfer | None:

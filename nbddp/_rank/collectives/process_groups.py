@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import math
 import os
@@ -59,7 +58,6 @@ class ProcessGroups:
 
     def __init__(self) -> None:
         self._stock_init, self._stock_destroy = dist.init_process_group, dist.destroy_process_group
-        self._stock_recv = dist.ProcessGroup.recv
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._backend = ""
         self._master, self._port = os.environ["MASTER_ADDR"], 0
@@ -77,9 +75,7 @@ class ProcessGroups:
         """Returns lines for the user."""
         self._port, self._backend = port, backend
         os.environ["MASTER_PORT"] = str(port)
-        init = functools.wraps(self._stock_init)(lambda *args, **kwargs: self._init(*args, **kwargs))
-        destroy = functools.wraps(self._stock_destroy)(lambda group=None: self._destroy(group))
-        torch_distributed.replace_init_and_destroy(init, destroy, _FOR_EVER)
+        torch_distributed.replace_init_and_destroy(self._init, _destroy_subgroup, _FOR_EVER)
         torch_distributed.size_older_recorder()
         lines = self.creation.install(self.uses_nccl)
         self.form(0)
@@ -90,15 +86,17 @@ class ProcessGroups:
             self._timeout_was_set = False
             torch_distributed.set_timeout(_FOR_EVER)
 
+    def on_record(self) -> list[torch_distributed.Operation]:
+        """The operations of these groups whose end the flight recorder has not seen, oldest first."""
+        with contextlib.suppress(RuntimeError):  # After a fatal CUDA error, when nothing is under way any more.
+            return [each for each in torch_distributed.unfinished_operations() if each.created >= self._formed_at]
+        return []
+
     def unfinished(self) -> list[torch_distributed.Operation]:
-        """What these groups have under way, oldest first."""
-        found = self._on_record()
+        """Those of them that are still under way."""
+        found = self.on_record()
         is_idle = any(each.abandoned for each in found) and not gpu.is_busy()
         return [each for each in found if not (each.abandoned and is_idle)]
-
-    def timed_out(self) -> list[torch_distributed.Operation]:
-        """NCCL's operations that outlasted their group's timeout, whether or not they have ended since."""
-        return [each for each in self._on_record() if each.exceeded] if self.uses_nccl else []
 
     def in_flight(self) -> bool:
         """Whether NCCL has work on the GPU, or queued for it."""
@@ -111,7 +109,7 @@ class ProcessGroups:
         """From any thread: end every collective. The groups are useless afterwards."""
         _log.debug("aborting the process groups")
         for group in torch_distributed.process_groups().values():
-            self._close_gloo(group)
+            _close_gloo(group)
             if (nccl := torch_distributed.backends(group).get("nccl")) and group not in self._aborts:
                 # An abort can itself hang, and that must not keep the other groups from theirs.
                 self._aborts[group] = background.start("nccl-abort", nccl.abort)
@@ -151,14 +149,9 @@ class ProcessGroups:
             dist.all_reduce(torch.zeros(1, device=device))
             gpu.wait()
 
-    def _on_record(self) -> list[torch_distributed.Operation]:
-        with contextlib.suppress(RuntimeError):  # After a fatal CUDA error, when nothing is under way any more.
-            return [each for each in torch_distributed.unfinished_operations() if each.created >= self._formed_at]
-        return []
-
-    def _init(self, *args: Any, **kwargs: Any) -> None:
+    def _init(self, stock: Any, *args: Any, **kwargs: Any) -> None:
         """Replaces init_process_group, since the group is there already."""
-        asked = inspect.signature(self._stock_init).bind(*args, **kwargs).arguments
+        asked = inspect.signature(stock).bind(*args, **kwargs).arguments
         for name, actual in (("rank", self._rank), ("world_size", self._size)):
             if asked.get(name, -1) not in (-1, actual):
                 raise ValueError(
@@ -175,14 +168,15 @@ class ProcessGroups:
             self._timeout_was_set = True
             torch_distributed.set_timeout(asked["timeout"])
 
-    def _destroy(self, group: Any = None) -> None:
-        """Replaces destroy_process_group, since the next cell and its wrapped models need the default group."""
-        if group is not None and group is not dist.group.WORLD:
-            self._stock_destroy(group)
 
-    def _close_gloo(self, group: Any) -> None:
-        # gloo has no abort, but it closes all of a group's connections when any wait on it times out.
-        for peer in set(range(group.size())) - {group.rank()} if CAN_CLOSE_GLOO else ():
-            with contextlib.suppress(RuntimeError):  # The timeout, or the group has no gloo.
-                work = self._stock_recv(group, [torch.zeros(1, device="cpu")], peer, _UNUSED_TAG)
-                work.wait(timedelta(milliseconds=1))
+def _destroy_subgroup(stock: Any, group: Any = None) -> None:
+    """Replaces destroy_process_group, since the next cell and its wrapped models need the default group."""
+    if group is not None and group is not dist.group.WORLD:
+        stock(group)
+
+
+def _close_gloo(group: Any) -> None:
+    # gloo has no abort, but it closes all of a group's connections when any wait on it times out.
+    for peer in set(range(group.size())) - {group.rank()} if CAN_CLOSE_GLOO else ():
+        with contextlib.suppress(RuntimeError):  # The timeout, or the group has no gloo.
+            group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

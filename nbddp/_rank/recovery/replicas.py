@@ -6,7 +6,6 @@ import collections
 import ctypes
 import gc
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -102,7 +101,6 @@ class Replicas:
         self._request = 0
         # The wrappers for which a recovery has failed to build a reducer.
         self._failed: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.on_wrap: Callable[..., None] | None = None
         _model_registry.track_wrappers(lambda model: setattr(model, "history", _History(model.weights)))
 
     def begin(self, request: int) -> None:

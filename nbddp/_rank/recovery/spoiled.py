@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -66,7 +66,9 @@ def _still_marked() -> list[tuple[torch.Tensor, str]]:
 def _inside(obj: Any) -> Iterable[tuple[objects.Step, Any]]:
     if issubclass(type(obj), torch.nn.Module):
         return [(("attr", name), weight) for name, weight in torch.nn.Module.named_parameters(obj)]
-    return () if issubclass(type(obj), torch.Tensor | FunctionType) else objects.parts(obj)
+    # Through these, IPython's own variables lead to all the others.
+    is_closed = issubclass(type(obj), torch.Tensor | FunctionType | MethodType) or obj is notebook.namespace()
+    return () if is_closed else objects.parts(obj)
 
 
 def _address(tensor: torch.Tensor) -> int:
