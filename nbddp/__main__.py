@@ -21,10 +21,10 @@ def _main() -> None:
 
         main(given.ticket)
         return
-    from ._check import supervisor
+    from ._check import watchdog
 
     try:
-        sys.exit(0 if supervisor.check(given.nprocs, given.devices, given.backend, in_notebook=False) else 1)
+        sys.exit(0 if watchdog.check(given.nprocs, given.devices, given.backend, in_notebook=False) else 1)
     except OptionError as error:
         check.error(str(error).replace("this kernel", "torch"))
     except NbddpError as error:

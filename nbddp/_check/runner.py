@@ -23,7 +23,7 @@ from .._wording import listing, size
 from ..errors import NbddpError, OptionError, RankError
 from ..group import Group
 from .fixes import GpuSetup
-from .supervisor import RESULT_MARK
+from .watchdog import RESULT_MARK
 
 _STEPS = 5
 

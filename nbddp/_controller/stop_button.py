@@ -22,10 +22,14 @@ class _Handler:
     wake: Callable[[], None] | None = None
     held: int = 0
 
+    @property
+    def was_just_pressed(self) -> bool:
+        return time.monotonic() - self.pressed_at < _DOUBLE_CLICK_SECONDS
+
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if (now := time.monotonic()) - self.pressed_at < _DOUBLE_CLICK_SECONDS:
+        if self.was_just_pressed:
             return
-        self.pressed_at = now
+        self.pressed_at = time.monotonic()
         if self.wake:
             self.held += 1
             self.wake()
@@ -39,8 +43,12 @@ _handler: _Handler | None = None
 
 
 @contextlib.contextmanager
-def debounced() -> Iterator[_Handler | None]:
-    """Around all of one command. Signals only reach the main thread, so in others it does nothing."""
+def debounced(*, in_cell: bool = False) -> Iterator[_Handler | None]:
+    """Around all of one command. Signals only reach the main thread, so in others it does nothing.
+
+    `in_cell`, the handler stays after a press, or the next could hit the kernel while that shows the cell's error.
+    ipykernel puts its own handler back after each cell.
+    """
     global _handler
     if threading.current_thread() is not threading.main_thread():
         yield None
@@ -48,13 +56,15 @@ def debounced() -> Iterator[_Handler | None]:
         yield _handler
     else:
         previous = signal.getsignal(signal.SIGINT)
+        handler = _Handler(previous)
         try:
-            _handler = _Handler(previous)
-            signal.signal(signal.SIGINT, _handler)
-            yield _handler
+            _handler = handler
+            signal.signal(signal.SIGINT, handler)
+            yield handler
         finally:
             _handler = None
-            signal.signal(signal.SIGINT, signal.default_int_handler if previous is None else previous)
+            if not (in_cell and handler.was_just_pressed):
+                signal.signal(signal.SIGINT, signal.default_int_handler if previous is None else previous)
 
 
 @contextlib.contextmanager

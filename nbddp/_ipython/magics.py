@@ -138,7 +138,7 @@ class DdpMagics(Magics):
             elif command == "doctor":
                 view.factory().diagnosis()
             elif command == "check":
-                from .._check.supervisor import check
+                from .._check.watchdog import check
 
                 check(given.nprocs, given.devices, given.backend, in_notebook=True)
             elif command == "push":
@@ -156,7 +156,7 @@ class DdpMagics(Magics):
     def _command(self) -> Iterator[None]:
         """Around each magic: finish a stop that was cut short, and keep errors brief."""
         try:
-            with debounced():
+            with debounced(in_cell=hasattr(self.shell, "kernel")):
                 if self._group and self._group.group.is_closed:
                     self.stop()
                 yield

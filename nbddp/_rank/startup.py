@@ -18,7 +18,7 @@ from typing import Any
 import threadpoolctl
 import torch
 
-from .. import distributed
+from .. import _log, distributed
 from .._compat import cpython, ipython, registry, torch_compile
 from .._introspect import user_modules
 from .._multiprocessing import pickling
@@ -59,6 +59,7 @@ def run(spec: RankSpec) -> None:
         del os.environ[name]
     os.environ.update(spec.environment.items() - os.environ.items())
     output.redirect(spec)
+    _log.forward = lambda *line: None  # Warnings are forwarded once the rank has joined.
     faulthandler.enable(open(spec.file("crash"), "w"))  # noqa: SIM115 (open for life)
     temp_folders.adopt(spec.folders)
     multiprocessing.current_process().authkey = spec.authkey

@@ -51,13 +51,13 @@ def test_a_sound_machine_passes_and_the_notebook_is_left_alone(notebook):
 def test_a_hang_names_a_fix_that_works_and_the_stop_button_ends_the_check(new_kernel, tmp_path):
     (temp := tmp_path / "temp").mkdir()
     notebook = new_kernel(SIMULATED_GPU_BROKEN_P2P="1", NBDDP_PREWARM="0", TMPDIR=str(temp))
-    notebook.run("%load_ext nbddp\nfrom nbddp._check import supervisor")
-    usual = notebook.value("supervisor.STAGE_SECONDS")
-    output = notebook.run("supervisor.STAGE_SECONDS = 0\n%ddp check").stdout
+    notebook.run("%load_ext nbddp\nfrom nbddp._check import watchdog")
+    usual = notebook.value("watchdog.STAGE_SECONDS")
+    output = notebook.run("watchdog.STAGE_SECONDS = 0\n%ddp check").stdout
     assert verdicts(output) == failing_at("collective"), output
     assert "It hung" in output and "since collective failed" in output
 
-    notebook.run(f"supervisor.STAGE_SECONDS = {usual}\n" + re.search("`(%env .*?)`", output)[1])
+    notebook.run(f"watchdog.STAGE_SECONDS = {usual}\n" + re.search("`(%env .*?)`", output)[1])
     running = notebook.start("%ddp check").wait_for("\ntraining")
     notebook.interrupt()
     result = running.finish()
