@@ -113,10 +113,10 @@ class Simulation:
         self.timetable = sched.scheduler()
 
     def run(self, nodes):
-        own_card, hardware = node_info(), n.Hardware(str(torch.__version__), 0, False)
+        info, hardware = node_info(), n.Hardware(str(torch.__version__), 0, False)
         for _ in range(nodes):
             agent = self.connect(self.as_agent)
-            agent.post(own_card)
+            agent.post(info)
             agent.post(n.NodeResources(hardware, 1, (LOOPBACK,), "/", (), "/mirror"))
         while True:
             self.timetable.run(blocking=False)
@@ -129,10 +129,9 @@ class Simulation:
         match message:
             case n.Ping():
                 connection.post(n.Pong(time.time()))
-            case n.NodeQuery(serial, question):
-                connection.post(
-                    n.NodeAnswer(serial, {n.Listen: 1, n.Connect: "lo", n.CheckFolder: True}.get(type(question)))
-                )
+            case n.NodeQuery(serial, task):
+                answers = {n.NodeTask.OPEN_STORE: 1, n.NodeTask.CONNECT: "lo", n.NodeTask.CHECK_FOLDER: True}
+                connection.post(n.NodeAnswer(serial, answers.get(task)))
             case n.Start(node_rank=number, own=own):
                 for rank in range(number * len(own), (number + 1) * len(own)):
                     connection.post(m.RankStarted(rank, rank + 1))

@@ -6,23 +6,28 @@ It never imports torch or runs users' code, so nothing keeps it from answering a
 from __future__ import annotations
 
 import contextlib
+import hmac
 import os
 import queue
 import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
+from typing import Any
 
-from .._process import machine, temp_folders
+from .._process import crashes, machine, temp_folders
+from .._process.process_tree import end_sessions
+from .._process.service import Service
 from .._process.supervisor import Supervisor
 from .._protocol import node_messages as n
 from .._protocol.channel import Channel
-from .._protocol.connection import Connection
+from .._protocol.connection import Connection, Listener
+from .._protocol.messages import RankSpec
 from .._protocol.ticket import Ticket, node_info
 from .._serialization import receivers
 from ..errors import NbddpError
 from .files import BlobCopies, ModuleMirror
-from .ranks import Torchrun
 
 _REACH_SECONDS = 10.0
 _PROBE_SECONDS = 2.0
@@ -32,16 +37,31 @@ class Agent:
     def __init__(self, ticket: Ticket, channel: Channel) -> None:
         self._ticket = ticket
         channel.end_if_unreachable(ticket.patience)
-        self._own_address, kernel = channel.addresses()
-        # The kernel's messages, and this node's own Hardware and Failed.
+        self._own_address, self._kernel_address = channel.addresses()
+        # What the kernel and torchrun's process say, on its way from the event loop to the main thread.
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._cut_off = 0.0
-        self._copies, self._mirror = BlobCopies(), ModuleMirror()
-        self._kernel = Connection(channel, self._on_message)
-        self._send = self._kernel.post
+        self._send = Connection(channel, self._on_kernel).post
         self._send(node_info(ticket.launcher))
-        self._supervisor = Supervisor(self._send)
-        self._torchrun = Torchrun((kernel, ticket.port), ticket.key, self._supervisor, self._inbox.put)
+        self._folders, self._supervisor = temp_folders.current(), Supervisor(self._send)
+        copies, self._mirror = BlobCopies(), ModuleMirror()
+        self._tasks: dict[n.NodeTask, Callable[..., object]] = {
+            n.NodeTask.CONNECT: _interface_towards,
+            n.NodeTask.IDENTIFY_FILE: receivers.identity,
+            n.NodeTask.CHECK_FOLDER: lambda folder: os.path.isdir(folder) and os.access(folder, os.X_OK),
+            n.NodeTask.ADD_TO_BLOB: copies.add,
+            n.NodeTask.DISCARD_BLOB: copies.discard,
+            n.NodeTask.UPDATE_MODULES: self._mirror.update,
+            n.NodeTask.MEASURE_MEMORY: self._supervisor.memory,
+            n.NodeTask.FIND_DESCENDANTS: self._supervisor.find_descendants,
+            n.NodeTask.KILL: self._supervisor.kill,
+        }
+        # For each rank of this node, the variables that overrule torchrun's.
+        self._own_variables: tuple[dict[str, str], ...] = ()
+        address, port = Listener(ticket.key, lambda channel: Connection(channel, self._on_shim)).address
+        (for_shims := self._folders.disk / "shims").write_text(Ticket((address,), port, ticket.key, 0).encode())
+        self._torchrun = Service("nbddp._agent.torchrun", str(for_shims))
+        self._tell_torchrun = Connection(self._torchrun.channel, self._on_torchrun).post
 
     def serve(self) -> None:
         """Returns when the kernel shuts the node down, and raises on any other end. No rank outlives this."""
@@ -53,19 +73,35 @@ class Agent:
             raise
         finally:
             self._supervisor.close()
-            self._torchrun.close()
+            end_sessions([self._torchrun.leader])
             temp_folders.release()
 
-    def _on_message(self, kernel: Connection, message: object) -> None:
-        """On the event loop."""
-        if isinstance(message, n.Ping):
-            self._send(n.Pong(time.time(), self._cut_off))
-        elif message is None:
-            is_gone = kernel.error is None or isinstance(kernel.error, ConnectionError)
-            how = "has gone" if is_gone else f"has been out of reach for {self._ticket.patience:g} s"
-            self._inbox.put(n.NodeFailed(f"The kernel {how}, so this node's ranks were ended."))
-        else:
-            self._inbox.put(message)
+    def _handle(self, message: object) -> None:
+        match message:
+            case str(reason) | n.NodeFailed(reason):
+                raise NbddpError(reason)
+            case n.Hardware():
+                addresses = tuple(dict.fromkeys([self._own_address, *machine.addresses()]))
+                cpus, mirror = machine.usable_cpus(), str(self._mirror.folder)
+                self._send(n.NodeResources(message, cpus, addresses, os.getcwd(), tuple(sys.path), mirror))
+                if self._ticket.launcher is None:
+                    with contextlib.suppress(OSError):  # The ranks do not depend on the terminal.
+                        print("nbddp: Joined. This command ends when the notebook stops its ranks.", flush=True)
+            case n.NodeQuery(task=n.NodeTask.OPEN_STORE):
+                self._tell_torchrun(message)
+            case n.NodeAnswer():
+                self._send(message)
+            case n.NodeQuery(serial, task, args):
+                try:
+                    self._send(n.NodeAnswer(serial, self._tasks[task](*args)))
+                except OSError as error:
+                    self._send(n.NodeAnswer(serial, error=error.strerror or str(error)))
+            case n.Start(master=master):
+                self._own_variables = message.own
+                crashes.mark()
+                self._tell_torchrun(message)
+                if message.node_rank:
+                    threading.Thread(target=self._probe, args=(master,), name="nbddp-probe", daemon=True).start()
 
     def _probe(self, master: tuple[str, int]) -> None:
         """Ranks would wait for ever over a broken link between nodes, of which the kernel's pings see nothing."""
@@ -79,62 +115,33 @@ class Agent:
             except OSError:
                 self._cut_off += _PROBE_SECONDS + min(_PROBE_SECONDS, time.monotonic() - began)
 
-    def _handle(self, message: object) -> None:
-        match message:
-            case str(reason) | n.NodeFailed(reason):
-                raise NbddpError(reason)
-            case n.Hardware():
-                self._send(self._resources(message))
-                if self._ticket.launcher is None:
-                    _say("Joined. This command ends when the notebook stops its ranks.")
-            case n.NodeQuery(serial, question):
-                try:
-                    self._send(n.NodeAnswer(serial, self._answer(question)))
-                except OSError as error:
-                    self._send(n.NodeAnswer(serial, error=error.strerror or str(error)))
-            case n.Start():
-                self._torchrun.start(message)
-                if message.node_rank:
-                    threading.Thread(
-                        target=self._probe, args=(message.master,), name="nbddp-probe", daemon=True
-                    ).start()
-            case n.Kill(rank):
-                self._supervisor.kill(rank)
-            case n.Discard(path):
-                self._copies.discard(path)
+    # --- On the event loop ---
 
-    def _answer(self, question: n.Question) -> object:
-        match question:
-            case n.Listen():
-                return self._torchrun.open_store(question)
-            case n.Connect(address):
-                with socket.create_connection(address, _REACH_SECONDS) as probe:
-                    return machine.interface_with(probe.getsockname()[0])
-            case n.IdentifyFile(path):
-                return receivers.identity(path)
-            case n.CheckFolder(folder):
-                return os.path.isdir(folder) and os.access(folder, os.X_OK)
-            case n.FileChunk():
-                return self._copies.add(question)
-            case n.Mirror():
-                self._mirror.update(question)
-            case n.MeasureMemory():
-                return self._supervisor.memory()
-            case n.FindDescendants():
-                self._supervisor.find_descendants()
-        return None
+    def _on_kernel(self, kernel: Connection, message: object) -> None:
+        if isinstance(message, n.Ping):
+            self._send(n.Pong(time.time(), self._cut_off))
+        elif message is None:
+            is_gone = kernel.error is None or isinstance(kernel.error, ConnectionError)
+            how = "has gone" if is_gone else f"has been out of reach for {self._ticket.patience:g} s"
+            self._inbox.put(n.NodeFailed(f"The kernel {how}, so this node's ranks were ended."))
+        else:
+            self._inbox.put(message)
 
-    def _resources(self, hardware: n.Hardware) -> n.NodeResources:
-        return n.NodeResources(
-            hardware,
-            machine.usable_cpus(),
-            tuple(dict.fromkeys([self._own_address, *machine.addresses()])),
-            os.getcwd(),
-            tuple(sys.path),
-            str(self._mirror.folder),
-        )
+    def _on_torchrun(self, _: Connection, message: object) -> None:
+        self._inbox.put(message or n.NodeFailed(self._torchrun.last_words("torchrun")))
+
+    def _on_shim(self, shim: Connection, environment: Any) -> None:
+        """For its first message. If a shim ends, so does torchrun, and that is reported."""
+        if environment:
+            environment |= self._own_variables[int(environment["LOCAL_RANK"])]
+            key, kernel = self._ticket.key, (self._kernel_address, self._ticket.port)
+            # The same in all ranks, as on one machine, and yet it has not crossed the network.
+            authkey = hmac.digest(key, b"multiprocessing", "sha256")
+            spec = RankSpec(int(environment["RANK"]), kernel, key, authkey, environment, self._folders, True)
+            shim.on_message = lambda _, news: self._supervisor.hear(spec, news)
+            shim.post(spec)
 
 
-def _say(line: str) -> None:
-    with contextlib.suppress(OSError):  # The ranks do not depend on the terminal.
-        print(f"nbddp: {line}", flush=True)
+def _interface_towards(address: tuple[str, int]) -> str | None:
+    with socket.create_connection(address, _REACH_SECONDS) as probe:
+        return machine.interface_with(probe.getsockname()[0])

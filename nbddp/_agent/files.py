@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import os
 import shutil
+import sys
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -13,7 +14,6 @@ from pathlib import Path
 import xxhash
 
 from .._process import temp_folders
-from .._protocol.node_messages import FileChunk, Mirror
 from .._serialization import blobs
 from .._serialization.environment.module_mirror import Source
 
@@ -31,24 +31,25 @@ class BlobCopies:
     def __init__(self) -> None:
         self._copies: dict[str, _Copy] = {}
 
-    def add(self, piece: FileChunk) -> str | None:
-        """The path of the copy, once it is whole."""
-        if piece.path not in self._copies:
-            if (path := next(blobs.places_for(piece.size), None)) is None:
-                raise OSError(blobs.no_room(piece.size))
-            self._copies[piece.path] = _Copy(path)
-        copy = self._copies[piece.path]
+    def add(self, path: str, size: int, digest: str, data: bytes) -> str | None:
+        """Append the next bytes of the kernel's file at `path`. Returns the path of the copy, once that is whole."""
+        if path not in self._copies:
+            if (place := next(blobs.places_for(size), None)) is None:
+                raise OSError(blobs.no_room(size))
+            self._copies[path] = _Copy(place)
+        copy = self._copies[path]
         with open(copy.path, "ab") as file:
-            copy.size += file.write(piece.data)
-        copy.hasher.update(piece.data)
-        if copy.size < piece.size:
+            copy.size += file.write(data)
+        copy.hasher.update(data)
+        if copy.size < size:
             return None
         # TCP's own checksum lets one in some thousands of damaged packets through.
-        if copy.hasher.hexdigest() != piece.digest:
+        if copy.hasher.hexdigest() != digest:
             raise OSError("It was damaged on the way")
         return str(copy.path)
 
     def discard(self, path: str) -> None:
+        """Delete the copy of the kernel's file, whole or not."""
         if copy := self._copies.pop(path, None):
             copy.path.unlink(missing_ok=True)
 
@@ -63,13 +64,14 @@ class ModuleMirror:
         self._sources: dict[str, Source] = {}
         self._copied: set[str] = set()
 
-    def update(self, mirror: Mirror) -> None:
+    def update(self, modules: dict[str, Source | None], contents: dict[str, bytes], folders: list[str]) -> None:
+        """None removes a module. `contents` has the files that changed, and `folders` is the kernel's own path."""
         importlib.invalidate_caches()
-        self._contents |= mirror.contents
-        for name, source in mirror.modules.items():
+        self._contents |= contents
+        for name, source in modules.items():
             old = set(self._sources.pop(name, ())) if name in self._copied else set()
             # Code often finds its data and its checkpoints from `__file__`, so the original is better than a copy.
-            if source and name not in self._copied and self._is_here(name, source, mirror.path):
+            if source and name not in self._copied and self._is_here(name, source, [*sys.path, *folders]):
                 continue
             for gone in old.difference(source or ()):
                 (self.folder / gone.relative).unlink(missing_ok=True)
@@ -87,10 +89,10 @@ class ModuleMirror:
                     compiled.unlink(missing_ok=True)
             self._sources[name] = source
 
-    def _is_here(self, name: str, source: Source, path: tuple[str, ...]) -> bool:
+    def _is_here(self, name: str, source: Source, path: list[str]) -> bool:
         """Whether an import finds files with the same paths and contents as in the kernel."""
         with contextlib.suppress(OSError, KeyError):
-            spec = PathFinder.find_spec(name, list(path))
+            spec = PathFinder.find_spec(name, path)
             first = source[0]
             top = first.path.removesuffix(first.relative) + first.relative.partition("/")[0]
             found = spec and top in (spec.submodule_search_locations or [str(spec.origin)])

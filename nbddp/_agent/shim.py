@@ -7,28 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from pathlib import Path
 
-from .._process.supervisor import start_rank
+from .._process.supervisor import spawn_rank
 from .._protocol.channel import dial
-from .._protocol.messages import Exited, Forked, RankSpec
-from .._protocol.node_messages import ShimEnvironment
+from .._protocol.messages import RankSpec
 from .._protocol.ticket import Ticket
 
 
 def main(ticket_file: str) -> None:
     ticket = Ticket.decode(Path(ticket_file).read_text())
     agent = dial((ticket.addresses[0], ticket.port), ticket.key)
-    agent.send(ShimEnvironment(dict(os.environ)))
+    agent.send(dict(os.environ))
     spec = agent.receive()
     assert isinstance(spec, RankSpec)
-    try:
-        rank = start_rank(spec)
-    except OSError as error:
-        agent.send(Forked(None, str(error)))
-    else:
-        agent.send(Forked(rank.pid))
-        threading.Thread(target=lambda: agent.send(Exited(rank.pid, rank.wait())), daemon=True).start()
+    spawn_rank(spec, agent.send)
     with contextlib.suppress(EOFError):
         agent.receive()

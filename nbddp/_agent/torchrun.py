@@ -25,12 +25,12 @@ def main(descriptor: str, ticket: str) -> None:
     visible = visible_gpus(os.environ, bool(torch.version.hip))
     agent.send(n.Hardware(str(torch.__version__), gpus, torch.distributed.is_nccl_available(), *visible))
     listener = None
-    while isinstance(message := agent.receive(), n.Listen):
+    while isinstance(message := agent.receive(), n.NodeQuery):  # Which is always OPEN_STORE.
         try:
-            listener = open_port((message.address, 0))
-            agent.send(n.NodeAnswer(0, listener.getsockname()[1]))
+            listener = open_port((message.args[0], 0))
+            agent.send(n.NodeAnswer(message.serial, listener.getsockname()[1]))
         except OSError as error:
-            agent.send(n.NodeAnswer(0, error=error.strerror))
+            agent.send(n.NodeAnswer(message.serial, error=error.strerror))
     assert isinstance(message, n.Start)
     os.environ.update(message.defaults | dict(os.environ) | message.environment)
     # torchrun's own server would listen on every interface, at a port that may have been taken by then.

@@ -14,7 +14,7 @@ import threading
 import time
 from typing import Any
 
-from .._controller.launch.placement import parse_devices, place
+from .._controller.launch.placement import check_rank_count, parse_devices
 from .._process import crashes, temp_folders
 from .._process.interpreter import start_python
 from .._process.process_tree import SessionLeader, detached_descendants, end_gently, end_sessions
@@ -45,7 +45,7 @@ RESULT_MARK = "nbddp-check-result:"
 def check(nprocs: int | None, devices: str | None, backend: str | None, *, in_notebook: bool) -> bool:
     """Whether every stage passed."""
     # What is wrong on any machine is refused at once.
-    place(nprocs, "cpu", None, gpu_count=0, visible=None)
+    check_rank_count(nprocs)
     parse_devices(devices)
     started = time.monotonic()
     verdicts: dict[str | None, str] = {None: "ok"}
@@ -95,8 +95,7 @@ class _Runner:
             stderr=subprocess.STDOUT,
             env=os.environ | {"NBDDP_PROGRESS": "off", "PYTHONIOENCODING": "utf-8"},
         )
-        self._leader = SessionLeader.of(self._process.pid)
-        self._reaper.watch(self._leader, gently=True)
+        self._leader = self._reaper.watch(self._process.pid, gently=True)
         threading.Thread(target=self._read, name="nbddp-check", daemon=True).start()
 
     def run(self, stage: str, seconds: float) -> tuple[str, str]:

@@ -1,10 +1,10 @@
-"""What keeps a group from running code or handing out values, and what the user can do about it."""
+"""How a group is doing: what keeps it from running code or handing out values, and what the user can do about it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .._wording import listing, name_ranks, some
+from .._wording import listing, name_ranks, size, some
 from ..errors import NbddpError, RankDied, RankTimeout
 from .launch import node
 from .rank_group import RankGroup
@@ -72,3 +72,24 @@ def lines(group: RankGroup, busy: Iterable[int] = ()) -> list[str]:
     pull = f"`%ddp pull NAME --rank {rank}`, or Group.pull(name, rank={rank})"
     which = "Other values" if rank in damaged else "Values"
     return [*found, f"{which} can still be pulled from {name_ranks(alive)}: {pull}. {_HOW_TO_GO_ON}"]
+
+
+def status_table(group: RankGroup) -> str:
+    """For `%ddp status`."""
+    memory, gpus, partition = group.hosts.memory(), group.hosts.placement.gpus, group.hosts.partition()
+    rows = [("rank", "host", "pid", "device", "memory", "state")]
+    for each in group.ranks:
+        device = f"GPU {gpus[each.rank]}" if gpus else "cpu"
+        nbytes = None if each.exit else memory.get(each.rank)
+        if each.exit:
+            state = f"dead: {each.exit.ending}"
+        elif each.quiet >= node.QUIET_SECONDS:
+            state = f"no answer for {each.quiet:.0f} s"
+        elif partition and each.rank in partition.ranks:
+            state = f"cut off from {group.hosts.placement.hosts[0]}"
+        else:
+            state = each.state.name.lower()
+        rows.append((str(each.rank), each.hostname, str(each.pid), device, size(nbytes) if nbytes else "-", state))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([f"{group.hosts.placement}.", *table])

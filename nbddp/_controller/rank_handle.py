@@ -112,7 +112,7 @@ class RankHandle:
             self._note_end() if self._ended else event_loop.get().call_later(EXIT_LAG_SECONDS, self.kill)
             return
         if isinstance(message, m.Done):
-            message = self._hosts.localize(self.rank, message)
+            message = self.node.localize(message) if self.node else message
             if message.serial == self._serial and not self.exit:
                 self.answer = message
                 self._enter(RankState.IDLE)

@@ -19,7 +19,7 @@ from .._controller.variables.name_rules import check_name
 from .._introspect import notebook
 from .._wording import listing
 from ..errors import NbddpError, OptionError, RankError
-from . import options, status
+from . import options
 from .activity import Activity
 
 if TYPE_CHECKING:
@@ -133,8 +133,12 @@ class DdpMagics(Magics):
             elif command == "stop":
                 self._is_start_unfinished = False
                 self.stop()
+            elif command == "status" and self._group:
+                from .._controller.health import status_table
+
+                print(status_table(self._group.group))
             elif command == "status":
-                print(status.table(self._group.group) if self._group else "No ranks are running.")
+                print("No ranks are running.")
             elif command == "doctor":
                 view.factory().diagnosis()
             elif command == "check":

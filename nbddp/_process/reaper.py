@@ -33,9 +33,10 @@ class Reaper:
             bufsize=0,
         )
 
-    def watch(self, leader: SessionLeader, *, gently: bool = False) -> None:
+    def watch(self, pid: int, *, gently: bool = False) -> SessionLeader:
         """With `gently`, the process first gets time to clean up after itself."""
-        self._tell(leader, "end gently" if gently else "kill")
+        self._tell(leader := SessionLeader.of(pid), "end gently" if gently else "kill")
+        return leader
 
     def forget(self, leader: SessionLeader) -> None:
         self._tell(leader, None)
@@ -57,11 +58,10 @@ class Reaper:
 
 
 def main(*folders: str) -> None:
-    endings: dict[SessionLeader, str] = {}
+    endings: dict[SessionLeader, str | None] = {}
     for line in sys.stdin:
         pid, started, ending = json.loads(line)
-        endings.pop(SessionLeader(pid, started), None)
-        endings.update({SessionLeader(pid, started): ending} if ending else {})
+        endings[SessionLeader(pid, started)] = ending
     try:
         end_sessions(leader for leader, ending in endings.items() if ending == "kill")
         end_gently(leader for leader, ending in endings.items() if ending == "end gently")

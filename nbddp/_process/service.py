@@ -8,7 +8,6 @@ import subprocess
 from .._protocol.channel import Channel
 from . import crashes, temp_folders
 from .interpreter import start_python
-from .process_tree import SessionLeader
 
 
 class Service:
@@ -21,8 +20,7 @@ class Service:
         with theirs, open(self._log, "wb") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self.process = start_python(module, str(theirs.fileno()), *args, pass_fds=[theirs.fileno()], **streams)
-        self.leader, self.channel = SessionLeader.of(self.process.pid), Channel(ours)
-        self._reaper.watch(self.leader)
+        self.leader, self.channel = self._reaper.watch(self.process.pid), Channel(ours)
 
     def last_words(self, name: str) -> str:
         """Once its channel has ended: wait for its exit, and describe that."""

@@ -1,9 +1,9 @@
 """What the kernel and the agents on other machines say to each other.
 
     agent ── its node_info(), then NodeResources ──> kernel ── a str, if it refuses the agent
-    kernel ── NodeQuery(serial, question) ──> agent ── NodeAnswer ──> kernel
-    kernel ── Start, Kill, Discard, Shutdown, Ping ──> agent ── RankStarted, RankEnded, NodeFailed, Pong ──> kernel
-    shim ── ShimEnvironment ──> agent ── RankSpec ──> shim ── Forked, Exited ──> agent
+    kernel ── NodeQuery ──> agent ── NodeAnswer ──> kernel
+    kernel ── Start, Shutdown, Ping ──> agent ── RankStarted, RankEnded, NodeFailed, Pong ──> kernel
+    shim ── its environment ──> agent ── RankSpec ──> shim ── Forked, Exited ──> agent
 
 The node info and the refusal are plain data, since any two versions of nbddp must understand them.
 """
@@ -11,12 +11,8 @@ The node info and the refusal are plain data, since any two versions of nbddp mu
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from .._serialization.environment.module_mirror import Source
-
-# --- Joining ---
+from enum import Enum, auto
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -61,81 +57,26 @@ class Start:
     own: tuple[dict[str, str], ...]
 
 
-@dataclass(frozen=True)
-class ShimEnvironment:
-    """Shim to agent: the environment that torchrun gave it."""
+class NodeTask(Enum):
+    """What an agent can be asked to do. `Agent` names the function for each, and that has its arguments."""
 
-    environment: dict[str, str] = field(repr=False)
-
-
-# --- Questions ---
-
-
-@dataclass(frozen=True)
-class Listen:
-    """Open the port for torchrun's store at this address, and answer with its number."""
-
-    address: str
-
-
-@dataclass(frozen=True)
-class Connect:
-    """Connect there, and answer with the name of the interface that leads to it."""
-
-    address: tuple[str, int]
-
-
-@dataclass(frozen=True)
-class IdentifyFile:
-    """Answer with the identity of this file, or None if the node has no such file."""
-
-    path: str
-
-
-@dataclass(frozen=True)
-class CheckFolder:
-    """Answer whether a process can work in this folder."""
-
-    folder: str
-
-
-@dataclass(frozen=True)
-class FileChunk:
-    """The next bytes of the kernel's file at `path`. The answer to the last is the path of the node's copy."""
-
-    path: str
-    size: int
-    digest: str
-    data: bytes = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Mirror:
-    """Make these the node's copies of the user's modules. None removes one. `path` is where ranks look next."""
-
-    modules: dict[str, Source | None]
-    # Of the files that the node has not had as they are now, by their path in the kernel.
-    contents: dict[str, bytes] = field(repr=False)
-    path: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class MeasureMemory:
-    """Answer with the memory of each living rank, in bytes."""
-
-
-@dataclass(frozen=True)
-class FindDescendants:
-    """The ranks are about to exit. Find what they have started, while that can still be done."""
-
-
-Question = Listen | Connect | IdentifyFile | CheckFolder | FileChunk | Mirror | MeasureMemory | FindDescendants
+    OPEN_STORE = auto()  # Open the port for torchrun's store at an address, and answer with its number.
+    CONNECT = auto()
+    IDENTIFY_FILE = auto()
+    CHECK_FOLDER = auto()
+    ADD_TO_BLOB = auto()
+    DISCARD_BLOB = auto()
+    UPDATE_MODULES = auto()
+    MEASURE_MEMORY = auto()
+    FIND_DESCENDANTS = auto()
+    KILL = auto()
 
 
 @dataclass(frozen=True)
 class NodeQuery:
     serial: int
-    question: Question
+    task: NodeTask
+    args: tuple[Any, ...] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -145,26 +86,11 @@ class NodeAnswer:
     error: str | None = None
 
 
-# --- While the ranks run ---
-
-
 @dataclass(frozen=True)
 class NodeFailed:
     """Agent to kernel, last of all: why the node cannot go on."""
 
     reason: str
-
-
-@dataclass(frozen=True)
-class Kill:
-    rank: int
-
-
-@dataclass(frozen=True)
-class Discard:
-    """Kernel to agent: delete the copy of the kernel's file at `path`, whole or not."""
-
-    path: str
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import collections
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from ..._process.fork_hooks import in_each_fork
 from ..._process.process_tree import end_sessions
@@ -15,9 +15,7 @@ from ..._protocol import event_loop
 from ..._protocol.connection import Connection
 from ..._protocol.messages import Exited, Fork, Forked, RankSpec, Retire
 
-if TYPE_CHECKING:
-    from ..._process.supervisor import Supervisor
-
+_Tell = Callable[[Forked | Exited], None]
 # Variables that libraries read as they are imported. A fork server that had other values is of no use.
 _READ_AT_IMPORT = (
     *("ATEN_", "CUDA_MODULE", "DNNL_", "GLIBC_", "GOMP_", "KMP_", "LD_", "MALLOC_", "MKL_", "NPY_", "NUMPY_"),
@@ -34,14 +32,14 @@ class ForkClient:
     def __init__(self, frozen: dict[str, str]) -> None:
         self.frozen = frozen
         self.has_ended = threading.Event()
-        # The ranks that it has been asked for, in order, and those that it has forked, by pid.
-        self._asked: collections.deque[tuple[RankSpec, Supervisor]] = collections.deque()
-        self._forked: dict[int, tuple[RankSpec, Supervisor]] = {}
+        # Whom to tell of the ranks that it has been asked for, in order, and of those that it has forked, by pid.
+        self._asked: collections.deque[_Tell] = collections.deque()
+        self._forked: dict[int, _Tell] = {}
         self.server = Service("nbddp._process.fork_server", "nbddp._rank.startup")
         self._connection = Connection(self.server.channel, self._on_message)
 
-    def fork(self, spec: RankSpec, supervisor: Supervisor) -> None:
-        event_loop.call(self._ask, spec, supervisor, tuple(name for name in _FORK_SAFE if name in sys.modules))
+    def fork(self, spec: RankSpec, tell: _Tell) -> None:
+        event_loop.call(self._ask, Fork(spec, tuple(name for name in _FORK_SAFE if name in sys.modules)), tell)
 
     def retire(self) -> None:
         """End it now if no rank needs it to report an exit, and otherwise once none does."""
@@ -53,30 +51,24 @@ class ForkClient:
         self._connection.post(Retire())
         return not self._asked and not self._forked
 
-    def _ask(self, spec: RankSpec, supervisor: Supervisor, preload: tuple[str, ...]) -> None:
-        self._asked.append((spec, supervisor))
-        self._on_end() if self.has_ended.is_set() else self._connection.post(Fork(spec, preload))
+    def _ask(self, request: Fork, tell: _Tell) -> None:
+        self._asked.append(tell)
+        self._on_message(self._connection, None) if self.has_ended.is_set() else self._connection.post(request)
 
     def _on_message(self, _: Connection, message: object) -> None:
         match message:
-            case Forked(None, error):
-                spec, supervisor = self._asked.popleft()
-                supervisor.failed_to_start(spec, error)
-            case Forked(int(pid)):
-                spec, supervisor = self._forked[pid] = self._asked.popleft()
-                supervisor.started(spec, pid)
-            case Exited(pid, exitcode):
-                spec, supervisor = self._forked.pop(pid)
-                supervisor.exited(spec.rank, exitcode)
+            case Forked(pid):
+                tell = self._asked.popleft()
+                if pid:
+                    self._forked[pid] = tell
+                tell(message)
+            case Exited(pid):
+                self._forked.pop(pid)(message)
             case None:
-                self._on_end()
-
-    def _on_end(self) -> None:
-        reason = self.server.last_words("the fork server")
-        self.has_ended.set()
-        while self._asked:
-            spec, supervisor = self._asked.popleft()
-            supervisor.failed_to_start(spec, reason)
+                reason = self.server.last_words("the fork server")
+                self.has_ended.set()
+                while self._asked:
+                    self._asked.popleft()(Forked(None, reason))
 
 
 _client: ForkClient | None = None

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ..._wording import listing
 from ...errors import NbddpError, OptionError
-from .placement import Devices, Placement, parse_devices, place
+from .placement import Devices, Placement, check_rank_count, parse_devices, place
 
 if TYPE_CHECKING:
     from ..._protocol.node_messages import NodeResources
@@ -35,9 +35,9 @@ class HostOptions:
     launcher: tuple[str, ...]
     # No address stands for every interface, and port 0 for any.
     listen: tuple[str, int]
-    nprocs: int | None = None
-    devices: Devices = None
-    backend: str | None = None
+    nprocs: int | None
+    devices: Devices
+    backend: str | None
 
     def prefix(self, host: str) -> list[str]:
         """What a command must start with in order to run on that host."""
@@ -45,9 +45,15 @@ class HostOptions:
 
 
 def choose_hosts(
-    hosts: HostNames = None, launcher: str | None = None, nnodes: int | None = None, listen: str | None = None
+    nprocs: int | None,
+    devices: Devices,
+    backend: str | None,
+    hosts: HostNames = None,
+    launcher: str | None = None,
+    nnodes: int | None = None,
+    listen: str | None = None,
 ) -> HostOptions | None:
-    """None for ranks on this machine."""
+    """None for ranks on this machine. Refuses what no machine could do, and the rest has to wait for the nodes."""
     if hosts is not None and nnodes is not None:
         raise OptionError("Give either the hosts to start ranks on, or the number of nodes that you join by hand.")
     if launcher is not None and hosts is None:
@@ -56,12 +62,14 @@ def choose_hosts(
         if listen is not None:
             raise OptionError("Only a group with `--hosts` or `--nnodes` listens for other machines.")
         return None
-    if nnodes is not None:
-        if type(nnodes) is not int or nnodes < 1:
-            raise OptionError(f"The number of nodes must be 1 or more, but is {nnodes!r}.")
-        return HostOptions(nnodes, (), (), parse_listen(listen))
-    names = parse_hosts(hosts)
-    return HostOptions(len(names), names, parse_launcher(launcher), parse_listen(listen))
+    if nnodes is not None and (type(nnodes) is not int or nnodes < 1):
+        raise OptionError(f"The number of nodes must be 1 or more, but is {nnodes!r}.")
+    names, prefix = ((), ()) if nnodes else (parse_hosts(hosts), parse_launcher(launcher))
+    address, gpus = parse_listen(listen), parse_devices(devices)
+    check_rank_count(nprocs)
+    devices = None if gpus is None else gpus or "cpu"
+    place(nprocs, devices, backend, gpu_count=max((*(gpus or ()), nprocs or 1)) + 1, visible=None)
+    return HostOptions(nnodes or len(names), names, prefix, address, nprocs, devices, backend)
 
 
 def parse_hosts(hosts: HostNames) -> tuple[str, ...]:
@@ -95,15 +103,6 @@ def parse_listen(listen: str | None) -> tuple[str, int]:
     if address == "::":
         raise OptionError("To listen with IPv6, give one address of this machine, for the nodes to dial.")
     return "" if address == "0.0.0.0" else address, int(found["port"] or 0)
-
-
-def with_ranks(options: HostOptions, nprocs: int | None, devices: Devices, backend: str | None) -> HostOptions:
-    """Refuses what no machine could do. The rest has to wait for the nodes."""
-    gpus = parse_devices(devices)
-    place(nprocs, "cpu", None, gpu_count=0, visible=None)
-    chosen = None if gpus is None else gpus or "cpu"
-    place(nprocs, chosen, backend, gpu_count=max((*(gpus or ()), nprocs or 1)) + 1, visible=None)
-    return replace(options, nprocs=nprocs, devices=chosen, backend=backend)
 
 
 def distinct(names: Iterable[str]) -> list[str]:

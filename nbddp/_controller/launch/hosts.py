@@ -1,8 +1,10 @@
-"""What a group needs from the machines that its ranks run on. The defaults hold for the kernel's own."""
+"""What a group needs from the machines that its ranks run on, and how the kernel's own provides that."""
 
 from __future__ import annotations
 
 import abc
+import functools
+import multiprocessing
 import secrets
 import threading
 import uuid
@@ -10,18 +12,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..._process import temp_folders
+from ..._process import machine, temp_folders
+from ..._process.supervisor import Supervisor, spawn_rank
+from ..._protocol import event_loop
 from ..._protocol import messages as m
 from ..._protocol.channel import LOOPBACK
 from ..._protocol.connection import Connection, Listener
 from ..._serialization.environment import kernel_state
 from ..._serialization.receivers import Reach
 from ..view import View
+from . import fork_client
 from .node import Node
-from .placement import Placement
+from .placement import Placement, default_environment, own_environment
 
 # How far apart the end of a rank's connection and the news of its exit can be.
 EXIT_LAG_SECONDS = 2.0
+_USUAL_START_SECONDS = 15.0
 # Called on the event loop with a rank and news of its process, or with None if its machine is lost.
 OnProcess = Callable[[int, m.RankStarted | m.RankEnded | None], None]
 
@@ -37,6 +43,8 @@ class Partition:
 
 
 class Hosts(abc.ABC):
+    """The defaults hold for the kernel's own machine."""
+
     placement: Placement
 
     def __init__(self) -> None:
@@ -92,10 +100,6 @@ class Hosts(abc.ABC):
     def receivers(self, view: View) -> Reach:
         return Reach()
 
-    def localize(self, rank: int, done: m.Done) -> m.Done:
-        """With the kernel's times and paths."""
-        return done
-
     def partition(self) -> Partition | None:
         return None
 
@@ -115,3 +119,45 @@ class Hosts(abc.ABC):
     @abc.abstractmethod
     def close(self, exits: Sequence[threading.Event]) -> None:
         """End whatever is left, and remove the folders. `exits` are set once the ranks that started are gone."""
+
+
+class LocalHost(Hosts):
+    """With `forks` the fork server starts them, and else each is a fresh interpreter."""
+
+    def __init__(self, placement: Placement, forks: bool) -> None:
+        super().__init__()
+        self.placement, self._forks = placement, forks
+        self._supervisor = Supervisor(lambda news: event_loop.call(self._on_process, news.rank, news))
+
+    def start(self, on_process: OnProcess) -> None:
+        self._on_process = on_process
+        # "lo" on Linux and "lo0" on macOS. On Windows its name depends on the language.
+        loopback = machine.interface_with(LOOPBACK)
+        own = [own_environment(self.placement, rank, self._run_id, loopback) for rank in range(self.placement.size)]
+        self._own_variables = frozenset(own[0])
+        self.environment = self.capture().environment
+        common = default_environment(self.placement, machine.usable_cpus(), self.environment) | self.environment
+        authkey = bytes(multiprocessing.current_process().authkey)
+        start_rank = fork_client.warm().fork if self._forks else spawn_rank
+        for rank, variables in enumerate(own):
+            spec = m.RankSpec(rank, self._address, self._key, authkey, common | variables, self._folders)
+            start_rank(spec, functools.partial(self._supervisor.hear, spec))
+
+    def while_starting(self, view: View, ready: int, seconds: float) -> None:
+        if seconds > _USUAL_START_SECONDS:
+            view.status("Starting the ranks, which are still importing torch")
+
+    def memory(self) -> dict[int, int | None]:
+        return self._supervisor.memory()
+
+    def kill(self, rank: int) -> None:
+        self._supervisor.kill(rank)
+
+    def find_descendants(self) -> None:
+        self._supervisor.find_descendants()
+
+    def close(self, exits: Sequence[threading.Event]) -> None:
+        self._supervisor.close()
+        for each in exits:  # Until its parent has waited for it, a rank is a zombie.
+            each.wait(EXIT_LAG_SECONDS)
+        self._folders.remove()

@@ -12,13 +12,13 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
 
 from ..._protocol import node_messages as n
 from ..._protocol.connection import Connection
-from ..._protocol.messages import RankEnded, RankStarted
+from ..._protocol.messages import Done, RankEnded, RankStarted
 from ...errors import NbddpError
 from .ssh_launcher import Launcher
 
@@ -46,10 +46,14 @@ class NodeError(NbddpError):
 class Node:
     """Made and changed on the event loop. Other threads may `post` and `ask`."""
 
+    # What it has, which is known once it `has_joined`.
+    resources: n.NodeResources
+
     def __init__(self, name: str, info: Mapping[str, Any], connection: Connection, launcher: Launcher | None) -> None:
         self.name, self.node_info, self.launcher = name, info, launcher
-        self.resources: n.NodeResources | None = None
-        self.ranks = range(0)
+        self.has_joined, self.ranks = False, range(0)
+        # The kernel's path for each of the node's copies of a module's file.
+        self.originals: dict[str, str] = {}
         self.on_process: Callable[[int, RankStarted | RankEnded | None], None] = lambda rank, news: None
         # For how long it has not answered a ping, and for how long it has failed to reach the first node.
         self.quiet = self.cut_off = 0.0
@@ -68,14 +72,22 @@ class Node:
         if not self.lost:
             self.connection.post(message)
 
-    def ask(self, question: n.Question) -> Future[Any]:
-        """The answer never comes if the node is lost. `await_any` sees to that."""
+    def ask(self, task: n.NodeTask, *args: object) -> Future[Any]:
+        """The answer never comes if the node is lost. `answers` sees to that."""
         serial = next(self._serials)
         future = self._asked[serial] = Future()
-        self.post(n.NodeQuery(serial, question))
+        self.post(n.NodeQuery(serial, task, args))
         return future
 
-    def in_our_time(self, moment: float) -> float:
+    def localize(self, done: Done) -> Done:
+        """With the kernel's times and paths."""
+        if not done.failure and not done.modules:
+            return done
+        failure = done.failure and replace(done.failure, when=self._in_our_time(done.failure.when))
+        modules = {name: (self.originals.get(path, path), stamp) for name, (path, stamp) in done.modules.items()}
+        return replace(done, failure=failure, modules=modules)
+
+    def _in_our_time(self, moment: float) -> float:
         """The earliest failure is the one to report, and the machines' clocks can be seconds apart."""
         return moment - min(self._timings, default=(0, 0))[1]
 
@@ -87,14 +99,14 @@ class Node:
                 self._timings = [*self._timings[-_TIMED_PINGS:], (trip, theirs - self._pinged - trip / 2)]
                 self._pinged, self.cut_off = None, cut_off
             case n.NodeResources():
-                self.resources = message
+                self.resources, self.has_joined = message, True
             case n.NodeAnswer(serial, value, error):
                 future = self._asked.pop(serial)
                 future.set_exception(NodeError(self, error)) if error else future.set_result(value)
             case RankStarted():
                 self.on_process(message.rank, message)
             case RankEnded():
-                self.on_process(message.rank, replace(message, when=self.in_our_time(message.when)))
+                self.on_process(message.rank, replace(message, when=self._in_our_time(message.when)))
             case n.NodeFailed(reason):
                 self._lose(*reason.split("\n"))
             case None:
@@ -128,19 +140,15 @@ def answering(nodes: Iterable[Node]) -> list[Node]:
     return [each for each in nodes if not each.lost and each.quiet < QUIET_SECONDS]
 
 
-def await_any(asked: Mapping[Future[Any], Node]) -> set[Future[Any]]:
-    """Wait for at least one answer."""
-    while not (done := wait(asked, _TICK / 2, FIRST_COMPLETED).done):
-        check(asked.values())
-    return done
+def answers(asked: Mapping[Node, Future[Any]]) -> dict[Node, Any]:
+    """Wait for all of them. Raises NodeError or NodeUnreachable."""
+    while wait(asked.values(), _TICK / 2).not_done:
+        check(node for node, future in asked.items() if not future.done())
+    return {node: future.result() for node, future in asked.items()}
 
 
-def ask_each(questions: Mapping[Node, n.Question]) -> dict[Node, Any]:
-    """Raises NodeError or NodeUnreachable."""
-    futures = {node: node.ask(question) for node, question in questions.items()}
-    while asked := {future: node for node, future in futures.items() if not future.done()}:
-        await_any(asked)
-    return {node: future.result() for node, future in futures.items()}
+def ask_each(nodes: Iterable[Node], task: n.NodeTask, *args: object) -> dict[Node, Any]:
+    return answers({node: node.ask(task, *args) for node in nodes})
 
 
 def check(nodes: Iterable[Node]) -> None:

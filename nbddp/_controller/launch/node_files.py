@@ -6,13 +6,13 @@ import collections
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..._protocol import node_messages as n
+from ..._protocol.node_messages import NodeTask
 from ..._serialization import blobs, receivers
 from ..._serialization.environment import module_mirror
 from ..._serialization.environment.kernel_state import Changes
@@ -20,7 +20,7 @@ from ..._serialization.payload import Payload
 from ..._wording import size, some
 from ...errors import SendError
 from ..view import View
-from .node import Node, NodeError, ask_each, await_any
+from .node import Node, NodeError, answers, ask_each
 
 _PIECE = 2**20
 # Enough to fill a fast link, and few enough that a Ping behind them is not late on a slow one.
@@ -35,15 +35,16 @@ class BlobCache:
 
     def send(self, payloads: Mapping[Node, Iterable[Payload]], view: View) -> None:
         """Copy each file of these payloads once to each node that lacks it."""
-        lacking = {}
+        lacking = collections.defaultdict(set)
         for node, each in payloads.items():
-            named = {file: None for payload in each for entry in payload.entries for file in entry.files}
-            lacking[node] = [file for file in named if (node, file.path) not in self._copies]
+            for file in (file for payload in each for entry in payload.entries for file in entry.files):
+                if (node, file.path) not in self._copies:
+                    lacking[file].add(node)
         try:
-            self._stream({node: files for node, files in lacking.items() if files}, view)
+            self._stream(lacking, view)
         except BaseException as error:
-            for node, files in lacking.items():
-                for file in files:
+            for file, nodes in lacking.items():
+                for node in nodes:
                     self._discard(node, file.path)
             if isinstance(error, NodeError):
                 raise SendError(
@@ -61,67 +62,53 @@ class BlobCache:
         )
         return replace(payload, entries=tuple(entries))
 
-    def _stream(self, lacking: Mapping[Node, Sequence[blobs.File]], view: View) -> None:
-        total, sent = sum(file.size for files in lacking.values() for file in files), 0
+    def _stream(self, lacking: Mapping[blobs.File, set[Node]], view: View) -> None:
+        total, sent = sum(file.size * len(nodes) for file, nodes in lacking.items()), 0
         due = time.monotonic() + 1
-        pieces = {node: _pieces(files) for node, files in lacking.items()}
-        flying: dict[Future[Any], tuple[Node, blobs.File, int]] = {}
+        in_flight: collections.deque[tuple[blobs.File, dict[Node, Future[Any]]]] = collections.deque()
+        for file, nodes in lacking.items():
+            with open(file.path, "rb") as stream:
+                while data := stream.read(_PIECE):
+                    piece = file.path, file.size, file.digest, data
+                    in_flight.append((file, {node: node.ask(NodeTask.ADD_TO_BLOB, *piece) for node in nodes}))
+                    if len(in_flight) == _PIECES_IN_FLIGHT:
+                        self._await_piece(*in_flight.popleft())
+                    sent += len(data) * len(nodes)
+                    if time.monotonic() > due:
+                        due = time.monotonic() + 0.25
+                        view.status(f"Copying data to the nodes: {size(sent)} of {size(total)}")
+        while in_flight:
+            self._await_piece(*in_flight.popleft())
 
-        def send_next(node: Node) -> None:
-            if following := next(pieces[node], None):
-                file, data = following
-                flying[node.ask(n.FileChunk(file.path, file.size, file.digest, data))] = node, file, len(data)
-
-        for node in [*pieces] * _PIECES_IN_FLIGHT:
-            send_next(node)
-        while flying:
-            for future in await_any({future: node for future, (node, _, _) in flying.items()}):
-                node, file, nbytes = flying.pop(future)
-                if path := future.result():
-                    self._keep(node, file, path)
-                sent += nbytes
-                send_next(node)
-            if time.monotonic() > due:
-                due = time.monotonic() + 0.25
-                view.status(f"Copying data to the nodes: {size(sent)} of {size(total)}")
+    def _await_piece(self, file: blobs.File, asked: Mapping[Node, Future[Any]]) -> None:
+        for node, path in answers(asked).items():
+            if path:  # That was the last piece.
+                self._keep(node, file, path)
 
     def _keep(self, node: Node, file: blobs.File, path: str) -> None:
         self._copies[node, file.path] = path, weakref.ref(blobs.holding(file), lambda _: self._discard(node, file.path))
 
     def _discard(self, node: Node, path: str) -> None:
         self._copies.pop((node, path), None)
-        node.post(n.Discard(path))
-
-
-def _pieces(files: Iterable[blobs.File]) -> Iterator[tuple[blobs.File, bytes]]:
-    for file in files:
-        with open(file.path, "rb") as stream:
-            while data := stream.read(_PIECE):
-                yield file, data
+        node.ask(NodeTask.DISCARD_BLOB, path)
 
 
 class ModuleCache:
     """The nodes' copies of the user's modules, and their stand-ins for the kernel's folder and `sys.path`."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self._resources = {node: node.resources for node in nodes if node.resources}
-        self._folders = {node: resources.folder for node, resources in self._resources.items()}
-        self._collector = module_mirror.Collector()
+        self._folders = {node: node.resources.folder for node in nodes}
+        self._nodes, self.collector = nodes, module_mirror.Collector()
         self._sent: dict[str, module_mirror.Source] = {}
-        self._origins: dict[str, str] = {}
         # Whether copies have changed since the ranks were last told to look again.
         self.has_changed = False
         self._noted: set[str] = set()
 
-    def hear(self, texts: Iterable[str]) -> bool:
-        """Note the imports of code that is about to run. Returns whether any is new."""
-        return self._collector.hear(texts)
-
     def send_modules(self, view: View) -> None:
-        now = self._collector.collect()
-        for name in sorted(self._collector.unfit.keys() & sys.modules.keys() - self._noted):
+        now = self.collector.collect()
+        for name in sorted(self.collector.unfit.keys() & sys.modules.keys() - self._noted):
             self._noted.add(name)
-            view.note(f"`{name}` is not copied to the nodes, since {self._collector.unfit[name]}. Install it there.")
+            view.note(f"`{name}` is not copied to the nodes, since {self.collector.unfit[name]}. Install it there.")
         changed = {name: now.get(name) for name in {*now, *self._sent} if now.get(name) != self._sent.get(name)}
         if not changed:
             return
@@ -132,15 +119,16 @@ class ModuleCache:
         self.has_changed = True
         try:
             contents = {file.path: Path(file.path).read_bytes() for file in files}
-            ask_each({node: n.Mirror(changed, contents, self._path(node)[1:]) for node in self._resources})
+            ask_each(self._nodes, NodeTask.UPDATE_MODULES, changed, contents, list(module_mirror.own_folders()))
         except (OSError, NodeError) as error:
             raise SendError(f"Your modules could not be copied to the nodes: {error}.") from None
         self._sent = now
-        self._origins.update({file.relative: file.path for file in files})
+        for node in self._nodes:
+            node.originals.update({f"{node.resources.mirror}/{file.relative}": file.path for file in files})
 
     def adapt(self, changes: Changes, view: View) -> dict[Node, Changes]:
         """What each node's ranks must do to follow the kernel."""
-        has_folder = ask_each(dict.fromkeys(self._resources, n.CheckFolder(changes.folder))) if changes.folder else {}
+        has_folder = ask_each(self._nodes, NodeTask.CHECK_FOLDER, changes.folder) if changes.folder else {}
         without = collections.defaultdict(list)
         for node, is_there in has_folder.items():
             if is_there and changes.folder:
@@ -154,19 +142,15 @@ class ModuleCache:
                 changes,
                 folder=changes.folder if has_folder.get(node) else None,
                 # A change of folder moves the kernel's relative entries.
-                path=None if changes.path is None and not changes.folder else self._path(node),
-                mirror=resources.mirror if self.has_changed else None,
+                path=None if changes.path is None and not changes.folder else _sys_path(node),
+                mirror=node.resources.mirror if self.has_changed else None,
             )
-            for node, resources in self._resources.items()
+            for node in self._nodes
         }
 
-    def origin(self, node: Node, path: str) -> str:
-        """The kernel's path for a module's file on a node."""
-        return self._origins.get(path.removeprefix(f"{self._resources[node].mirror}/"), path)
 
-    def _path(self, node: Node) -> tuple[str, ...]:
-        resources = self._resources[node]
-        return tuple(dict.fromkeys([resources.mirror, *resources.path, *module_mirror.own_folders()]))
+def _sys_path(node: Node) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([node.resources.mirror, *node.resources.path, *module_mirror.own_folders()]))
 
 
 class RemoteReceivers(receivers.Reach):
@@ -181,7 +165,7 @@ class RemoteReceivers(receivers.Reach):
     def shares_file(self, path: str) -> bool:
         ours = receivers.identity(path)
         if (key := (path, ours and ours[0])) not in self._shared:
-            theirs = ask_each(dict.fromkeys(self._nodes, n.IdentifyFile(path)))
+            theirs = ask_each(self._nodes, NodeTask.IDENTIFY_FILE, path)
             without = [node.name for node, identity in theirs.items() if identity != ours]
             self._shared[key] = not without
             if without:

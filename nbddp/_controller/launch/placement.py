@@ -23,6 +23,15 @@ _FOR_NCCL = {
     # Or the watchdog kills the process when it meets a fatal CUDA error.
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }
+# Sent to other machines as settings of a run, also when they were made before Jupyter started.
+_ALWAYS = re.compile(
+    r"NBDDP_\w+|CUBLAS_WORKSPACE_CONFIG|CUDA_LAUNCH_BLOCKING|MPLBACKEND|NCCL_DEBUG|PYTHONHASHSEED|PYTORCH_\w*ALLOC_CONF"
+)
+# Never sent, whoever has set them: they describe this machine or login. Importing OpenCV or torch._dynamo sets some.
+_NEVER = re.compile(
+    r"(CONDA|DYLD|JPY|LD|QT|SLURM|SSH|XDG)_\w+|\w*VISIBLE_DEVICES|DISPLAY|HOME|HOSTNAME|LOGNAME|(OLD)?PWD|PATH|SHELL"
+    r"|PYTHON(HOME|PATH)|TE?MP|TMPDIR|GPU_DEVICE_ORDINAL|TORCHINDUCTOR_CACHE_DIR|USER|VIRTUAL_ENV"
+)
 
 Devices = str | int | Iterable[object] | None
 
@@ -66,8 +75,7 @@ def place(
     variable: str = "CUDA_VISIBLE_DEVICES",
 ) -> Placement:
     """Choose for one machine, given how many GPUs `who` sees there, and what its `variable` makes `visible`."""
-    if nprocs is not None and (type(nprocs) is not int or not 1 <= nprocs <= MOST_RANKS):
-        raise OptionError(f"The number of ranks must be from 1 to {MOST_RANKS}, but is {nprocs!r}.")
+    check_rank_count(nprocs)
     if backend not in (None, "nccl", "gloo"):
         raise OptionError(f"The backend must be nccl or gloo, but is {backend!r}.")
     names = [name.strip() for name in visible.split(",")] if visible is not None else None
@@ -87,8 +95,7 @@ def place(
         raise OptionError(f"There is no GPU {max(gpus)}: {have}.")
     elif gpus and nprocs not in (None, len(gpus)):
         raise OptionError(f"{counted(nprocs or 0, 'rank')} need as many devices, but {len(gpus)} were given.")
-    if len(gpus) > MOST_RANKS:
-        raise OptionError(f"The number of ranks must be from 1 to {MOST_RANKS}, but is {len(gpus)}.")
+    check_rank_count(len(gpus) or None)
 
     distinct = list(dict.fromkeys(gpus))
     nccl_fits = bool(gpus) and len(distinct) == len(gpus)
@@ -102,6 +109,11 @@ def place(
         gpus=gpus,
         visible=",".join(names[gpu] if names else str(gpu) for gpu in distinct),
     )
+
+
+def check_rank_count(nprocs: int | None) -> None:
+    if nprocs is not None and (type(nprocs) is not int or not 1 <= nprocs <= MOST_RANKS):
+        raise OptionError(f"The number of ranks must be from 1 to {MOST_RANKS}, but is {nprocs!r}.")
 
 
 def parse_devices(devices: Devices) -> tuple[int, ...] | None:
@@ -167,3 +179,12 @@ def default_environment(placement: Placement, cpus: int, kernel: Mapping[str, st
         # Without it, accelerate trains each rank by itself.
         defaults["ACCELERATE_USE_CPU"] = "true"
     return {name: value for name, value in defaults.items() if name not in kernel}
+
+
+def forwarded(now: Mapping[str, str], at_start: Mapping[str, str], before: Mapping[str, str]) -> dict[str, str]:
+    """The kernel's variables that ranks on other machines follow: those that the notebook has set.
+
+    Those that it started with describe its machine. `before` was forwarded already, and still is when it is set back.
+    """
+    chosen = (name for name in now if now[name] != at_start.get(name) or name in before or _ALWAYS.fullmatch(name))
+    return {name: now[name] for name in chosen if not _NEVER.fullmatch(name)}

@@ -27,9 +27,8 @@ from . import node, rendezvous
 from .host_options import HostOptions, place_on_nodes
 from .hosts import Hosts, OnProcess, Partition
 from .node import Node, answering
-from .node_environment import forwarded
 from .node_files import BlobCache, ModuleCache, RemoteReceivers
-from .placement import INTERFACE_VARIABLES, Placement, default_environment, own_environment, rank_environment
+from .placement import INTERFACE_VARIABLES, Placement, default_environment, forwarded, own_environment, rank_environment
 
 _ANSWER_SECONDS = 3.0
 
@@ -61,7 +60,7 @@ class RemoteHosts(Hosts):
         bound, port = self._address
         addresses = (bound,) if self._options.listen[0] else tuple(machine.addresses() or [LOOPBACK])
         nodes = self._rendezvous.gather(Ticket(addresses, port, self._key, node.LOST_SECONDS), view)
-        resources = {each.name: each.resources for each in nodes if each.resources}
+        resources = {each.name: each.resources for each in nodes}
         parts = place_on_nodes(self._options, resources, [each.node_info["hostname"] for each in nodes])
         self._nodes, first = dict(zip(nodes, parts, strict=True)), parts[0]
         self.placement = Placement(
@@ -82,7 +81,6 @@ class RemoteHosts(Hosts):
         master, interfaces = rendezvous.choose_master(list(self._nodes))
         environment = self.capture().environment
         for number, (each, part) in enumerate(self._nodes.items()):
-            assert each.resources
             defaults = default_environment(part, each.resources.cpus, environment)
             if interface := interfaces[each]:
                 # gloo would go by the host's name, which often stands for loopback. NCCL chooses well, but never that.
@@ -106,7 +104,7 @@ class RemoteHosts(Hosts):
         return replace(now, environment=self.environment)
 
     def follow(self, changes: kernel_state.Changes, code: str, view: View) -> dict[int, m.Follow]:
-        self._modules.hear([code])
+        self._modules.collector.hear([code])
         self._modules.send_modules(view)
         if changes == kernel_state.Changes() and not self._modules.has_changed:
             return {}
@@ -118,7 +116,7 @@ class RemoteHosts(Hosts):
 
     def supply(self, jobs: Mapping[int, m.Deliver], view: View) -> Mapping[int, m.Deliver]:
         cells = {source for job in jobs.values() for source in job.payload.sources}
-        if self._modules.hear("".join(source.lines) for source in cells):
+        if self._modules.collector.hear("".join(source.lines) for source in cells):
             self._modules.send_modules(view)
         self._blobs.send(
             {each: [jobs[rank].payload for rank in each.ranks if rank in jobs] for each in self._nodes}, view
@@ -130,14 +128,6 @@ class RemoteHosts(Hosts):
         self._receivers.view = view
         return self._receivers
 
-    def localize(self, rank: int, done: m.Done) -> m.Done:
-        if not done.failure and not done.modules:
-            return done
-        sender = self._node_of[rank]
-        failure = done.failure and replace(done.failure, when=sender.in_our_time(done.failure.when))
-        modules = {name: (self._modules.origin(sender, path), stamp) for name, (path, stamp) in done.modules.items()}
-        return replace(done, failure=failure, modules=modules)
-
     def partition(self) -> Partition | None:
         first, heard = self._node_of[0], answering(self._nodes)
         apart = [each for each in heard if each.cut_off >= node.SILENT_SECONDS]
@@ -148,14 +138,14 @@ class RemoteHosts(Hosts):
         return Partition(frozenset(rank for each in apart for rank in each.ranks), words)
 
     def memory(self) -> dict[int, int | None]:
-        done, _ = wait([each.ask(n.MeasureMemory()) for each in answering(self._nodes)], _ANSWER_SECONDS)
+        done, _ = wait([each.ask(n.NodeTask.MEASURE_MEMORY) for each in answering(self._nodes)], _ANSWER_SECONDS)
         return {rank: nbytes for future in done for rank, nbytes in future.result().items()}
 
     def kill(self, rank: int) -> None:
-        self._node_of[rank].post(n.Kill(rank))
+        self._node_of[rank].ask(n.NodeTask.KILL, rank)
 
     def find_descendants(self) -> None:
-        wait([each.ask(n.FindDescendants()) for each in answering(self._nodes)], _ANSWER_SECONDS)
+        wait([each.ask(n.NodeTask.FIND_DESCENDANTS) for each in answering(self._nodes)], _ANSWER_SECONDS)
 
     def close(self, exits: Sequence[threading.Event]) -> None:
         self._rendezvous.close()

@@ -99,9 +99,8 @@ class Rendezvous:
     def _wait(self, view: View) -> None:
         started = time.monotonic()
         while True:
-            joined = [node for node in self.nodes if node.resources]
+            joined = [node for node in self.nodes if node.has_joined]
             for node in joined:
-                assert node.resources
                 self._mismatch = self._mismatch or version_mismatch(
                     node.name, {**node.node_info, "torch": node.resources.hardware.torch}, self._node_info
                 )
@@ -120,7 +119,7 @@ class Rendezvous:
             time.sleep(_TICK)
 
     def _count(self) -> str:
-        joined = [node.name for node in self.nodes if node.resources]
+        joined = [node.name for node in self.nodes if node.has_joined]
         line = f"{len(joined)} of {counted(self._options.count, 'node')} joined"
         if missing := [launcher.host for launcher in self.launchers if launcher.host not in joined]:
             return f"{line}: waiting for {some(missing)}"
@@ -130,23 +129,16 @@ class Rendezvous:
 def choose_master(nodes: Sequence[Node]) -> tuple[tuple[str, int], dict[Node, str | None]]:
     """An address of the first node that all can reach, and the interface with which each does."""
     first = nodes[0]
-    assert first.resources
     failures = []
     for address in first.resources.addresses:
         try:
-            master = address, ask_each({first: n.Listen(address)})[first]
-            return master, ask_each(dict.fromkeys(nodes, n.Connect(master)))
+            master = address, ask_each([first], n.NodeTask.OPEN_STORE, address)[first]
+            return master, ask_each(nodes, n.NodeTask.CONNECT, master)
         except NodeError as error:
             failures.append((error.host, f"  {error.host} to {address}: {error.reason}"))
-    raise NbddpError(
-        "\n".join(
-            [
-                f"{failures[0][0]} reaches the kernel, but not {first.name}.",
-                *(line for _, line in failures),
-                "The nodes must be able to connect to each other at any port. Check their firewalls.",
-            ]
-        )
-    )
+    headline = f"{failures[0][0]} reaches the kernel, but not {first.name}."
+    advice = "The nodes must be able to connect to each other at any port. Check their firewalls."
+    raise NbddpError("\n".join([headline, *(line for _, line in failures), advice]))
 
 
 @contextlib.contextmanager

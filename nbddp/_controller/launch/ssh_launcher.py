@@ -18,7 +18,7 @@ from pathlib import Path
 
 from ..._process import crashes, temp_folders
 from ..._process.interpreter import start_apart
-from ..._process.process_tree import SessionLeader, end_gently
+from ..._process.process_tree import end_gently
 from ..._protocol.ticket import Ticket
 from ...errors import NbddpError
 
@@ -55,8 +55,7 @@ class Launcher:
                 f"The launcher for {host} could not be run: `{prefix[0]}`: {error.strerror}.\n"
                 "Install it on the kernel's machine, or choose another with `--launcher`."
             ) from None
-        self.leader = SessionLeader.of(self._process.pid)
-        self.reaper.watch(self.leader, gently=True)
+        self.leader = self.reaper.watch(self._process.pid, gently=True)
         threading.Thread(target=self._run, name="nbddp-launcher", daemon=True).start()
 
     def why_it_ended(self) -> str:

@@ -22,11 +22,10 @@ from ..request import PendingRequest, RequestOptions
 from ..states import GroupState, RankState
 from ..view import View
 from . import fork_client
-from .host_options import HostOptions, choose_hosts, with_ranks
-from .hosts import EXIT_LAG_SECONDS, Hosts
-from .local import LocalHost
+from .host_options import HostOptions, choose_hosts
+from .hosts import EXIT_LAG_SECONDS, Hosts, LocalHost
 from .node import NodeUnreachable
-from .placement import Devices, Placement, place
+from .placement import Devices, Placement, check_rank_count, place
 from .remote import RemoteHosts
 
 _EXIT_SECONDS = 10.0
@@ -45,9 +44,9 @@ def choose_where(nprocs: int | None, devices: Devices, backend: str | None, **ot
     if DEVICE_VARIABLE in os.environ:
         raise NbddpError("Ranks cannot start ranks of their own. Call this in an ordinary cell.")
     _settings.debug()
-    if options := choose_hosts(**others):
-        return with_ranks(options, nprocs, devices, backend)
-    place(nprocs, "cpu", None, gpu_count=0, visible=None)
+    if options := choose_hosts(nprocs, devices, backend, **others):
+        return options
+    check_rank_count(nprocs)
     if _settings.start_method() == "template":
         fork_client.warm()  # Its imports then run beside the kernel's.
     import torch
@@ -119,12 +118,12 @@ def _start(hosts: Hosts, view: View) -> RankGroup:
 
 
 def _have_started(group: RankGroup, view: View, seconds: float) -> bool:
+    ready = len(group.in_state(RankState.IDLE))  # First, so that no rank counts whose Hello was not looked at.
     for each in group.ranks:
         if end := each.exit:
             raise RankDied("\n".join([f"{end.line(each.rank)} as it started.", *end.details]), each.rank, end.exitcode)
         if each.hello and each.hello.device_error:
             raise _DeviceUnusable(f"{group.name([each.rank])} cannot use its GPU: {each.hello.device_error}")
-    ready = len(group.in_state(RankState.IDLE))
     group.hosts.while_starting(view, ready, seconds)
     return ready == len(group.ranks)
 

@@ -3,15 +3,14 @@
 import pytest
 
 from nbddp._agent.files import BlobCopies
-from nbddp._protocol.node_messages import FileChunk
 from nbddp._serialization import blobs
 
 
 def test_a_node_refuses_data_that_is_damaged_or_has_no_room():
     copies, digest = BlobCopies(), blobs.digest_of([memoryview(b"abcd")])
-    assert copies.add(FileChunk("file", 4, digest, b"ab")) is None
+    assert copies.add("file", 4, digest, b"ab") is None
     with pytest.raises(OSError, match="damaged"):
-        copies.add(FileChunk("file", 4, digest, b"xx"))
+        copies.add("file", 4, digest, b"xx")
     copies.discard("file")
     with pytest.raises(OSError, match="no room for"):
-        copies.add(FileChunk("file", 2**60, digest, b"ab"))
+        copies.add("file", 2**60, digest, b"ab")

@@ -6,20 +6,12 @@ import pytest
 
 from nbddp import NbddpError
 from nbddp._agent.files import ModuleMirror
-from nbddp._controller.launch.host_options import (
-    choose_hosts,
-    distinct,
-    parse_listen,
-    place_on_nodes,
-    version_mismatch,
-    with_ranks,
-)
-from nbddp._controller.launch.node_environment import forwarded
-from nbddp._controller.launch.placement import Placement
+from nbddp._controller.launch.host_options import choose_hosts, distinct, parse_listen, place_on_nodes, version_mismatch
+from nbddp._controller.launch.placement import Placement, forwarded
 from nbddp._introspect import user_modules
 from nbddp._ipython import options
 from nbddp._process import temp_folders
-from nbddp._protocol.node_messages import Hardware, Mirror, NodeResources
+from nbddp._protocol.node_messages import Hardware, NodeResources
 from nbddp._serialization.environment import module_mirror
 
 NONE = dict.fromkeys(options.START_OPTIONS)
@@ -27,7 +19,7 @@ NONE = dict.fromkeys(options.START_OPTIONS)
 
 def machines(nprocs=None, devices=None, backend=None, **others):
     given = dict.fromkeys(("hosts", "launcher", "nnodes", "listen")) | others
-    return with_ranks(choose_hosts(**given), nprocs, devices, backend)
+    return choose_hosts(nprocs, devices, backend, **given)
 
 
 def having(gpus, visible=None):
@@ -143,7 +135,7 @@ def test_a_node_uses_its_own_files_only_while_they_equal_the_kernels(project, tm
     copies, source = ModuleMirror(), module_mirror.Collector().collect()["kit"]
 
     def after(source, contents):
-        copies.update(Mirror({"kit": source}, contents, (str(tmp_path),)))
+        copies.update({"kit": source}, contents, [str(tmp_path)])
         return {path.name: path.read_text() for path in copies.folder.rglob("*.py")}
 
     assert after(source, {file.path: b"same" for file in source}) == {}
