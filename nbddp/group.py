@@ -1,4 +1,4 @@
-"""`Group` and `launch`: the Python face of a set of ranks."""
+"""`Group` and `launch`: the Python API for a set of ranks."""
 
 from __future__ import annotations
 

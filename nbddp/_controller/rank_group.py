@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import collections
 import itertools
 import os
@@ -34,6 +35,7 @@ class RankGroup:
         self.answers: collections.deque[tuple[int, m.Done]] = collections.deque()
         # Set by the request that is under way. It gets a rank and its event, or None and a press of stop or an error.
         self.on_event: Callable[[int | None, object], None] | None = None
+        self.request_lock = asyncio.Lock()
         self._pings: dict[int, threading.Event] = {}
 
     # --- In any thread ---

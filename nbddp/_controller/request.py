@@ -66,7 +66,7 @@ class PendingRequest:
     def __init__(self, group: RankGroup, jobs: Mapping[int, m.Job], options: RequestOptions) -> None:
         self._group, self._jobs, self._job, self._options = group, jobs, jobs[min(jobs)], options
         self._outcome = Outcome(next(group.serials))
-        # With the time at which it was entered, and what conducts it if it is PAUSING or STOPPING.
+        # With the time at which it was entered, and what decides the next step if it is PAUSING or STOPPING.
         self._state, self._since = RequestState.RUNNING, time.monotonic()
         self._stage: BoundaryPause | ReleaseControl | None = None
         self._awaited = set(jobs)
@@ -78,21 +78,23 @@ class PendingRequest:
 
     async def run(self) -> Outcome:
         group, serial = self._group, self._outcome.serial
-        if group.is_closed:
-            raise NbddpError("This group is closed.")
-        group.updates.debug(f"request {serial} is {type(self._job).__name__}, for {name_ranks(self._jobs)}")
-        self._finished: asyncio.Future[Outcome] = event_loop.get().create_future()
-        group.on_event = self._hear
-        try:
-            for rank, job in self._jobs.items():
-                group.ranks[rank].send_job(serial, job)
-            self._set_timer()
-            for handle in group.ranks:
-                if handle.exit:
-                    self._hear(handle.rank, handle.exit)
-            return await self._finished
-        finally:
-            group.on_event = None
+        # An earlier request is still under way if an error, as from a signal's handler, ended the wait for it.
+        async with group.request_lock:
+            if group.is_closed:
+                raise NbddpError("This group is closed.")
+            group.updates.debug(f"request {serial} is {type(self._job).__name__}, for {name_ranks(self._jobs)}")
+            self._finished: asyncio.Future[Outcome] = event_loop.get().create_future()
+            self._since, group.on_event = time.monotonic(), self._hear
+            try:
+                for rank, job in self._jobs.items():
+                    group.ranks[rank].send_job(serial, job)
+                self._set_timer()
+                for handle in group.ranks:
+                    if handle.exit:
+                        self._hear(handle.rank, handle.exit)
+                return await self._finished
+            finally:
+                group.on_event = None
 
     def _hear(self, rank: int | None, event: object) -> None:
         self._step(lambda: self._on_event(rank, event) if rank is not None else self._on_error(event))
@@ -100,12 +102,9 @@ class PendingRequest:
     def _finish(self, error: Exception | None = None) -> None:
         self._enter(RequestState.FINISHED, self._stage)
         try:
-            if isinstance(self._stage, ReleaseControl):
-                self._stage.close()
-                self._outcome.aborted, self._outcome.beyond_release = (
-                    self._stage.has_aborted,
-                    self._stage.beyond_release,
-                )
+            if isinstance(stage := self._stage, ReleaseControl):
+                stage.close()
+                self._outcome.aborted, self._outcome.beyond_release = stage.has_aborted, stage.beyond_release
             for rank in self._jobs:
                 self._group.ranks[rank].give_up()
             self._group.updates.status("")
@@ -177,9 +176,8 @@ class PendingRequest:
                 self._on_answer(rank, m.Done(serial, failure=failure))
             case m.Done(failure=failure):
                 self._drop(rank)
-                run.ended(
-                    rank, "done" if not failure else "stopped" if failure.kind in ("aborted", "peer") else "failed"
-                )
+                was_stopped = failure and failure.kind in ("aborted", "peer")
+                run.ended(rank, "stopped" if was_stopped else "failed" if failure else "done")
                 self._on_answer(rank, event)
 
     def _on_answer(self, rank: int, done: m.Done) -> None:
@@ -204,9 +202,9 @@ class PendingRequest:
             return
         if isinstance(stage, ReleaseControl):
             if not stage.is_preserving:
-                self._outcome.killed |= (laggards := self._laggards())
+                self._outcome.killed |= (blocking := self._blocking_ranks())
                 self._since = time.monotonic()
-                for rank in laggards:
+                for rank in blocking:
                     self._group.ranks[rank].kill()
         elif not stage and isinstance(job, m.Execute | m.Call):
             self._outcome.stopped = StopReason.INTERRUPT
@@ -335,7 +333,7 @@ class PendingRequest:
         ranks = self._awaited - self._polls.unanswering
         return {rank: position for rank, position in self._polls.latest.items() if rank in ranks}
 
-    def _laggards(self) -> set[int]:
+    def _blocking_ranks(self) -> set[int]:
         """The ranks that hold up a stop, without those that only wait for them."""
         positions = self._answering()
         held = {rank for rank, position in positions.items() if position.phase is m.Phase.HELD and not position.busy}
@@ -361,7 +359,7 @@ class PendingRequest:
             if stage.is_preserving:
                 return "Copying the weights, before the collectives are aborted."
             what = "finish the work that is queued on the GPU" if stage.verdict is Verdict.AWAIT_GPU else "stop"
-            ranks = group.name(self._laggards())
+            ranks = group.name(self._blocking_ranks())
             return f"Waiting for {ranks} to {what}. An interrupt now ends the process, and its variables are lost."
         quiet = group.unheard(node.QUIET_SECONDS)
         if quiet := quiet & self._awaited if options.independent else quiet:

@@ -89,10 +89,8 @@ def parse_line(line: str) -> tuple[str, argparse.Namespace]:
         source.add_argument("--rank", type=int)
         source.add_argument("--all", action="store_true")
     options = parser.parse_intermixed_args(words)
-    if "names" in options and not (names := _names(options.names)):
-        parser.error("give at least one name")
     if "names" in options:
-        options.names = names
+        options.names = _names(options.names) or parser.error("give at least one name")
     return command, options
 
 

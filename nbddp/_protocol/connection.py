@@ -14,7 +14,7 @@ from .channel import LOOPBACK, Channel
 
 # Small messages are read into this, many at a time. Only the loop's thread uses it.
 _SMALL = memoryview(bytearray(2**16))
-_MOST_STRANGERS = 256
+_MOST_HANDSHAKES = 256
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -112,7 +112,7 @@ class Listener:
             task = asyncio.create_task(self._authenticate(sock))
             self._handshakes[task] = None
             task.add_done_callback(self._handshakes.pop)
-            if len(self._handshakes) > _MOST_STRANGERS:
+            if len(self._handshakes) > _MOST_HANDSHAKES:
                 next(iter(self._handshakes)).cancel()
 
     async def _authenticate(self, sock: socket.socket) -> None:

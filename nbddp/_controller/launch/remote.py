@@ -63,10 +63,9 @@ class RemoteHosts(Hosts):
         resources = {each.name: each.resources for each in nodes}
         parts = place_on_nodes(self._options, resources, [each.node_info["hostname"] for each in nodes])
         self._nodes, first = dict(zip(nodes, parts, strict=True)), parts[0]
-        self.placement = Placement(
-            first.size * len(nodes), first.backend, first.gpus * len(nodes), "", tuple(resources)
-        )
-        _allow_descriptors(self.placement.size + 2 * len(nodes))
+        size = first.size * len(nodes)
+        self.placement = Placement(size, first.backend, first.gpus * len(nodes), "", tuple(resources))
+        _allow_descriptors(size + 2 * len(nodes))
         # torchrun numbers the ranks by node, and then within each.
         self._node_of = [each for each in nodes for _ in range(first.size)]
         for number, each in enumerate(nodes):
@@ -118,9 +117,8 @@ class RemoteHosts(Hosts):
         cells = {source for job in jobs.values() for source in job.payload.sources}
         if self._modules.collector.hear("".join(source.lines) for source in cells):
             self._modules.send_modules(view)
-        self._blobs.send(
-            {each: [jobs[rank].payload for rank in each.ranks if rank in jobs] for each in self._nodes}, view
-        )
+        payloads = {each: [jobs[rank].payload for rank in each.ranks if rank in jobs] for each in self._nodes}
+        self._blobs.send(payloads, view)
         seen = self._blobs.as_seen_from
         return {rank: replace(job, payload=seen(self._node_of[rank], job.payload)) for rank, job in jobs.items()}
 

@@ -80,9 +80,7 @@ class Rendezvous:
             except KeyboardInterrupt:
                 raise interrupt(self._count(), "Those that had joined were sent away.") from None
         view.status("")
-        return sorted(
-            self.nodes, key=lambda node: node.node_info["launcher"] if self.launchers else _natural(node.name)
-        )
+        return sorted(self.nodes, key=lambda node: node.node_info["launcher"] if node.launcher else _natural(node.name))
 
     def close(self) -> None:
         """Shut the nodes down, and end their launchers."""

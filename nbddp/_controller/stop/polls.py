@@ -1,4 +1,4 @@
-"""Ask the ranks where they are, round after round, and tell from the answers whether they still get on."""
+"""Ask the ranks where they are, round after round, and tell from the answers whether they make progress."""
 
 from __future__ import annotations
 

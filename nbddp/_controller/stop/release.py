@@ -47,8 +47,8 @@ def judge(positions: Mapping[int, m.Position], finished: Set[int]) -> Verdict:
         is_saving = any(position.shielded for rank, position in live.items() if rank not in waiting)
         return Verdict.AWAIT_RANK if is_saving else Verdict.AWAIT_COLLECTIVE
     # A rank that does not heed the signal may be in a wait that torch keeps no record of.
-    is_deaf = any(position.phase is m.Phase.SIGNALLED and not position.shielded for position in live.values())
-    return Verdict.ABORT if stuck or is_deaf else Verdict.PROCEED
+    ignores_signal = any(each.phase is m.Phase.SIGNALLED and not each.shielded for each in live.values())
+    return Verdict.ABORT if stuck or ignores_signal else Verdict.PROCEED
 
 
 _PATIENCE = {
