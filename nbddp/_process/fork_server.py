@@ -39,7 +39,7 @@ def main(descriptor: str, entry: str) -> None:
     startup = importlib.import_module(entry)
     startup.warm_up()
     # Or each rank would spend its last tenth of a second taking torch's operators out of their registry.
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
         finalizer.atexit = False
     # A rank refreshes every finder, and the imports have left one for each of hundreds of folders.
     sys.path_importer_cache.clear()
