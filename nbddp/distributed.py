@@ -6,7 +6,7 @@ import numbers
 import os
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import _optimizer_state
@@ -101,7 +101,8 @@ def reduce(value: Any, op: str = "sum") -> Any:
 
     if op not in ("sum", "mean", "min", "max"):
         raise ValueError(f"op must be 'sum', 'mean', 'min' or 'max', but is {op!r}.")
-    leaves = dict(_leaves(value))
+    leaves: dict[tuple[Any, ...], Any] = {}
+    _map_leaves(leaves.__setitem__, value)
     if not has_group():
         return value
     # gloo aborts the process over unequal sizes and returns garbage for unequal types, and
@@ -118,7 +119,7 @@ def reduce(value: Any, op: str = "sum") -> Any:
                 f"but rank 0 has {_shapes(everyone[0])} and rank {other} has {_shapes(theirs)}."
             )
     reduced = {path: _reduce_leaf(leaves[path], [each[path] for each in everyone], op) for path in everyone[0]}
-    return _rebuild(value, reduced)
+    return _map_leaves(lambda path, _: reduced[path], value)
 
 
 def visible_gpus(environment: Mapping[str, str], is_rocm: bool) -> tuple[str, str | None]:
@@ -135,20 +136,13 @@ def has_group() -> bool:
     return bool(dist and dist.is_available() and dist.is_initialized())
 
 
-def _leaves(value: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
-    import torch
-
+def _map_leaves(function: Callable[[tuple[Any, ...], Any], Any], value: Any, path: tuple[Any, ...] = ()) -> Any:
+    """`function` gets the keys that lead to each number or tensor, and that leaf."""
     if isinstance(value, Mapping):
-        return [leaf for key, item in value.items() for leaf in _leaves(item, (*path, key))]
-    if not isinstance(value, numbers.Real | torch.Tensor):
+        return {key: _map_leaves(function, item, (*path, key)) for key, item in value.items()}
+    if not isinstance(value, numbers.Real | sys.modules["torch"].Tensor):
         raise TypeError(f"reduce() takes a number, a tensor or a dict of them, not a {type(value).__name__}.")
-    return [(path, value)]
-
-
-def _rebuild(value: Any, leaves: dict[tuple[Any, ...], Any], path: tuple[Any, ...] = ()) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _rebuild(item, leaves, (*path, key)) for key, item in value.items()}
-    return leaves[path]
+    return function(path, value)
 
 
 def _describe(leaf: Any) -> tuple[tuple[int, ...], Any, Any]:

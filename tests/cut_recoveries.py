@@ -4,7 +4,7 @@ from harness import eventually
 
 # The function that is replaced in one rank, which of its calls is cut off, and whether that call is made first.
 STEPS = {
-    "not begun": ("recovery.replicas.Replicas.drop_gradients", 1, False),
+    "not begun": ("recovery.recover._drop_gradients", 1, False),
     "describing the groups": ("compat.torch_distributed.group_options", 2, False),
     "before the groups are destroyed": ("collectives.process_groups.ProcessGroups.destroy", 1, False),
     "while they are destroyed": ("c10d._unregister_all_process_groups", 1, False),
@@ -24,7 +24,7 @@ STEPS = {
     "copying weights": ("dist.broadcast", 2, True),
     "copying optimizer state": ("dist.broadcast_object_list", 4, True),
     "building a reducer": ("torch.nn.parallel.DistributedDataParallel._ddp_init_helper", 1, True),
-    "the others have finished": ("recovery.replicas.Replicas.build_reducers", 1, True),
+    "the others have finished": ("recovery.recover.Recovery._build_reducers", 1, True),
 }
 
 HELPERS = """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -54,6 +55,12 @@ SCRIPTS = Feature(
         *(f"{_C10D}:{name}" for name in ("default_pg_timeout", "default_pg_nccl_timeout")),
     ],
 )
+COLLECTIVE_GUARD = Feature(
+    "collective guard",
+    "An exception that holds a sharded tensor can leave its rank waiting for the others.",
+    needs=["torch.utils._python_dispatch:TorchDispatchMode"],
+)
+_NAMESPACES = frozenset({"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"})
 
 
 def _c10d() -> Any:
@@ -101,11 +108,15 @@ def sequence_number(backend: Any) -> int:
     return int(backend._get_sequence_number_for_group())
 
 
-def wrap_group_creation(create: Callable[..., Any], methods: dict[str, Callable[..., Any]]) -> None:
-    """Each of these is called in the place of a function of torch's, and gets that function first.
+def _intercept(feature: Feature, name: str, ours: Callable[..., Any]) -> None:
+    """Have `ours` called in the place of a function of torch's, with that function as its first argument."""
+    feature.patch(name, lambda stock: functools.wraps(stock)(lambda *args, **kwargs: ours(stock, *args, **kwargs)))
 
-    `create(stock, ranks, backend, store, name)` is called for any new group, also on ranks that are not members. Its
-    `stock` takes only the arguments that are to be changed. The keys of `methods` are as in "ProcessGroup.send".
+
+def wrap_group_creation(create: Callable[..., Any], methods: dict[str, Callable[..., Any]]) -> None:
+    """Intercept any new group, also on ranks that are not members, and methods such as "ProcessGroup.split_group".
+
+    The `stock` of `create(stock, ranks, backend, store, name)` takes only the arguments that are to be changed.
     """
 
     def creating(stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -113,23 +124,13 @@ def wrap_group_creation(create: Callable[..., Any], methods: dict[str, Callable[
             return stock(*args, **kwargs)
         return create(functools.partial(stock, **parsed[0]), *parsed[1])
 
-    GROUPS.patch(_CREATE, functools.partial(_as_method, creating))
+    _intercept(GROUPS, _CREATE, creating)
     for name, ours in methods.items():
         owner, _, method = name.partition(".")
         # Builds without NCCL and older versions lack some, which are therefore not probed.
         if hasattr(_c10d(), owner) and hasattr(getattr(_c10d(), owner), method):
             GROUPS.patches = tuple(dict.fromkeys([*GROUPS.patches, f"{_C10D}:{name}"]))
-            GROUPS.patch(f"{_C10D}:{name}", functools.partial(_as_method, ours))
-
-
-def _as_method(ours: Callable[..., Any], stock: Any) -> Any:
-    return functools.wraps(stock)(lambda *args, **kwargs: ours(stock, *args, **kwargs))
-
-
-def wrap_transfers(ours: Callable[..., Any]) -> None:
-    """`ours(name, stock, group, ...)` is called in the place of each of ProcessGroup's sends and receives."""
-    for name in COLLECTIVES.patches:
-        COLLECTIVES.patch(name, functools.partial(_as_method, functools.partial(ours, name.rpartition(".")[2])))
+            _intercept(GROUPS, f"{_C10D}:{name}", ours)
 
 
 @GROUPS.or_else(None)
@@ -138,10 +139,16 @@ def _parse_creation(stock: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any],
     return given, [given[name] for name in ("global_ranks_in_group", "backend", "store", "group_name")]
 
 
+def wrap_transfers(ours: Callable[..., Any]) -> None:
+    """`ours(name, stock, group, ...)` is called in the place of each of ProcessGroup's sends and receives."""
+    for name in COLLECTIVES.patches:
+        _intercept(COLLECTIVES, name, functools.partial(ours, name.rpartition(".")[2]))
+
+
 def replace_init_and_destroy(init: Callable[..., None], destroy: Callable[..., None], timeout: timedelta) -> None:
     """The functions get torch's own first. `timeout` becomes the default of new groups."""
     for name, ours in (("init_process_group", init), ("destroy_process_group", destroy)):
-        SCRIPTS.patch(f"{_C10D}:{name}", functools.partial(_as_method, ours))
+        _intercept(SCRIPTS, f"{_C10D}:{name}", ours)
         SCRIPTS.patch(f"torch.distributed:{name}", lambda stock: getattr(_c10d(), stock.__name__))
     for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
         SCRIPTS.patch(f"{_C10D}:{name}", lambda _: timeout)
@@ -296,3 +303,27 @@ def collective_in(frame: FrameType | None) -> tuple[Any, str] | None:
 @SCRIPTS.or_else(None)
 def set_timeout(timeout: timedelta) -> None:
     (getattr(_c10d(), "set_timeout", None) or _c10d()._set_pg_timeout)(timeout)
+
+
+@COLLECTIVE_GUARD.or_else(contextlib.nullcontext([]))
+def refusing_collectives() -> contextlib.AbstractContextManager[list[str]]:
+    """Inside it, collectives raise in this thread. It gives the names of those that were refused."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    refused: list[str] = []
+
+    class Refusing(TorchDispatchMode):
+        def __enter__(self) -> list[str]:
+            super().__enter__()
+            return refused
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if operator.namespace in _NAMESPACES:
+                refused.append(str(operator))
+                raise RuntimeError(f"{operator} cannot run on one rank alone.")
+            # A subclass such as DTensor goes first, so that the operators which it calls come here too.
+            if any(cls.__name__ not in ("Tensor", "Parameter") for cls in types):
+                return NotImplemented
+            return operator(*args, **kwargs or {})
+
+    return Refusing()

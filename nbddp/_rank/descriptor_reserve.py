@@ -6,20 +6,20 @@ import contextlib
 import os
 import sys
 
-from . import background
-
 
 class DescriptorReserve:
     """It holds them open, since a cell can lower the hard limit too."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self) -> None:
+        """Call it before the rank has threads. With any, Linux takes some 10 ms to grow the table of descriptors."""
+        # New groups take a few each, and rank 0's store takes one for each rank.
+        self._size = 24 + 2 * int(os.environ["WORLD_SIZE"])
         self._held: list[int] = []
         if sys.platform == "linux":
             import fcntl
 
-            # Linux takes some 10 ms to grow a threaded process's table of descriptors. Now is better than in a cell.
-            background.start("reserve", lambda: os.close(fcntl.fcntl(2, fcntl.F_DUPFD_CLOEXEC, 64 + 2 * size)))
+            with contextlib.suppress(OSError):  # The limit is lower.
+                os.close(fcntl.fcntl(2, fcntl.F_DUPFD_CLOEXEC, 64 + 2 * self._size))
 
     def fill(self) -> None:
         """Before the user's code runs. It takes as many as it can get."""

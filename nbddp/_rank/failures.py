@@ -17,7 +17,7 @@ from typing import Any, cast
 
 import tblib
 
-from .._compat import torch_dispatch
+from .._compat import torch_distributed
 from .._introspect import cell_sources, objects
 from .._protocol.messages import Failure
 from .._serialization import results
@@ -46,7 +46,7 @@ def describe(error: BaseException, when: float) -> Failure:
     """Runs the error's own code, in which collectives raise: the other ranks would never join them."""
     text, shown, exception, frames = headline(error), _stack(error), None, None
     # Whatever that code raises, the error is reported with what has been gathered so far.
-    with contextlib.suppress(BaseException), torch_dispatch.refusing_collectives() as refused:
+    with contextlib.suppress(BaseException), torch_distributed.refusing_collectives() as refused:
         text = _message(error)
         shown = f"{shown}{_earlier_errors(error)}".strip("\n")
         if refused:

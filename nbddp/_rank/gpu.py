@@ -39,7 +39,7 @@ def wait_before_saving(prepare: Callable[[object], None]) -> None:
     Their own wait holds the GIL, so that behind a stuck collective no thread could release them. And `torch.save`
     would by then have emptied the last good checkpoint.
     """
-    if not torch_training.SAVING.is_on:
+    if distributed.device().type != "cuda" or not torch_training.SAVING.is_on:
         return
     stock_save, stock_copy = torch.save, torch.UntypedStorage.copy_
 

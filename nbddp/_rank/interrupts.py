@@ -43,7 +43,7 @@ _SHIELDS: dict[tuple[str, str], float] = {
     ("nbddp._rank.gpu", "save"): math.inf,
     ("nbddp._protocol.channel", "send"): math.inf,
     ("nbddp._rank.output", "drain"): math.inf,
-    ("nbddp._rank.output", "hushed"): math.inf,
+    ("nbddp._rank.output", "silenced_stdout"): math.inf,
 }
 
 
@@ -167,7 +167,7 @@ class Interrupter:
 
     def _keep_signalling(self, abort: _Abort, delay: float) -> None:
         time.sleep(delay)
-        heard_at = time.monotonic()
+        responsive_at = time.monotonic()
         while self._serial < abort.serial or (self._serial == abort.serial and self._state is not MainThreadState.IDLE):
             now = time.monotonic()
             with fail_soft("interrupt a rank"):
@@ -176,10 +176,10 @@ class Interrupter:
                     abort.raised_at = None
                     _signal_main_thread()
                 if not self._is_running or self.phase is not Phase.SIGNALLED:
-                    heard_at = now
-                elif now - heard_at > _COMMAND_SECONDS:
+                    responsive_at = now
+                elif now - responsive_at > _COMMAND_SECONDS:
                     _interrupt_os_system()
-                    heard_at = now
+                    responsive_at = now
                 if now - abort.since > _WORKER_SECONDS:
                     torch_loader.hurry_closing_loader(main_thread.main_frame())
             time.sleep(_RETRY_SECONDS)

@@ -54,7 +54,7 @@ def redirect(spec: RankSpec) -> None:
 
 
 @contextlib.contextmanager
-def hushed() -> Iterator[None]:
+def silenced_stdout() -> Iterator[None]:
     """Drop what C code prints meanwhile. Some builds of gloo announce every connection."""
     os.dup2(1, _descriptors["spare"], inheritable=False)
     try:

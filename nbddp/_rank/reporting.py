@@ -17,7 +17,7 @@ from .._compat import torch_distributed
 from .._fail_soft import fail_soft
 from .._introspect import cell_sources
 from .._monitor import current
-from .._monitor.collect import hooks, stock_loader, tqdm_bars
+from .._monitor.collect import hooks, tqdm_bars
 from .._monitor.collect.observation import Observation
 from .._protocol.messages import Progress, RankSpec
 from ..errors import NbddpError
@@ -80,9 +80,6 @@ class Reporter:
                     self._observation.end(ok=not failed)
             self._report()
             self._observation = None
-
-    def mend(self) -> None:
-        stock_loader.mend()
 
     def note_statement(self, code: CodeType) -> None:
         first = next((line for _, _, line in code.co_lines() if line), 0)

@@ -16,8 +16,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from .. import _log, distributed
-from .._compat import registry, stdlib_atexit
+from .. import _log
+from .._compat import registry, stdlib_process
 from .._data import cell_state
 from .._fail_soft import cause, fail_soft
 from .._introspect import assignments, cell_sources, notebook, user_modules
@@ -33,12 +33,11 @@ from . import background, failures, gpu
 from .collectives.position import PositionTracker
 from .collectives.process_groups import ProcessGroups
 from .descriptor_reserve import DescriptorReserve
-from .output import Capture, hushed
+from .output import Capture, silenced_stdout
 from .recovery import spoiled
 from .recovery.abort import Releaser
 from .recovery.queued_steps import QueuedSteps
 from .recovery.recover import Recovery
-from .recovery.replicas import Replicas
 from .reporting import Reporter
 from .step_boundaries import StepBoundaries
 from .variables import Variables
@@ -48,32 +47,20 @@ _NOTING = "note which variables were assigned"
 
 
 class Server:
-    def __init__(self, spec: m.RankSpec, channel: Channel, shell: Any) -> None:
-        self._rank, self._channel, self._shell = spec.rank, channel, shell
+    def __init__(self, spec: m.RankSpec, channel: Channel, shell: Any, reserve: DescriptorReserve) -> None:
+        self._rank, self._channel, self._shell, self._reserve = spec.rank, channel, shell, reserve
         self._pid = os.getpid()
         self._kernel = receivers.Elsewhere() if spec.is_remote else receivers.Reach()
         self._requests: queue.SimpleQueue[m.Request | None] = queue.SimpleQueue()
         _log.forward = lambda *line: self._send(m.Log(*line))
-        self._capture = Capture(spec, self._send)
-        self._variables = Variables()
-        self._groups = ProcessGroups()
+        self._capture, self._variables = Capture(spec, self._send), Variables()
+        self._groups, self._steps = ProcessGroups(), QueuedSteps()
         self._positions = PositionTracker(self._groups)
-        self._replicas = Replicas()
-        self._steps = QueuedSteps()
-        hooks = step_hooks()
-        self._boundaries = current.boundaries = StepBoundaries(hooks.catch_up, self._send)
-        self._releaser = Releaser(self._groups, self._steps, self._replicas, self._send)
+        self._recovery = Recovery(self._groups)
+        self._boundaries = current.boundaries = StepBoundaries(self._send)
+        self._releaser = Releaser(self._groups, self._steps, self._send)
         self._interrupter = self._releaser.interrupter
         self._reporter = Reporter(spec, self._capture, self._groups, self._send)
-        self._recovery = Recovery(self._groups, self._replicas, self._reporter.mend)
-        # New groups take a few each, and rank 0's store takes one for each rank.
-        self._reserve = DescriptorReserve(24 + 2 * distributed.world_size())
-        hooks.on_update += [self._steps.begin_step, self._replicas.begin_step]
-        hooks.on_end += [self._steps.end_step, self._replicas.end_step, self._boundaries.end_step]
-        if distributed.device().type == "cuda":
-            gpu.wait_before_saving(self._releaser.prepare_save)
-        # The last request in which this rank's code raised an error of its own.
-        self._raised_in = 0
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
         builtins.input = getpass.getpass = _refusal("input()", "Ask in an ordinary cell, and use the answer here.")
@@ -90,7 +77,7 @@ class Server:
             pass
         try:
             # As at a script's end: files that were left open are flushed, and loggers finish.
-            stdlib_atexit.run_exit_handlers()
+            stdlib_process.run_exit_handlers()
             notebook.namespace().clear()
         finally:
             os._exit(0)
@@ -101,55 +88,65 @@ class Server:
             case m.Request(job=m.Settle(keep)):
                 self._variables.settle(keep)
             case m.Request(serial, job):
-                done: dict[str, Any] = {"assigned": {}}
+                done, runs_code = m.Done(serial), isinstance(job, m.Execute | m.Call)
                 try:
-                    self._run(serial, job, done)
+                    self._begin(serial, runs_code)
+                    done = self._run_code(serial, job) if runs_code else self._run(serial, job)
+                    done = self._end(done, runs_code)
                 finally:
                     _guarded("finish a request", self._interrupter.finish)
-                    self._send_done(serial, done)
+                    self._send_done(done)
         return request is None
 
-    def _run(self, serial: int, job: m.Job, done: dict[str, Any]) -> None:
-        """Do the job with its bookkeeping, and fill in the fields of the Done."""
-        runs_code, noting = isinstance(job, m.Execute | m.Call), contextlib.ExitStack()
+    def _begin(self, serial: int, runs_code: bool) -> None:
         _guarded("finish the last abort", self._releaser.begin)
         _guarded("start recording steps", self._steps.begin)
         _guarded("start counting step boundaries", self._boundaries.begin, serial)
-        if runs_code:
-            _guarded("name the cell's classes", classes.set_scope, f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{serial}")
-            _guarded("give the loaders their seed", cell_state.enter, getattr(job, "cell", None))
-            _guarded("count the kills for lack of memory", crashes.mark)
-            _guarded("look at the wrapped models", self._replicas.begin, serial)
         _guarded("start watching the cell", self._reporter.begin, runs_code)
-        if runs_code:
-            _guarded(_NOTING, lambda: noting.enter_context(self._variables.noting_assignments(done["assigned"])))
-            self._reserve.fill()
-        done |= _attempt(
-            lambda: self._interrupter.run(serial, lambda: self._do(job)), lambda error: self._after_raise(serial, error)
-        )
-        failure = done.get("failure")
+
+    def _run(self, serial: int, job: m.Job) -> m.Done:
+        done = _attempt(serial, lambda: self._interrupter.run(serial, lambda: self._do(job)), self._after_raise)
         if os.getpid() != self._pid:
-            os._exit(bool(failure))  # The user's own os.fork() ran off the end of the cell.
+            os._exit(bool(done.failure))  # The user's own os.fork() ran off the end of the cell.
         self._reserve.release_if_needed()
+        return done
+
+    def _run_code(self, serial: int, job: m.Job) -> m.Done:
+        _guarded("name the cell's classes", classes.set_scope, f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{serial}")
+        _guarded("give the loaders their seed", cell_state.enter, getattr(job, "cell", None))
+        _guarded("count the kills for lack of memory", crashes.mark)
+        _guarded("look at the wrapped models", self._recovery.begin, serial)
+        assigned: dict[str, bool] = {}
+        noting = contextlib.ExitStack()
+        _guarded(_NOTING, lambda: noting.enter_context(self._variables.noting_assignments(assigned)))
+        self._reserve.fill()
+        done = self._run(serial, job)
         _guarded(_NOTING, noting.close)
-        if not (is_lost := bool(failure and _guarded("look at the GPU", gpu.is_lost))):
+        self._recovery.raised = bool(done.failure and done.failure.kind == "own")
+        return dataclasses.replace(done, assigned=assigned)
+
+    def _end(self, done: m.Done, runs_code: bool) -> m.Done:
+        """Send the last output and progress, and add to the Done what the kernel must know of this rank."""
+        if not (is_lost := bool(done.failure and _guarded("look at the GPU", gpu.is_lost))):
             step_hooks().catch_up()
         _guarded("stop watching the cell", self._reporter.pause)
         _guarded("send the last of the output", self._capture.finish)
+        modules = None
         if runs_code:
-            self._raised_in = serial if failure and failure.kind == "own" else 0
-            _guarded("report on the cell's training", self._reporter.conclude, failure is not None)
+            _guarded("report on the cell's training", self._reporter.conclude, done.failure is not None)
             _guarded("reset the process group's timeout", self._groups.end_cell)
             _guarded("let go of deleted variables", self._variables.tidy)
-            done["modules"] = (
-                _guarded("list the modules of yours that were imported", user_modules.imported_files) or {}
-            )
-        if not is_lost:
-            done["collectives"] = _guarded("count the collectives", self._positions.at_end) or {}
+            modules = _guarded("list the modules of yours that were imported", user_modules.imported_files)
+        collectives = None if is_lost else _guarded("count the collectives", self._positions.at_end)
         names = _guarded("list the spoiled variables", spoiled.names) or ()
-        done["damage"] = dataclasses.replace(self._releaser.damage, device_lost=is_lost, spoiled=names)
-        done["epochs"] = _guarded("report the loaders' epochs", cell_state.take_reports) or {}
-        done["boundary"] = self._boundaries.stopped_at
+        return dataclasses.replace(
+            done,
+            modules=modules or {},
+            collectives=collectives or {},
+            damage=dataclasses.replace(self._releaser.damage, device_lost=is_lost, spoiled=names),
+            epochs=_guarded("report the loaders' epochs", cell_state.take_reports) or {},
+            boundary=self._boundaries.stopped_at,
+        )
 
     def _after_raise(self, serial: int, error: BaseException | None) -> None:
         """The GPU may be far behind, and in a collective that only the kernel can tell to be stuck."""
@@ -164,7 +161,7 @@ class Server:
         match job:
             case m.Join():
                 registry.probe_all()
-                with hushed():
+                with silenced_stdout():
                     return self._groups.join(job.store_port, job.backend)
             case m.Follow():
                 kernel_state.follow(job.changes, self._rank)
@@ -180,7 +177,7 @@ class Server:
                 return self._call(job)
             case m.Recover():
                 self._reserve.release()
-                return self._recovery.run(job, raised=self._raised_in == job.failed)
+                return self._recovery.run(job)
         return None
 
     def _fetch(self, job: m.Fetch) -> m.Fetched:
@@ -233,9 +230,7 @@ class Server:
     def _on_message(self, message: object) -> None:
         match message:
             case m.Request(serial, job, aside=True):
-                background.start(
-                    "aside", lambda: self._send_done(serial, _attempt(lambda: self._do(job), lambda _: None))
-                )
+                background.start("aside", lambda: self._send_done(_attempt(serial, lambda: self._do(job))))
             case m.Request():
                 self._requests.put(message)
             case m.Pause():
@@ -258,11 +253,11 @@ class Server:
             _log.debug("no position: %s", cause(error))
             return m.Position(poll)
 
-    def _send_done(self, serial: int, fields: dict[str, Any]) -> None:
+    def _send_done(self, done: m.Done) -> None:
         try:
-            self._send(m.Done(serial, **fields))
+            self._send(done)
         except Exception as error:  # It cannot be pickled.
-            self._send(m.Done(serial, failure=_described(failures.outline, error)))
+            self._send(m.Done(done.serial, failure=_described(failures.outline, error)))
 
     def _send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # The listening thread sees that the kernel has gone.
@@ -276,14 +271,16 @@ def _guarded(what: str, step: Callable[..., _T], *args: Any) -> _T | None:
     return None
 
 
-def _attempt(job: Callable[[], object], on_raise: Callable[[BaseException | None], None]) -> dict[str, Any]:
-    """Fields of a Done: the job's value, or its failure, or that it ended with a successful `sys.exit`."""
+def _attempt(serial: int, job: Callable[[], object], on_raise: Callable[..., None] = lambda *_: None) -> m.Done:
+    """The job's value, or its failure, or that it ended with a successful `sys.exit`."""
     try:
-        return {"value": job()}
+        return m.Done(serial, job())
     except BaseException as error:
         when, exited = time.time(), _guarded("read an exit code", _is_clean_exit, error)
-        _guarded("clean up after an error", on_raise, None if exited else error)
-        return {"exited": True} if exited else {"failure": _described(failures.describe, error, when)}
+        _guarded("clean up after an error", on_raise, serial, None if exited else error)
+        if exited:
+            return m.Done(serial, exited=True)
+        return m.Done(serial, failure=_described(failures.describe, error, when))
 
 
 def _is_clean_exit(error: BaseException) -> bool:

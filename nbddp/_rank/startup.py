@@ -19,7 +19,7 @@ import threadpoolctl
 import torch
 
 from .. import _log, distributed
-from .._compat import cpython, ipython, registry, torch_compile
+from .._compat import ipython, registry, stdlib_process, torch_compile
 from .._introspect import user_modules
 from .._multiprocessing import pickling
 from .._process import temp_folders
@@ -27,6 +27,7 @@ from .._protocol.channel import dial
 from .._protocol.messages import Hello, RankSpec
 from . import failures, output
 from .collectives import process_groups
+from .descriptor_reserve import DescriptorReserve
 from .server import Server
 
 # The last is what sockets encode host names with.
@@ -59,27 +60,28 @@ def run(spec: RankSpec) -> None:
         del os.environ[name]
     os.environ.update(spec.environment.items() - os.environ.items())
     output.redirect(spec)
+    reserve = DescriptorReserve()
     _log.forward = lambda *line: None  # Warnings are forwarded once the rank has joined.
     faulthandler.enable(open(spec.file("crash"), "w"))  # noqa: SIM115 (open for life)
     temp_folders.adopt(spec.folders)
     multiprocessing.current_process().authkey = spec.authkey
     # Its sockets go in a folder that is removed even if the rank is killed, if their paths then still fit.
     if len(str(spec.folders.disk)) < 80:
-        cpython.set_multiprocessing_folder(str(spec.folders.disk))
+        stdlib_process.set_multiprocessing_folder(str(spec.folders.disk))
     # The libraries read this variable when the fork server imported them, before a rank's share was known.
     with contextlib.suppress(ValueError):
         torch.set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"])))
     _limit_blas(torch.get_num_threads())
-    shell, complaint = _notebook()
+    shell, warning = _notebook()
     # The ranks on one machine have the same IPython, so only the first says so.
-    if complaint and os.environ["LOCAL_RANK"] == "0":
-        print(complaint, file=sys.stderr)
+    if warning and os.environ["LOCAL_RANK"] == "0":
+        print(warning, file=sys.stderr)
     pickling.enable()
 
     channel = dial(spec.address, spec.key)
     port = process_groups.store_port() if spec.rank == 0 else None
     channel.send(Hello(spec.rank, socket.gethostname(), port, _claim_device()))
-    Server(spec, channel, shell).serve()
+    Server(spec, channel, shell, reserve).serve()
 
 
 @functools.cache

@@ -9,6 +9,7 @@ Until the kernel asks for a pause, this only counts.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import time
@@ -21,6 +22,7 @@ import torch
 from .. import _model_registry
 from .._compat import torch_training
 from .._protocol.messages import Boundary, NextBoundary, Pause, Paused
+from .._step_hooks import step_hooks
 
 # A loop that has done nothing for this long is not waited for.
 _ADVANCING_SECONDS = 5.0
@@ -32,12 +34,10 @@ _ANY = Boundary(0, 0)
 
 
 class StepBoundaries:
-    """`catch_up` reports the steps that compiled code has taken."""
-
-    def __init__(self, catch_up: Callable[[], None], send: Callable[[object], None]) -> None:
-        self._catch_up, self._send = catch_up, send
+    def __init__(self, send: Callable[[object], None]) -> None:
+        self._catch_up, self._send = step_hooks().catch_up, send
         self._main = threading.main_thread().ident
-        self._forward_hook: Any = None
+        self._forward_hook = contextlib.ExitStack()
         # The last request that the kernel has sent a Pause for, and the last that it has aborted.
         self._pause = Pause(0)
         self._aborted = (0, 0.0)
@@ -45,6 +45,7 @@ class StepBoundaries:
         # Counts on across cells, so that an outer loop can tell whether an inner one has made a request.
         self.requests = 0
         self.begin(0)
+        step_hooks().on_end.append(self._end_step)
         torch_training.AUTOGRAD.patch("torch.autograd:backward", self._watch_backward)
 
     def _watch_backward(self, stock: Any) -> Any:
@@ -65,7 +66,7 @@ class StepBoundaries:
         # Where an interrupt ended a hold, unless training has gone on since.
         self.stopped_at: Boundary | None = None
         self._serial = serial
-        self._remove_forward_hook()
+        self._forward_hook.close()
 
     # --- In the listening thread ---
 
@@ -96,7 +97,7 @@ class StepBoundaries:
         if self._is_pausing and (self._since_step == 1 or not self._has_gradients):
             self._hold(Boundary(self._steps, self._since_step))
 
-    def end_step(self, optimizer: Any) -> None:
+    def _end_step(self, optimizer: Any) -> None:
         if threading.get_ident() != self._main:
             return
         self._since_step, self._has_gradients = 0, False
@@ -141,15 +142,10 @@ class StepBoundaries:
             if torch.compiler.is_compiling() or threading.get_ident() != self._main:
                 return
             if not stepped.isdisjoint(map(id, module.parameters())):
-                self._remove_forward_hook()
+                self._forward_hook.close()
                 if self._is_pausing and not self._since_step:
                     self._hold(Boundary(self._steps, 1))
 
-        self._remove_forward_hook()
+        self._forward_hook.close()
         warnings.filterwarnings("ignore", "Using `torch.compile\\(module\\)` when there are global hooks")
-        self._forward_hook = torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
-
-    def _remove_forward_hook(self) -> None:
-        hook, self._forward_hook = self._forward_hook, None
-        if hook:
-            hook.remove()
+        self._forward_hook.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(before_forward))

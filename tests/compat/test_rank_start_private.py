@@ -4,17 +4,19 @@ import multiprocessing.util
 
 import pytest
 
-from nbddp._compat import cpython, ipython, torch_dispatch
+from nbddp._compat import ipython, stdlib_process, torch_distributed
 
 
-@pytest.mark.parametrize("feature", [cpython.SOCKET_FOLDER, ipython.RANK_SHELL, torch_dispatch.COLLECTIVE_GUARD])
+@pytest.mark.parametrize(
+    "feature", [stdlib_process.SOCKET_FOLDER, ipython.RANK_SHELL, torch_distributed.COLLECTIVE_GUARD]
+)
 def test_the_probe_passes(feature):
     assert feature.probe() == []
 
 
 def test_multiprocessing_takes_its_folder_from_the_config(monkeypatch, tmp_path):
     monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", None)
-    cpython.set_multiprocessing_folder(str(tmp_path))
+    stdlib_process.set_multiprocessing_folder(str(tmp_path))
     assert multiprocessing.util.get_temp_dir() == str(tmp_path)
 
 
@@ -22,7 +24,7 @@ def test_the_guard_refuses_collectives_in_its_own_thread_only(notebook):
     notebook.run("""
         %%ddp -n 2
         import concurrent.futures, contextlib, torch.distributed as dist
-        from nbddp._compat.torch_dispatch import refusing_collectives
+        from nbddp._compat.torch_distributed import refusing_collectives
         value = torch.ones(1)
         with refusing_collectives() as refused, concurrent.futures.ThreadPoolExecutor() as pool:
             pool.submit(dist.all_reduce, value).result()

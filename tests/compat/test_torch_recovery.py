@@ -7,11 +7,11 @@ import pytest
 import torch
 from harness import run_python
 
-from nbddp._compat import accelerate, stdlib_atexit, torch_distributed, torch_training
+from nbddp._compat import accelerate, stdlib_process, torch_distributed, torch_training
 from nbddp._compat.registry import Feature
 from nbddp._introspect import heap
 
-MODULES = (accelerate, stdlib_atexit, torch_distributed, torch_training)
+MODULES = (accelerate, stdlib_process, torch_distributed, torch_training)
 FEATURES = [each for module in MODULES for each in vars(module).values() if isinstance(each, Feature)]
 
 
@@ -44,8 +44,8 @@ def test_an_accelerators_accumulation_starts_again():
 
 
 def test_exit_handlers_can_be_run_early(tmp_path):
-    code = "import atexit, os\nfrom nbddp._compat import stdlib_atexit\natexit.register(print, 'ran', flush=True)\n"
-    assert run_python(tmp_path, code + "stdlib_atexit.run_exit_handlers()\nos._exit(0)") == "ran\n"
+    code = "import atexit, os\nfrom nbddp._compat import stdlib_process\natexit.register(print, 'ran', flush=True)\n"
+    assert run_python(tmp_path, code + "stdlib_process.run_exit_handlers()\nos._exit(0)") == "ran\n"
 
 
 @pytest.mark.parametrize("feature", ["GROUPS", "COLLECTIVES", "SCRIPTS"])

@@ -109,7 +109,7 @@ class GroupCreation:
             if "nccl" not in backend:
                 # torch would split NCCL's communicator here, which the members do not join.
                 return dist.GroupMember.NON_GROUP_MEMBER, None
-            self._meet()
+            self._wait_for_all_ranks()
         both = backend == "nccl" and dist.is_gloo_available()
         group, store = create(backend=_BOTH_BACKENDS if both else backend, group_name=self._name or name)
         if both and group != dist.GroupMember.NON_GROUP_MEMBER:
@@ -119,9 +119,10 @@ class GroupCreation:
 
     def _init_nccl(self, stock: Any, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
-        self._meet()  # This is the last point before NCCL connects, so a rank that has failed earlier strands nobody.
+        # This is the last point before NCCL connects, so no rank waits in there for one that has failed earlier.
+        self._wait_for_all_ranks()
 
-    def _meet(self) -> None:
+    def _wait_for_all_ranks(self) -> None:
         store, self._barrier_store = self._barrier_store, None
         if store is not None:
             self.interruptibly(_barrier, store, distributed.world_size())

@@ -13,9 +13,8 @@ from .. import background, gpu
 from ..collectives import process_groups
 from ..collectives.process_groups import ProcessGroups
 from ..interrupts import Interrupter
-from . import spoiled
+from . import replicas, spoiled
 from .queued_steps import BeforeAbort, QueuedSteps
-from .replicas import Replicas
 
 # For the main thread to finish the call that it is in, and so to launch nothing more.
 _HOLD_SECONDS = 3.0
@@ -24,10 +23,8 @@ _HOLD_SECONDS = 3.0
 class Releaser:
     """The kernel's Preserve and Release are carried out in order, on a thread of their own."""
 
-    def __init__(
-        self, groups: ProcessGroups, steps: QueuedSteps, replicas: Replicas, send: Callable[[object], None]
-    ) -> None:
-        self._groups, self._steps, self._replicas, self._send = groups, steps, replicas, send
+    def __init__(self, groups: ProcessGroups, steps: QueuedSteps, send: Callable[[object], None]) -> None:
+        self._groups, self._steps, self._send = groups, steps, send
         self.interrupter = Interrupter(lambda serial: self._released >= serial and self.is_settled())
         self._messages: queue.Queue[Preserve | Release] = queue.Queue()
         self._released = 0
@@ -36,6 +33,7 @@ class Releaser:
         self._worker: object = None
         # Of this request.
         self.damage = Damage()
+        gpu.wait_before_saving(self._prepare_save)
 
     def receive(self, message: Preserve | Release) -> None:
         self._messages.put(message)
@@ -53,7 +51,7 @@ class Releaser:
         has_finished = not gpu.is_busy() and not self._groups.in_flight()
         return has_finished and not self._awaits_abort
 
-    def prepare_save(self, value: object) -> None:
+    def _prepare_save(self, value: object) -> None:
         """A save that an abort has released goes on once the weights are back. It may be the one in a `finally`."""
         if self._awaits_abort and threading.current_thread() is threading.main_thread():
             self.interrupter.hold(lambda: not self._awaits_abort)
@@ -107,5 +105,5 @@ class Releaser:
         except Exception:
             self._steps.spoil_all()
             raise
-        self._replicas.note_undone(undone)
+        replicas.note_undone(undone)
         self.damage = Damage(undone=max(undone.values(), default=0), unprotected=not self._before.snapshot.is_whole)

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ... import _model_registry, _optimizer_state
 from ..._compat import torch_tensors, torch_training
 from ..._introspect import heap
+from ..._step_hooks import step_hooks
 from . import spoiled
 from .snapshot import Snapshot
 
@@ -59,6 +60,8 @@ class BeforeAbort:
 class QueuedSteps:
     def __init__(self) -> None:
         self.begin()
+        step_hooks().on_update.append(self._begin_step)
+        step_hooks().on_end.append(self._end_step)
 
     def begin(self) -> None:
         self._queue: collections.deque[_Step] = collections.deque()
@@ -70,7 +73,7 @@ class QueuedSteps:
         self._steps = 0
         self._seen_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-    def begin_step(self, optimizer: Any) -> None:
+    def _begin_step(self, optimizer: Any) -> None:
         step = _Step(weakref.ref(optimizer), len(optimizer.state))
         self._open.append(step)
         if started := _event_after(optimizer):
@@ -83,7 +86,7 @@ class QueuedSteps:
             while len(self._queue) > _UNCHECKED_STEPS and self._queue[1].started.query():
                 self._queue.popleft()
 
-    def end_step(self, optimizer: Any) -> None:
+    def _end_step(self, optimizer: Any) -> None:
         # Also a call that raised, if the user's code caught that and tried again.
         for step in [step for step in self._open if step.optimizer() is optimizer]:
             self._open.remove(step)

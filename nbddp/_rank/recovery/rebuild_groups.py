@@ -31,7 +31,7 @@ class GroupRebuild:
                 self._members[name] = tuple(dist.get_process_group_ranks(group)), str(dist.get_backend(group))
                 self._options[name], self._newest[name] = torch_distributed.group_options(group), group
 
-    def retire(self) -> None:
+    def note_old(self) -> None:
         """Before the groups are destroyed."""
         self._old += [*self._newest.items(), *(("", group) for group in torch_distributed.process_groups().values())]
 

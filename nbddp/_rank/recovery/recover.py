@@ -9,47 +9,90 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Callable
+import weakref
+from typing import Any
 
-from ... import _log
+import torch
+
+from ... import _log, _model_registry
+from ..._compat import accelerate, torch_training
 from ..._fail_soft import fail_soft
+from ..._introspect import heap
+from ..._monitor.collect import stock_loader
 from ..._protocol.messages import Recover
 from .. import gpu
 from ..collectives.process_groups import ProcessGroups
-from ..output import hushed
+from ..output import silenced_stdout
+from . import replicas
 from .rebuild_groups import GroupRebuild
-from .replicas import Replicas
 
 
 class Recovery:
-    def __init__(self, groups: ProcessGroups, replicas: Replicas, restart_workers: Callable[[], None]) -> None:
-        self._groups, self._replicas, self._restart_workers = groups, replicas, restart_workers
+    def __init__(self, groups: ProcessGroups) -> None:
+        self._groups = groups
         self._rebuild: GroupRebuild | None = None
+        # The request that the models' histories describe, and whether it failed with this rank's own error.
+        self._request, self.raised = 0, False
+        # The wrappers for which a recovery has failed to build a reducer.
+        self._failed: weakref.WeakSet[Any] = weakref.WeakSet()
+        replicas.track()
 
-    def run(self, job: Recover, raised: bool) -> list[str]:
-        """`raised` says whether the fault was this rank's own error. Returns lines for the user."""
+    def begin(self, request: int) -> None:
+        self._request, self.raised = request, False
+        replicas.restart_histories()
+
+    def run(self, job: Recover) -> list[str]:
+        """Returns lines for the user."""
         # The fault may be that memory ran out. So all that can be freed is freed first, also for NCCL's buffers.
-        self._replicas.drop_gradients()
+        _drop_gradients()
         gpu.free_cache()
         rebuild = self._rebuild = self._rebuild or GroupRebuild()
-        rebuild.retire()
-        with hushed():
+        rebuild.note_old()
+        with silenced_stdout():
             self._groups.destroy()
             self._groups.form(job.generation)
             rebuild.create_subgroups(self._groups.creation, job.generation)
-        self._replicas.drop_reducers(rebuild.replace_references())
+        new_groups = rebuild.replace_references()
+        for ddp in list(_model_registry.wrappers):
+            torch_training.drop_reducer(ddp, new_groups)
         rebuild.drop_old()
         # Nothing in this rank refers to an old group now, so another attempt can describe the new ones instead.
         self._rebuild = None
         _log.debug("formed the process groups again, as generation %d", job.generation)
         gpu.free_cache()
-        lines = self._replicas.resync(job, raised)
-        self._replicas.build_reducers()
+        if self._request != job.failed:
+            self.begin(job.failed)
+        _model_registry.restart_serials(job.generation)
+        lines = replicas.make_equal(self.raised, job.unreduced)
+        self._build_reducers()
         with fail_soft("restart a loader's persistent workers"):
-            self._restart_workers()
+            stock_loader.mend()
         gpu.wait()
         gpu.free_cache()
         # The old groups' threads and buckets leave holes in glibc's heaps, which would add up over many faults.
         with contextlib.suppress(AttributeError, OSError, TypeError):  # Another C library.
             ctypes.CDLL(None).malloc_trim(0)
         return lines
+
+    def _build_reducers(self) -> None:
+        for ddp in list(_model_registry.wrappers):
+            try:
+                torch_training.build_reducer(ddp)
+                self._failed.discard(ddp)
+            except Exception:
+                # The next attempt may work. If not, one model must not keep the ranks from running any cell.
+                if ddp not in self._failed:
+                    self._failed.add(ddp)
+                    raise
+                with fail_soft("reset a DistributedDataParallel, so wrap its `module` again"):
+                    raise
+
+
+def _drop_gradients() -> None:
+    """Half-made ones would be added to the next step's, on some ranks only."""
+    for model in list(_model_registry.models.values()):
+        with fail_soft("clear a model's gradients"):
+            model.module().zero_grad(set_to_none=True)  # type: ignore[union-attr]
+    for scaler in heap.instances(torch.amp.GradScaler):
+        torch_training.reset_scaler(scaler)
+    accelerate.restart_accumulation(heap.instances)

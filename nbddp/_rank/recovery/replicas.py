@@ -1,4 +1,4 @@
-"""Count each wrapped model's steps, and after a fault make its replicas equal again and give it a new reducer."""
+"""Count each wrapped model's steps, and after a fault make its replicas equal again."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 
 from ... import _log, _model_registry
-from ..._compat import accelerate, torch_distributed, torch_training
+from ..._compat import torch_distributed
 from ..._fail_soft import fail_soft
-from ..._introspect import heap, notebook
+from ..._introspect import notebook
 from ..._model_registry import WrappedModel, models
 from ..._monitor.collect import wrapped_models
-from ..._protocol.messages import Recover
 from ..._serialization import tensors
+from ..._step_hooks import step_hooks
 from . import resync, spoiled
 from .training_state import TrainingState, digest
 
@@ -94,91 +94,60 @@ class _History:
         )
 
 
-class Replicas:
-    """This rank's replicas of all wrapped models."""
+def track() -> None:
+    """From now on, each wrapped model has a history, which hears of every optimizer's steps."""
 
-    def __init__(self) -> None:
-        self._request = 0
-        # The wrappers for which a recovery has failed to build a reducer.
-        self._failed: weakref.WeakSet[Any] = weakref.WeakSet()
-        _model_registry.track_wrappers(lambda model: setattr(model, "history", _History(model.weights)))
-
-    def begin(self, request: int) -> None:
-        """Start new histories, since what earlier cells did is not a fault's doing."""
-        self._request = request
-        for address, model in list(models.items()):
-            # A wrapper that was a local variable is gone by the time of a recovery, so its model is kept until now.
-            if model.wrapper() is None:
-                del models[address]
-            else:
-                is_torn = spoiled.reason(model.weights) == spoiled.HALF_COPIED
-                model.history = _History(model.weights, model.history.source if is_torn else None)
-
-    def begin_step(self, optimizer: Any) -> None:
+    def begin_step(optimizer: Any) -> None:
         for model in list(models.values()):
             model.history.begin_step(optimizer)
 
-    def end_step(self, optimizer: Any) -> None:
+    def end_step(optimizer: Any) -> None:
         for model in list(models.values()):
             model.history.end_step(optimizer)
 
-    def note_undone(self, undone: dict[int, int]) -> None:
-        """So many steps were undone, by the optimizer's id."""
-        for model in list(models.values()):
-            model.history.undone += sum(undone.get(optimizer, 0) for optimizer in model.history.stepped_by)
+    _model_registry.track_wrappers(lambda model: setattr(model, "history", _History(model.weights)))
+    step_hooks().on_update.append(begin_step)
+    step_hooks().on_end.append(end_step)
 
-    def drop_gradients(self) -> None:
-        """Half-made ones would be added to the next step's, on some ranks only."""
-        for model in list(models.values()):
-            with fail_soft("clear a model's gradients"):
-                model.module().zero_grad(set_to_none=True)  # type: ignore[union-attr]
-        for scaler in heap.instances(torch.amp.GradScaler):
-            torch_training.reset_scaler(scaler)
-        accelerate.restart_accumulation(heap.instances)
 
-    def drop_reducers(self, new_groups: dict[int, Any]) -> None:
-        for ddp in list(_model_registry.wrappers):
-            torch_training.drop_reducer(ddp, new_groups)
+def restart_histories() -> None:
+    """Before a cell, since what earlier cells did is not a fault's doing."""
+    for address, model in list(models.items()):
+        # A wrapper that was a local variable is gone by the time of a recovery, so its model is kept until now.
+        if model.wrapper() is None:
+            del models[address]
+        else:
+            is_half_copied = spoiled.reason(model.weights) == spoiled.HALF_COPIED
+            model.history = _History(model.weights, model.history.source if is_half_copied else None)
 
-    def build_reducers(self) -> None:
-        for ddp in list(_model_registry.wrappers):
-            try:
-                torch_training.build_reducer(ddp)
-                self._failed.discard(ddp)
-            except Exception:
-                # The next attempt may work. If not, one model must not keep the ranks from running any cell.
-                if ddp not in self._failed:
-                    self._failed.add(ddp)
-                    raise
-                with fail_soft("reset a DistributedDataParallel, so wrap its `module` again"):
-                    raise
 
-    def resync(self, job: Recover, raised: bool) -> list[str]:
-        """On all ranks at once. Returns lines for the user."""
-        if self._request != job.failed:
-            self.begin(job.failed)
-        _model_registry.restart_serials(job.generation)
-        gc.collect()  # Optimizers that were replaced must not be found.
-        groups = {
-            tuple(dist.get_process_group_ranks(each)): each for each in torch_distributed.process_groups().values()
-        }
-        own, statuses = {}, {}
-        for model in list(models.values()):
-            with fail_soft("compare a model's replicas"):
-                if model.ranks in groups:
-                    own[model.key] = model, (training := TrainingState(model))
-                    statuses[model.key] = model.history.status(training, raised)
-        everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, statuses)
-        lines = []
-        for _, (model, training) in sorted(own.items()):
-            if all(replicas := [everyone[rank].get(model.key) for rank in model.ranks]):
-                if source := resync.choose_source(replicas, job.unreduced):
-                    _log.debug("copying a %s from rank %d", model.class_name, source.rank)
-                    model.history.source = source.rank
-                    training.copy_from(source.rank, groups[model.ranks])
-                lines += resync.explain(_name_of(model), replicas, source)
-        return lines
+def note_undone(undone: dict[int, int]) -> None:
+    """So many steps were undone, by the optimizer's id."""
+    for model in list(models.values()):
+        model.history.undone += sum(undone.get(optimizer, 0) for optimizer in model.history.stepped_by)
+
+
+def make_equal(raised: bool, unreduced: bool) -> list[str]:
+    """On all ranks at once. Returns lines for the user."""
+    gc.collect()  # Optimizers that were replaced must not be found.
+    groups = {tuple(dist.get_process_group_ranks(each)): each for each in torch_distributed.process_groups().values()}
+    own, statuses = {}, {}
+    for model in list(models.values()):
+        with fail_soft("compare a model's replicas"):
+            if model.ranks in groups:
+                own[model.key] = model, (training := TrainingState(model))
+                statuses[model.key] = model.history.status(training, raised)
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, statuses)
+    lines = []
+    for _, (model, training) in sorted(own.items()):
+        if all(replicas := [everyone[rank].get(model.key) for rank in model.ranks]):
+            if source := resync.choose_source(replicas, unreduced):
+                _log.debug("copying a %s from rank %d", model.class_name, source.rank)
+                model.history.source = source.rank
+                training.copy_from(source.rank, groups[model.ranks])
+            lines += resync.explain(_name_of(model), replicas, source)
+    return lines
 
 
 def _digest_sample(values: _Sample) -> str:

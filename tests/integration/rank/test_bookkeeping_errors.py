@@ -19,7 +19,7 @@ STEPS = [
     "classes.set_scope",
     "cell_state.enter",
     "crashes.mark",
-    "Replicas.begin",
+    "Recovery.begin",
     "Reporter.begin",
     "Variables.noting_assignments",
     "assignments.take",

@@ -58,14 +58,14 @@ def test_output_and_errors_need_no_free_descriptor(notebook):
     notebook.run("""
         %%ddp -n 1
         import contextlib, os, resource
-        from nbddp._rank.output import hushed
+        from nbddp._rank.output import silenced_stdout
         nbddp.progress  # An import needs a descriptor.
         resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
         files = []
         with contextlib.suppress(OSError):
             while True: files.append(open(os.devnull))
     """)
-    result = notebook.run("%%ddp\nwith hushed(): os.write(1, b'hidden')\nprint('shown')\n1 + 1")
+    result = notebook.run("%%ddp\nwith silenced_stdout(): os.write(1, b'hidden')\nprint('shown')\n1 + 1")
     assert (result.lines, result.displays) == (["shown"], [{"text/plain": "2"}])
     assert notebook.run("%%ddp\nfor n in nbddp.progress(range(2)): print(n)").lines == ["0", "1"]
     assert "raised ZeroDivisionError" in notebook.fail("%%ddp\n1 / 0").traceback

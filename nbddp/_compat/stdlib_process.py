@@ -1,7 +1,8 @@
-"""Private names of Python's own, for a rank's start."""
+"""The standard library's private names for a rank's start and its end."""
 
 from __future__ import annotations
 
+import atexit
 import multiprocessing
 
 from .registry import Feature
@@ -11,8 +12,15 @@ SOCKET_FOLDER = Feature(
     "A rank that is killed may leave an empty folder in the temp folder.",
     needs=["multiprocessing.process:BaseProcess._config"],
 )
+EXIT_HANDLERS = Feature("atexit", "Ranks end without running atexit's handlers.", needs=["atexit:_run_exitfuncs"])
 
 
 @SOCKET_FOLDER.or_else(None)
 def set_multiprocessing_folder(folder: str) -> None:
     multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
+
+
+@EXIT_HANDLERS.or_else(None)
+def run_exit_handlers() -> None:
+    """A rank ends with `os._exit`, which would skip them."""
+    atexit._run_exitfuncs()
