@@ -47,7 +47,7 @@ def history() -> list[dict[str, Any]]:
     """
     in_process.catch_up()
     if (seen := current.observation()) and seen.shows_all:
-        return metric_log.records({distributed.rank(): seen.metrics.pages})
+        return metric_log.records({distributed.rank(): seen.metrics.tables})
     return run.last_logged.records() if run.last_logged else []
 
 

@@ -1,15 +1,22 @@
-"""Who, if anyone, watches this process."""
+"""Where the hooks find the present run's Observation, and a rank's step boundaries."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from .._process.fork_hooks import in_each_fork
 
 if TYPE_CHECKING:
-    from .collect.batch_requests import RequestCounter
     from .collect.observation import Observation
+
+
+class RequestCounter(Protocol):
+    requests: int
+
+    def request(self) -> None:
+        """A loop asks for a batch, and there is one. This may be a step boundary, and so hold or raise."""
+
 
 # Set in ranks.
 boundaries: RequestCounter | None = None
@@ -18,7 +25,7 @@ host: Callable[[], Observation | None] | None = None
 
 
 def observation() -> Observation | None:
-    """That of the run which is under way."""
+    """The present run's, or None if this process is not watched."""
     return host() if host else None
 
 

@@ -16,9 +16,9 @@ from .._wording import listing
 from .guard import Guard
 
 # The names in a call, each with whether its value was an integer.
-Form = tuple[tuple[str, bool], ...]
-# For each form, its calls one after another: the step, then the values.
-Pages = dict[Form, "array[float]"]
+Columns = tuple[tuple[str, bool], ...]
+# For each set of columns, its calls one after another: the step, then the values.
+Tables = dict[Columns, "array[float]"]
 
 _SLOTS = 4096
 # A NaN that no calculation gives, and so marks a slot that the GPU has yet to fill.
@@ -29,12 +29,12 @@ class MetricLog:
     """One process's calls of `log` in one run."""
 
     def __init__(self) -> None:
-        self.pages: Pages = collections.defaultdict(lambda: array("d"))
-        self._reported: dict[Form, int] = {}
+        self.tables: Tables = collections.defaultdict(lambda: array("d"))
+        self._reported: dict[Columns, int] = {}
         self._step: float = 0
         self._in_step: set[str] = set()
         # Rows that are not written yet, since they or earlier ones hold values that are on their way from a GPU.
-        self._waiting: collections.deque[tuple[Form, list[Any]]] = collections.deque()
+        self._waiting: collections.deque[tuple[Columns, list[Any]]] = collections.deque()
         self._lock = threading.RLock()
         # By the names in a call, so that a value which cannot be read costs no other call's records.
         self._guards: dict[tuple[str, ...], Guard] = {}
@@ -50,13 +50,13 @@ class MetricLog:
         """Write the rows whose values have come. From any thread, unless it is to `wait` for all."""
         self._gpu_guard(self._settle, wait)
 
-    def news(self) -> Pages:
+    def take_new(self) -> Tables:
         """What was written since the last call."""
         with self._lock:
             self.settle()
-            new = {form: page[self._reported.get(form, 0) :] for form, page in self.pages.items()}
-            self._reported = {form: len(page) for form, page in self.pages.items()}
-        return {form: page for form, page in new.items() if page}
+            new = {columns: table[self._reported.get(columns, 0) :] for columns, table in self.tables.items()}
+            self._reported = {columns: len(table) for columns, table in self.tables.items()}
+        return {columns: table for columns, table in new.items() if table}
 
     def _add(self, step: Any, metrics: Mapping[str, Any]) -> Exception | None:
         """Returns the error for a wrong call, which unlike all others is to reach the user."""
@@ -64,7 +64,7 @@ class MetricLog:
             return ValueError("log() adds `rank` to each record itself. Give this value another name.")
         if step is not None and (_number_kind(step) is None or not math.isfinite(step := float(step))):
             return TypeError(f"step must be a finite number, but is {step!r}.")
-        form: Form = ()
+        columns: Columns = ()
         row, is_plain = [step], True
         for name, value in metrics.items():
             # A fast path for a loss on the CPU. After a training step, caches are cold and each call counts.
@@ -75,7 +75,7 @@ class MetricLog:
                 kind, is_plain = _number_kind(value), False
             if kind is None:
                 return TypeError(f"log() takes numbers and tensors of one element, but `{name}` is {_in_words(value)}.")
-            form += ((name, kind is int),)
+            columns += ((name, kind is int),)
             row.append(value)
         with self._lock:
             # A step lasts until one of its names comes again, so a metric that is logged once an epoch takes none.
@@ -87,9 +87,9 @@ class MetricLog:
             self._in_step.update(metrics if step == self._step else ())
             row[0] = step
             if is_plain and not self._waiting:
-                self.pages[form].fromlist(row)
+                self.tables[columns].fromlist(row)
             else:
-                self._waiting.append((form, list(map(self._fetch, row))))
+                self._waiting.append((columns, list(map(self._fetch, row))))
                 self._settle(wait=False)
         return None
 
@@ -98,11 +98,11 @@ class MetricLog:
             if wait and self._waiting:
                 _PinnedRing.wait()
             while self._waiting:
-                form, row = self._waiting[0]
+                columns, row = self._waiting[0]
                 row[:] = [_PinnedRing.read(value) if type(value) is _RingSlot else value for value in row]
                 if _RingSlot in map(type, row):
                     return
-                self.pages[form].extend(row)
+                self.tables[columns].extend(row)
                 self._waiting.popleft()
 
     def _fetch(self, value: Any) -> Any:
@@ -156,13 +156,13 @@ class _PinnedRing:
             sys.modules["torch"].cuda.synchronize(device)
 
 
-def records(pages: Mapping[int, Pages]) -> list[dict[str, Any]]:
-    """Each rank's pages as dicts, by step and then by rank."""
+def records(tables: Mapping[int, Tables]) -> list[dict[str, Any]]:
+    """Each rank's tables as dicts, by step and then by rank."""
     found = []
-    for rank in sorted(pages):
-        for form, page in pages[rank].items():
-            for step, *values in zip(*[iter(page)] * (len(form) + 1), strict=False):
-                row = {name: int(value) if whole else value for (name, whole), value in zip(form, values, strict=True)}
+    for rank in sorted(tables):
+        for columns, table in tables[rank].items():
+            for step, *values in zip(*[iter(table)] * (len(columns) + 1), strict=False):
+                row = {name: int(each) if whole else each for (name, whole), each in zip(columns, values, strict=True)}
                 found.append({"rank": rank, "step": int(step) if step.is_integer() else step, **row})
     return sorted(found, key=lambda record: record["step"])
 

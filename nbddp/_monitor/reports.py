@@ -5,14 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from .aggregate.curves import CurveSnapshot
 from .doctor.case import Finding
 from .doctor.evidence import Evidence, LoopKey
-from .metric_log import Pages
-
-if TYPE_CHECKING:
-    from .aggregate.curves import CurveSnapshot
+from .metric_log import Tables
 
 
 class LoopState(enum.Enum):
@@ -68,11 +66,11 @@ class Vitals(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """All that one process has to say of the run so far. `pages` has only what was logged since the last one."""
+    """All that one process has to say of the run so far. `tables` has only what was logged since the last one."""
 
     loops: tuple[LoopSnapshot, ...] = ()
     vitals: Vitals = field(default_factory=Vitals)
-    pages: Pages = field(default_factory=dict)
+    tables: Tables = field(default_factory=dict)
     evidence: Evidence | None = None
 
 

@@ -8,12 +8,9 @@ import itertools
 import math
 from collections.abc import Iterable
 from html import escape
-from typing import TYPE_CHECKING
 
 from ..._monitor.aggregate import text
-
-if TYPE_CHECKING:
-    from ..._monitor.aggregate.curves import CurveSnapshot, Point
+from ..._monitor.aggregate.curves import CurveSnapshot, Point
 
 # These stand out from both a light and a dark page.
 BLUE, GREEN, AMBER, RED, GREY = "#2f81f7", "#2da44e", "#d9822b", "#e5534b", "#8b949e"

@@ -46,6 +46,8 @@ class NotebookView(View):
         self._plain: _Display | None = None
         self._live: _Display | None = None
         self._widget: Any = None
+        # The class by which the widget hides the plain output.
+        self._mark = f"nbddp-{uuid.uuid4().hex}"
         self._drawn_at = self._plain_at = 0.0
 
     def output(self, item: Output) -> None:
@@ -91,43 +93,34 @@ class NotebookView(View):
             return
         self._drawn_at = now
         html = "" if self._mode == "text" else render.html(snapshot, self._status)
-        if self._plain is None:
-            self._open(snapshot, html)
-        elif not html or now - self._plain_at >= _HIDDEN_SECONDS:
+        if self._plain is None or not html or now - self._plain_at >= _HIDDEN_SECONDS:
             self._plain_at = now
-            self._plain.put(self._bundle(snapshot, html and render.marked(html, self._mark)))
-        if self._widget:
-            self._widget.value = render.hiding(self._mark, html)
+            self._put_plain(snapshot, render.marked(html, self._mark))
+        if self._mode != "text":
+            self._put_live(render.hiding(self._mark, html))
 
     def _summarize(self, run: Run) -> None:
         """Put a static copy in the widget's place, which a saved notebook keeps."""
         self._status, snapshot = "", run.snapshot()
         if self._plain or not snapshot.is_empty:
-            bundle = self._bundle(snapshot, "" if self._mode == "text" else render.html(snapshot, ""))
-            self._plain.put(bundle) if self._plain else _Display(bundle)
+            self._put_plain(snapshot, "" if self._mode == "text" else render.html(snapshot, ""))
 
-    @property
-    def _mark(self) -> str:
-        return f"nbddp-{self._widget.model_id}"
-
-    def _open(self, snapshot: RunSnapshot, html: str) -> None:
-        if self._status_line:
-            self._status_line.put({})
-        if html and self._widget is None:
-            import ipywidgets
-
-            self._widget = ipywidgets.HTML(layout={"width": "100%", "margin": "0"})
-        self._plain_at = self._drawn_at
-        self._plain = _Display(self._bundle(snapshot, html and render.marked(html, self._mark)))
-        if html:
-            self._live = _Display(
-                {_WIDGET: {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}}
-            )
-
-    def _bundle(self, snapshot: RunSnapshot, html: str) -> dict[str, Any]:
+    def _put_plain(self, snapshot: RunSnapshot, html: str) -> None:
         warnings = [] if snapshot.over else [f"nbddp doctor, {finding}" for finding in snapshot.findings]
         plain = "\n".join([*text.lines(snapshot), *warnings, *self._status.splitlines()])
-        return {kind: value for kind, value in (("text/plain", plain), ("text/html", html)) if value}
+        bundle = {kind: value for kind, value in (("text/plain", plain), ("text/html", html)) if value}
+        if self._status_line:
+            self._status_line.put({})
+        self._plain = self._plain or _Display(bundle)
+        self._plain.put(bundle)
+
+    def _put_live(self, html: str) -> None:
+        import ipywidgets
+
+        self._widget = self._widget or ipywidgets.HTML(layout={"width": "100%", "margin": "0"})
+        view = {_WIDGET: {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}}
+        self._live = self._live or _Display(view)
+        self._widget.value = html
 
 
 def _publish(data: dict[str, Any], metadata: dict[str, Any], display_id: str | None, update: bool) -> None:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 MOST_POINTS = 120
 
 
@@ -37,17 +35,21 @@ class Curve:
         self._width = 2.0**-20
         # Columns for each stretch: its number, then sums of steps, of rows, of finite values and of their count,
         # then the least and the greatest.
-        self._table = np.zeros((0, 7))
+        self._table: Any = ()
         self._latest: dict[int, tuple[float, float]] = {}
         self._broken_at = math.inf
 
     def add(self, rank: int, steps: Any, values: Any) -> None:
+        import numpy as np  # Only now, since loading the extension must not import it.
+
+        steps, values = np.asarray(steps), np.asarray(values)
         finite = np.isfinite(values)
         self._broken_at = min(self._broken_at, steps[~finite].min(initial=math.inf))
         self._latest[rank] = (float(steps[-1]), float(values[-1]))
         bounds = (np.where(finite, values, np.inf), np.where(finite, values, -np.inf))
         sums = (steps, np.ones(len(steps)), np.where(finite, values, 0), finite)
-        table = np.concatenate([self._table, np.stack([np.floor(steps / self._width), *sums, *bounds], axis=1)])
+        rows = np.column_stack([np.floor(steps / self._width), *sums, *bounds])
+        table = np.vstack([np.reshape(self._table, (-1, 7)), rows])
         while np.ptp(table[:, 0]) >= MOST_POINTS:
             doublings = max(1, int(math.log2(np.ptp(table[:, 0]) / MOST_POINTS)))
             self._width *= 2**doublings

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import re
+import statistics
 import threading
 import time
 from array import array
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from ... import _log
 from .. import metric_log
@@ -16,15 +17,14 @@ from ..doctor import coverage
 from ..doctor.case import Finding, match
 from ..doctor.doctor import Doctor
 from ..guard import Guard
-from ..reports import RankSnapshot, Report, RunSnapshot, Section
-from .stragglers import stragglers
-
-if TYPE_CHECKING:
-    from .curves import Curve
+from ..reports import LoopState, RankSnapshot, Report, RunSnapshot, Section, Vitals
+from .curves import Curve
 
 MOST_CURVES = 8
 # Examining gets at most this share of the time, and is done at most once a second.
 _TIME_SHARE = 0.01
+# A straggler spends this much less of its time in collectives than the median rank, or is this far behind it.
+_LESS_SYNCING, _BEHIND_SHARE, _BEHIND_BATCHES = 0.25, 0.75, 2
 _LINE_CHARACTERS = 400
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
@@ -35,8 +35,8 @@ last_logged: Run | None = None
 class Run:
     """`hosts` has the ranks that take part, of `world_size` in all. Without `ranked`, the one process is the kernel.
 
-    The event loop's thread brings news (`hear`, `printed`, `ended`), which only stores it. The work is done by the
-    thread that reads, so that the loop never waits for it, and a line about an error shows under the right cell.
+    The event loop's thread calls `hear`, `printed` and `ended`, which only store. The work is done by the thread that
+    reads, so that the loop never waits for it, and a line about an error shows under the right cell.
     """
 
     def __init__(self, hosts: Mapping[int, str], world_size: int, *, ranked: bool = True) -> None:
@@ -47,7 +47,7 @@ class Run:
         self._advanced_at = dict.fromkeys(hosts, 0.0)
         self._output: dict[int, str] = {}
         self._endings: dict[int, str] = {}
-        self._pages: dict[int, metric_log.Pages] = {}
+        self._tables: dict[int, metric_log.Tables] = {}
         self._curves: dict[str, Curve] = {}
         self._doctor = Doctor(self._hosts, world_size)
         self._guard, self._curve_guard = Guard("follow the run's progress"), Guard("draw the curves")
@@ -69,7 +69,7 @@ class Run:
 
     @property
     def advanced_at(self) -> float:
-        """The time, by time.monotonic(), since which every rank has been heard to get on with a loop."""
+        """The time, by time.monotonic(), since which every rank has reported progress in a loop."""
         return min(self._advanced_at.values(), default=0.0)
 
     def become_last(self) -> None:
@@ -85,8 +85,8 @@ class Run:
             self._advanced_at[rank] = time.monotonic()
         self._reports[rank] = report
         self._unread.append((rank, report))
-        if report.pages:
-            self._pages.setdefault(rank, {})
+        if report.tables:
+            self._tables.setdefault(rank, {})
         return was_empty and not self._is_empty()
 
     def printed(self, rank: int, text: str) -> None:
@@ -108,7 +108,7 @@ class Run:
         return self.findings
 
     def conclude(self) -> None:
-        """Nothing more will be heard. A finding that the end of the run has disproved is dropped."""
+        """No more reports will come. A finding that the end of the run has disproved is dropped."""
         self._is_over = True
         self.examine()
         endings = {self._endings.setdefault(rank, "stopped") for rank in self._hosts}
@@ -117,7 +117,7 @@ class Run:
 
     def records(self) -> list[dict[str, Any]]:
         with self._reading:
-            return metric_log.records(self._pages)
+            return metric_log.records(self._tables)
 
     def snapshot(self) -> RunSnapshot:
         findings = self.examine()
@@ -139,16 +139,16 @@ class Run:
 
     def _take_in(self, rank: int, report: Report) -> None:
         global last_logged
-        for form, page in report.pages.items():
-            self._pages[rank].setdefault(form, array("d")).extend(page)
+        for columns, table in report.tables.items():
+            self._tables[rank].setdefault(columns, array("d")).extend(table)
             last_logged = self
-            self._curve_guard(self._extend_curves, rank, form, page)
+            self._curve_guard(self._extend_curves, rank, columns, table)
         if report.evidence:
-            self._doctor.guards["all"](self._doctor.hear, rank, report.evidence)
+            self._doctor.guards["all"](self._doctor.add, rank, report.evidence)
             self._has_news = True
 
     def _is_empty(self) -> bool:
-        return not self._pages and not any(report.loops for report in list(self._reports.values()))
+        return not self._tables and not any(report.loops for report in list(self._reports.values()))
 
     def _examine(self, ok: bool | None) -> None:
         self._has_news, run = False, self._doctor.gathered(ok)
@@ -159,17 +159,36 @@ class Run:
         lines = re.split(r"[\r\n]", _ESCAPES.sub("", self._output.get(rank, "")))
         return next((line.strip() for line in reversed(lines) if line.strip()), "")
 
-    def _extend_curves(self, rank: int, form: metric_log.Form, page: array[float]) -> None:
-        import numpy as np
-
-        from .curves import Curve
-
-        steps, *columns = np.array(page).reshape(-1, len(form) + 1).T
-        for (name, _), values in zip(form, columns, strict=True):
+    def _extend_curves(self, rank: int, columns: metric_log.Columns, table: array[float]) -> None:
+        width = len(columns) + 1
+        for column, (name, _) in enumerate(columns, 1):
             if name in self._curves or len(self._curves) < MOST_CURVES:
                 curve = self._curves.get(name) or Curve(name)
-                curve.add(rank, steps, values)
+                curve.add(rank, table[::width], table[column::width])
                 self._curves[name] = curve
+
+
+def stragglers(busy: Mapping[int, Vitals], sections: Iterable[Section]) -> set[int]:
+    """Which of the ranks that are still at work hold the others up."""
+    # Ranks that train together are never more than a step apart. The slow one is the one that does not wait.
+    shares = {rank: vitals.syncing for rank, vitals in busy.items() if vitals.syncing is not None}
+    usual = statistics.median_high(shares.values()) if shares else 0
+    slow = {rank for rank, share in shares.items() if share < usual - _LESS_SYNCING}
+    for section in sections:
+        if len({bool(loop.total) for loop in section.loops.values()}) > 1:
+            continue
+        # In batches of the longest, since ranks may have shares of different sizes.
+        longest = max(loop.total or 0 for loop in section.loops.values())
+        reached = {
+            rank: ((loop.epoch or 1) - 1 + loop.done / loop.total) * longest if loop.total else loop.done
+            for rank, loop in section.loops.items()
+        }
+        if longest or len({loop.epoch for loop in section.loops.values()}) == 1:
+            limit = _BEHIND_SHARE * statistics.median_high(reached.values()) - _BEHIND_BATCHES
+            # Only ranks with a share have run for long enough that the age of their reports does not matter.
+            running = [rank for rank, loop in section.loops.items() if loop.state is LoopState.RUNNING]
+            slow |= {rank for rank in running if rank in shares and reached[rank] < limit}
+    return slow
 
 
 def _counts(report: Report) -> list[tuple[int | None, int]]:

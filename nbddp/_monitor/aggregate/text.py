@@ -6,14 +6,11 @@ import collections
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from ..._wording import counted, name_ranks, size
 from ..doctor.case import Finding
 from ..reports import LoopSnapshot, LoopState, RunSnapshot, Section, WorkerSnapshot
-
-if TYPE_CHECKING:
-    from .curves import CurveSnapshot
+from .curves import CurveSnapshot
 
 MOST_RANKS = 8
 _MOST_CHARACTERS = 160
@@ -98,7 +95,8 @@ def lines(snapshot: RunSnapshot) -> list[str]:
     """A line for each rank's loops. Once the run is over they have no times, so that it reads the same each time."""
     found = []
     for section in snapshot.sections:
-        groups: dict[str, list[int]] = collections.defaultdict(list)
+        # By their words and, while there are few ranks, by rank.
+        groups: dict[tuple[str, int | None], list[int]] = collections.defaultdict(list)
         many = len(section.loops) > MOST_RANKS
         for rank, loop in section.loops.items():
             shares = ", ".join(f"{worker.batches:,}" for worker in loop.workers)
@@ -106,10 +104,10 @@ def lines(snapshot: RunSnapshot) -> list[str]:
             facts += [short(loop.note)] if not many else []
             facts += [pace(loop), time_left(loop), waiting(loop)] if not (snapshot.over or many) else []
             facts += ["straggler"] if snapshot.ranks[rank].straggles else []
-            groups[joined(facts) + ("" if many else f"\n{rank}")].append(rank)
-        for facts_in_words, ranks in list(groups.items())[:MOST_RANKS]:
+            groups[joined(facts), None if many else rank].append(rank)
+        for (words, _), ranks in list(groups.items())[:MOST_RANKS]:
             who = name_ranks(ranks) if len(ranks) <= MOST_RANKS or len(groups) == 1 else counted(len(ranks), "rank")
-            found.append(f"{who}: " * snapshot.ranked + facts_in_words.partition("\n")[0])
+            found.append(f"{who}: " * snapshot.ranked + words)
         if snapshot.over and section.coverage:
             found.append(f"{title(section)}: {section.coverage}")
     return found + [curve(each) for each in snapshot.curves]

@@ -14,11 +14,11 @@ from .. import current
 from ..doctor.evidence import LoopKey
 from ..reports import LoopSnapshot, LoopState
 from . import labels
-from .observation import Observation
+from .observation import Observation, ShownLoop
 
 
-class Bar:
-    """Over a loader, it only lends its caption and its total to the loader's own bar."""
+class Bar(ShownLoop):
+    """Over a loader, it only supplies the caption and the total of the loader's own bar."""
 
     def __init__(self, seen: Observation, iterable: object, caption: str, total: int | None) -> None:
         # By its line, so that each epoch's bar takes the place of the last, whatever its caption.
@@ -26,7 +26,6 @@ class Bar:
         key = LoopKey(f"{frame.f_code.co_name}, line {frame.f_lineno}" if frame else "loop")
         self.progress, self.guard = LoopSnapshot(key, 0, total, caption=caption), seen.bar_guard
         self._started = time.monotonic()
-        self._is_lent = False
         self._shown_in: Any = lambda: None
         loader, data = labels.inner_loader(iterable), sys.modules.get("torch.utils.data")
         self._loader = id(loader) if data and issubclass(type(loader), data.DataLoader) else None
@@ -38,13 +37,9 @@ class Bar:
             with fail_soft("find the length of a loop"), contextlib.suppress(TypeError, NotImplementedError):
                 self.progress.total = len(iterable)
 
-    def lend_to(self, loaders: LoopSnapshot) -> None:
-        self._is_lent = True
-        loaders.total = loaders.total if self.progress.total is None else self.progress.total
-
     def show(self) -> None:
         # That a loader is not watched, and so needs this bar after all, is known by its first batch.
-        if not self._is_lent and (self.progress.done or not self._loader):
+        if not self.is_replaced and (self.progress.done or not self._loader):
             seen = current.observation()
             if seen and self._shown_in() is not seen:
                 self._shown_in = weakref.ref(seen)

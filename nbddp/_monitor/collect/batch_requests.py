@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from ..._fail_soft import fail_soft
 from .. import current
@@ -15,21 +15,14 @@ from .. import current
 _T = TypeVar("_T")
 
 
-class RequestCounter(Protocol):
-    requests: int
-
-    def request(self) -> None:
-        """A loop asks for a batch, and there is one. This may be a step boundary, and so hold or raise."""
-
-
 def begin_epoch(loader: Any, iterator: Any, own: bool) -> None:
     """Note on the iterator how many batches it has given, and how many it is sure to have."""
     if current.boundaries:
         with fail_soft("find the length of a loader"):
-            from . import loader_profiles
+            from . import stock_loader
 
-            length = iterator.tally.total if own else loader_profiles.length(loader)
-            vars(iterator)["_nbddp_count"] = 0, 0 if loader_profiles.is_iterable(loader.dataset) else length or 0
+            length = iterator.tally.total if own else stock_loader.length(loader)
+            vars(iterator)["_nbddp_count"] = 0, 0 if stock_loader.is_iterable(loader.dataset) else length or 0
 
 
 def with_requests(stock: Any) -> Any:

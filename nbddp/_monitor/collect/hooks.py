@@ -20,22 +20,22 @@ UNCOMPILED = (
     *("_rank/step_boundaries.py", "_rank/gpu.py"),
 )
 
-# None while nothing is to be watched, and empty until torch is imported.
-_step_hooks: list[Any] | None = None
+# Of the optimizer hooks. None while nothing is to be watched, and empty until torch is imported.
+_handles: list[Any] | None = None
 
 
 def install() -> None:
-    global _step_hooks
-    if _step_hooks is None:
-        _step_hooks = []
+    global _handles
+    if _handles is None:
+        _handles = []
         on_import("torch", _watch_torch)
         on_import("nbddp._data.loader", loader_hooks.watch_own_loader)
         hide_from_compiler()
 
 
 def uninstall() -> None:
-    global _step_hooks
-    handles, _step_hooks = _step_hooks, None
+    global _handles
+    handles, _handles = _handles, None
     for handle in handles or ():
         handle.remove()
     torch_loader.WATCHING.unpatch()
@@ -66,12 +66,14 @@ def hide_from_compiler() -> None:
 def _watch_torch(torch: Any) -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+    # Not those of nbddp._step_hooks, which stay after unloading, would swallow a DoctorWarning that a filter has made
+    # an error, and report a compiled step only later, when its gradients may be gone.
     def on_step(finished: bool, optimizer: Any, *_: object) -> None:
         if not torch.compiler.is_compiling() and (seen := current.observation()) and seen.doctor:
             seen.step_guard(seen.stepped, optimizer, finished)
 
     # The extension may have been unloaded, or loaded twice, before torch was imported.
-    if _step_hooks == []:
-        _step_hooks.append(register_optimizer_step_pre_hook(functools.partial(on_step, False)))
-        _step_hooks.append(register_optimizer_step_post_hook(functools.partial(on_step, True)))
+    if _handles == []:
+        _handles.append(register_optimizer_step_pre_hook(functools.partial(on_step, False)))
+        _handles.append(register_optimizer_step_post_hook(functools.partial(on_step, True)))
         loader_hooks.watch_stock_loader()

@@ -1,4 +1,4 @@
-"""Find out what the user calls things, without running any code of the variables that are looked at."""
+"""Find the user's names for loaders, optimizers and models, without running any code of their variables."""
 
 from __future__ import annotations
 

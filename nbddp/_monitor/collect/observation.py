@@ -1,4 +1,4 @@
-"""All that one process sees of one run."""
+"""What one process records of one run."""
 
 from __future__ import annotations
 
@@ -6,19 +6,18 @@ import copy
 import functools
 import os
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ... import distributed
 from ..doctor.evidence import Audit, Evidence, LoaderTotals, LoopKey
 from ..guard import Guard
 from ..metric_log import MetricLog
-from ..reports import LoopState, Report, Vitals
+from ..reports import LoopSnapshot, LoopState, Report, Vitals
 from . import vitals
 
 if TYPE_CHECKING:
-    from .bars import Bar
     from .training import StepTracker
-    from .watched_epoch import WatchedEpoch
 
 MOST_SHOWN = 6
 _MOST_AUDITED, _MOST_LOADERS = 16, 32
@@ -30,10 +29,22 @@ class RunListener(Protocol):
     """Both are called in the thread that runs the user's code."""
 
     def appeared(self) -> None:
-        """The run has its first thing to show."""
+        """The run has its first bar or logged value."""
 
     def consult(self, urgent: bool) -> None:
         """There is news for the doctor. It is `urgent` if the process may not live to its next report."""
+
+
+class ShownLoop:
+    """A bar, or an epoch of a loader."""
+
+    progress: LoopSnapshot
+    guard: Guard
+    # Whether it is a bar around a loader, whose epoch shows in its place.
+    is_replaced = False
+
+    def snapshot(self) -> LoopSnapshot:
+        raise NotImplementedError
 
 
 class LoaderRecord:
@@ -80,10 +91,11 @@ class Observation:
         self._usage = vitals.UsageMeter()
         self._loaders: dict[LoopKey, LoaderRecord] = {}
         self.metrics = MetricLog()
-        self.shown: dict[LoopKey, Bar | WatchedEpoch] = {}
-        self.running: set[WatchedEpoch] = set()
+        self.shown: dict[LoopKey, ShownLoop] = {}
+        # The `abandon` of each epoch that is under way.
+        self.running: set[Callable[[], None]] = set()
         # Bars whose iterable is a loader, by its id. Its epochs take their captions. (tqdm.auto begins two epochs.)
-        self.bars: dict[int, Bar] = {}
+        self.bars: dict[int, ShownLoop] = {}
         # Those that were not yet reported, by loader and serial.
         self.audits: dict[tuple[LoopKey, int], Audit] = {}
         self.waiting_since: float | None = None
@@ -112,7 +124,7 @@ class Observation:
             self._loaders[key] = LoaderRecord(key, may_audit=self.doctor and len(self._loaders) < _MOST_AUDITED)
         return self._loaders[key]
 
-    def show(self, loop: Bar | WatchedEpoch) -> None:
+    def show(self, loop: ShownLoop) -> None:
         """In the place of the last loop with its key. Outer loops begin first, and so stay on top."""
         if loop.progress.key not in self.shown and len(self.shown) >= MOST_SHOWN:
             over = [key for key, each in list(self.shown.items()) if each.snapshot().state is not LoopState.RUNNING]
@@ -135,8 +147,8 @@ class Observation:
 
     def end(self, ok: bool) -> None:
         """In the thread that ran the user's code, before the last report."""
-        for epoch in list(self.running):
-            epoch.guard(epoch.close, False, True)
+        for abandon in list(self.running):
+            abandon()
         self.bars.clear()
         self.metrics.settle(wait=ok)
         if self.doctor and self.has_peers:
@@ -147,7 +159,7 @@ class Observation:
         loops = tuple(filter(None, [loop.guard(loop.snapshot) for loop in list(self.shown.values())]))
         own = self._report_guard(self._vitals, state, syncing) if loops else None
         evidence = self._report_guard(self._evidence) if self.doctor else None
-        return Report(loops, own or Vitals(), self.metrics.news(), evidence)
+        return Report(loops, own or Vitals(), self.metrics.take_new(), evidence)
 
     def _vitals(self, state: str, syncing: float | None) -> Vitals:
         return Vitals(state, self._usage.read(os.getpid())[1], vitals.gpu_memory(), syncing)

@@ -5,21 +5,24 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch.utils import data
+
 from ..._compat import torch_loader
+from ..._data import lengths, samplers
 from ..._data.epoch_plans import Share
 from ..._data.workers import worker_errors
 from ..._fail_soft import fail_soft
-from ..._introspect import cell_sources
 from ..._process import crashes, temp_folders
 from ...errors import NbddpError
 from ..doctor.evidence import GeneratorUse
 from ..guard import Guard
-from . import loader_profiles, stock_workers
+from . import stock_workers
 from .generator_checks import GeneratorCheck
 from .observation import LoaderRecord
 from .staleness import Staleness
@@ -28,6 +31,19 @@ from .staleness import Staleness
 _MOST_DRAWN = 4096
 
 _with_workers: weakref.WeakSet[StockStats] = weakref.WeakSet()
+
+
+def is_iterable(dataset: object) -> bool:
+    return isinstance(dataset, data.IterableDataset)
+
+
+def length(loader: Any) -> int | None:
+    """A stock loader's number of batches, if asking for it does nothing else."""
+    if not is_iterable(loader.dataset):
+        return lengths.if_harmless(samplers.outermost(loader))
+    if (samples := lengths.if_harmless(loader.dataset)) is None:
+        return None
+    return (math.floor if loader.drop_last else math.ceil)(samples / (loader.batch_size or 1))
 
 
 def prepare(loader: Any, record: LoaderRecord, doctor: bool) -> Callable[[Any], StockStats]:
@@ -42,7 +58,7 @@ def prepare(loader: Any, record: LoaderRecord, doctor: bool) -> Callable[[Any], 
 
     def begin(iterator: Any) -> StockStats:
         stats: StockStats = vars(iterator).get("_nbddp_stats") or StockStats(iterator)
-        stats.loader, stats.total = weakref.ref(loader), loader_profiles.length(loader)
+        stats.loader, stats.total = weakref.ref(loader), length(loader)
         if checks and not loader.num_workers:
             stats.start_check = functools.partial(record.guard, GeneratorCheck, *parts, -1)
         if loader.num_workers and stats not in _with_workers:
@@ -136,7 +152,6 @@ def mend() -> None:
 
 
 def _describe_crash(number: int, process: Any, label: str, folder: Path | None) -> list[str]:
-    lines = [f"Worker {number} of `{label}` {crashes.ending(process.exitcode)}."]
-    if folder and (line := cell_sources.crash_line(crashes.read_end(stock_workers.crash_file(folder, process.pid)))):
-        lines.append(f"Its last line was {line}")
-    return [*lines, *crashes.hints(process.exitcode)]
+    stack = crashes.read_end(stock_workers.file_of(folder, process.pid, "crash")) if folder else ""
+    report = crashes.CrashReport(stack, hints=tuple(crashes.hints(process.exitcode)))
+    return [f"Worker {number} of `{label}` {crashes.ending(process.exitcode)}.", *report.details()]

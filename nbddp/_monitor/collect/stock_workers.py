@@ -45,19 +45,15 @@ class WorkerStatus(NamedTuple):
     warning: str = ""
 
 
-def crash_file(folder: Path, pid: int) -> Path:
-    return folder / f"worker{pid}.crash"
-
-
-def _status_file(folder: Path, pid: int) -> Path:
-    return folder / f"worker{pid}.status"
+def file_of(folder: Path, pid: int, kind: str = "status") -> Path:
+    return folder / f"worker{pid}.{kind}"
 
 
 def read_status(folder: Path | None, pid: int) -> WorkerStatus:
     try:
-        content = _status_file(folder, pid).read_bytes() if folder else b""
+        content = file_of(folder, pid).read_bytes() if folder else b""
         status: WorkerStatus = pickle.loads(content[1:])
-    except (FileNotFoundError, EOFError, pickle.UnpicklingError):  # It is not there yet, or half written.
+    except (OSError, EOFError, pickle.UnpicklingError):  # It is missing or half written, or no descriptor is free.
         return WorkerStatus()
     if status.warning:
         _log.warn_once(status.warning)
@@ -65,7 +61,7 @@ def read_status(folder: Path | None, pid: int) -> WorkerStatus:
 
 
 def remove_statuses(folder: Path | None, pids: list[int]) -> None:
-    for path in [_status_file(folder, pid) for pid in pids] if folder else ():
+    for path in [file_of(folder, pid) for pid in pids] if folder else ():
         with contextlib.suppress(OSError):
             path.unlink()
 
@@ -87,8 +83,8 @@ class WorkerLoop:
             with fail_soft("watch a loader's workers"), contextlib.suppress(OSError):  # The folder is full.
                 if given:
                     write_whole_lines()
-                    queues = _Queues(stack.enter_context(open(_status_file(given.folder, os.getpid()), "wb", 0)))
-                    stack.enter_context(_recording_crashes(crash_file(given.folder, os.getpid())))
+                    queues = _Queues(stack.enter_context(open(file_of(given.folder, os.getpid()), "wb", 0)))
+                    stack.enter_context(_recording_crashes(file_of(given.folder, os.getpid(), "crash")))
                     call = inspect.signature(stock).bind(*arguments, **options)
                     queues.stand_in(call.arguments, given.checks_generators)
                     arguments, options = call.args, call.kwargs

@@ -40,7 +40,7 @@ def _watch_tqdm(_: object) -> None:
     tqdm.BARS.patch(tqdm.CLOSE, functools.partial(_preceded, by=_close))
 
 
-def _adopter() -> Observation | None:
+def _observation_for_bars() -> Observation | None:
     seen = current.observation()
     return seen if seen and tqdm.BARS.is_on and seen.bar_guard(_settings.progress_mode) not in (None, "off") else None
 
@@ -50,7 +50,7 @@ def _adopting(stock: Any) -> Any:
     def __init__(meter: Any, *arguments: Any, **options: Any) -> None:
         # A bar for a file of the user's is theirs. `file` is the fifth argument.
         to_screen = len(arguments) < 5 and id(options.get("file")) in map(id, (None, sys.stdout, sys.stderr))
-        seen = _adopter() if to_screen else None
+        seen = _observation_for_bars() if to_screen else None
         stock(meter, *arguments, **(options | {"file": _NullTerminal()} if seen else options))
         if seen:
             seen.bar_guard(_adopt, seen, meter)
@@ -61,7 +61,7 @@ def _adopting(stock: Any) -> Any:
 def _without_widget(stock: Any) -> Any:
     @functools.wraps(stock)
     def __init__(meter: Any, *arguments: Any, **options: Any) -> None:
-        seen = _adopter()
+        seen = _observation_for_bars()
         stock(meter, *arguments, **(options | {"display": False} if seen else options))
         if seen:
             meter.displayed = True

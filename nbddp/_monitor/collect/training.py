@@ -16,12 +16,14 @@ import torch
 from ... import distributed
 from ..._compat import torch_distributed, torch_training
 from ..._introspect import objects
-from ..doctor.evidence import Evidence, OptimizerProfile, Replica
+from ..._model_registry import weights_of
+from ..doctor.evidence import Evidence, OptimizerProfile, ReplicaChecksums
 from . import labels, wrapped_models
+from .wrapped_models import TrainedModels
 
-_STARVED_STEPS = 3
+_STALE_STEPS = 3
 # An optimizer that has had gradients for this many steps in a row is then checked after so many more only.
-_TRUSTED_AFTER, _TRUSTED_FOR = 16, 7
+_SKIP_AFTER, _SKIPPED = 16, 7
 _MOST_GONE, _MOST_ITEMS, _MOST_CHILDREN = 16, 64, 4096
 # The serial for what is trained without an optimizer.
 _BY_HAND = 0
@@ -30,12 +32,12 @@ _BY_HAND = 0
 class _OptimizerRecord:
     """One optimizer in one run. It does not keep the optimizer alive."""
 
-    def __init__(self, serial: int, optimizer: Any, has_peers: bool) -> None:
+    def __init__(self, serial: int, optimizer: Any, models: TrainedModels | None) -> None:
         self.optimizer = weakref.ref(optimizer)
         self.variable = next(iter(labels.variables(lambda value: value is optimizer)), None)
         name = f"`{self.variable}`" if self.variable else f"the {type(optimizer).__name__} optimizer"
-        weights = list(_weights(optimizer))
-        replica_set, joins = wrapped_models.team_of(weights) if has_peers else (None, False)
+        weights = weights_of(optimizer)
+        replica_set, joins = models.replica_set_of(weights) if models else (None, False)
         is_model = any(isinstance(weight, torch.nn.Parameter) for weight in weights)
         self.profile = OptimizerProfile(serial, name, replica_set=replica_set, joins=joins, is_model=is_model)
         self.largest = max((weight.numel() for weight in weights), default=0)
@@ -44,7 +46,7 @@ class _OptimizerRecord:
         self.has_gradients = False
         self.steps_with = self.steps_without = 0
         # The steps that are still to go unchecked.
-        self.trusted = 0
+        self.to_skip = 0
         # Autograd's count at its last step, and all optimizers' steps with gradients when its own had none at first.
         self.nodes = self.steps_of_all = 0
         self._gradient: tuple[weakref.ref[Any], int] | None = None
@@ -65,21 +67,22 @@ class _OptimizerRecord:
 
 
 class StepTracker:
-    """`latest` is the serial of the optimizer that stepped last. It is true once it has something to tell."""
+    """`latest` is the serial of the optimizer that stepped last. The tracker is true once it has any evidence."""
 
     def __init__(self, has_peers: bool) -> None:
-        self._has_peers = has_peers
+        # Without other ranks, there is nothing to compare.
+        self._models = TrainedModels() if has_peers else None
         self.steps = self._steps_with_gradients = 0
         self.latest: int | None = None
         self._records: dict[int, _OptimizerRecord] = {}
         self._serials = itertools.count(_BY_HAND + 1)
         self._by_hand: OptimizerProfile | None = None
-        self._weight_sample: wrapped_models.WeightSample | None = None
+        self._weight_sample: dict[object, tuple[int, ...]] = {}
         # As of the first step. What comes before it, such as a broadcast of the weights, keeps nothing in step.
         self._began = self._collectives = 0
         # These are found as the run ends.
         self._only_small_collectives = False
-        self._replicas: tuple[Replica, ...] = ()
+        self._replicas: tuple[ReplicaChecksums, ...] = ()
         self._model_gpus: frozenset[int] = frozenset()
 
     def __bool__(self) -> bool:
@@ -91,7 +94,7 @@ class StepTracker:
         if record is None or record.optimizer() is not optimizer:
             record = self._add(optimizer)
         # A closure makes the gradients within the step, and some optimizers clear them there.
-        if not record.trusted:
+        if not record.to_skip:
             record.has_gradients = (finished and record.has_gradients) or record.has_new_gradient(optimizer)
         if not finished:
             return False
@@ -102,26 +105,24 @@ class StepTracker:
         self.latest = record.profile.serial
         record.profile.steps += 1
         record.steps_with = record.steps_with + 1 if record.has_gradients else 0
-        if record.steps_with >= _TRUSTED_AFTER:
-            record.trusted = record.trusted - 1 if record.trusted else _TRUSTED_FOR
-        return not record.trusted and self._has_starved(record, optimizer)
+        if record.steps_with >= _SKIP_AFTER:
+            record.to_skip = record.to_skip - 1 if record.to_skip else _SKIPPED
+        return not record.to_skip and self._has_become_stale(record, optimizer)
 
     def trained_by_hand(self, first: bool) -> int | None:
         """After each of an epoch's first two batches that led to no step: a serial, if a wrapped model changed."""
-        if self._has_peers and not self._by_hand:
-            before, self._weight_sample = self._weight_sample, wrapped_models.WeightSample() if first else None
-            if before and not first and (ranks := before.team_that_moved()):
+        if self._models and not self._by_hand:
+            before, self._weight_sample = self._weight_sample, wrapped_models.sample_weights() if first else {}
+            if not first and (ranks := self._models.replica_set_changed_since(before)):
                 self._by_hand = OptimizerProfile(_BY_HAND, "", replica_set=ranks)
         return _BY_HAND if self._by_hand else None
 
     def conclude(self, ok: bool) -> None:
         """In the thread that trained, and only where there are other ranks."""
-        try:
-            if ok:
-                self._compare_unwrapped()
-                self._replicas, self._model_gpus = wrapped_models.replicas(), _gpus_of_models()
-        finally:
-            wrapped_models.forget_run()
+        self._replicas = self._models.conclude(ok) if self._models else ()
+        if ok:
+            self._compare_unwrapped()
+            self._model_gpus = _gpus_of_models()
 
     def add_to(self, evidence: Evidence) -> None:
         records = list(self._records.values())
@@ -134,30 +135,30 @@ class StepTracker:
         if old := self._records.get(id(optimizer)):
             # Its optimizer has gone, and another has come to have that id.
             self._records[-old.profile.serial] = old
-        record = self._records[id(optimizer)] = _OptimizerRecord(next(self._serials), optimizer, self._has_peers)
+        record = self._records[id(optimizer)] = _OptimizerRecord(next(self._serials), optimizer, self._models)
         for key in [key for key, each in self._records.items() if each.optimizer() is None][_MOST_GONE:]:
             del self._records[key]
         return record
 
-    def _has_starved(self, record: _OptimizerRecord, optimizer: Any) -> bool:
+    def _has_become_stale(self, record: _OptimizerRecord, optimizer: Any) -> bool:
         """Whether this step is the one that shows that the optimizer gets no gradients."""
         record.note_gradient(optimizer)
         profile, nodes, record.nodes = record.profile, record.nodes, torch_training.autograd_nodes()
         if record.has_gradients:
-            record.steps_without = profile.starved = 0
+            record.steps_without = profile.stale_steps = 0
         # If autograd has done nothing, the optimizer needs no gradients, or a CUDA graph makes them.
         if record.has_gradients or nodes == record.nodes:
             return False
         record.steps_without += 1
         if record.steps_without == 1:
             record.steps_of_all = self._steps_with_gradients
-        is_news = record.steps_without == _STARVED_STEPS
-        if is_news or profile.starved:
+        is_news = record.steps_without == _STALE_STEPS
+        if is_news or profile.stale_steps:
             # Where others do train, this one may be for a part that is frozen, or that trains later.
             is_alone = record.steps_of_all == self._steps_with_gradients
             is_stale = is_alone or (bool(record.variable or not is_news) and not _is_in_a_model(optimizer))
-            profile.starved = record.steps_without if is_stale else 0
-        return is_news and profile.starved > 0
+            profile.stale_steps = record.steps_without if is_stale else 0
+        return is_news and profile.stale_steps > 0
 
     def _compare_unwrapped(self) -> None:
         """Gather what shows whether the ranks keep weights in step by hand."""
@@ -169,10 +170,10 @@ class StepTracker:
         self._only_small_collectives = len(sizes) >= count and max(sizes, default=0) < least
         for record in alone:
             if optimizer := record.optimizer():
-                record.profile.digest = wrapped_models.digest(list(_weights(optimizer)))
+                record.profile.digest = wrapped_models.digest(weights_of(optimizer))
 
     def _count_collectives(self) -> int:
-        if not self._has_peers or distributed.world_size() == 1:
+        if not self._models or distributed.world_size() == 1:
             return 0
         with contextlib.suppress(RuntimeError):  # The main thread may be making a group.
             groups = torch_distributed.process_groups().values()
@@ -181,17 +182,13 @@ class StepTracker:
         return -1
 
 
-def _weights(optimizer: Any) -> Iterator[Any]:
-    return (weight for group in optimizer.param_groups for weight in group["params"])
-
-
 def _gradients(optimizer: Any) -> Iterator[Any]:
     return (grad for group in optimizer.param_groups for weight in group["params"] if (grad := weight.grad) is not None)
 
 
 def _is_in_a_model(optimizer: Any) -> bool:
     """Whether a variable of the notebook, or an item of a short container in one, holds its first parameter."""
-    first = next(_weights(optimizer))
+    first = weights_of(optimizer)[0]
 
     def holds(value: Any) -> bool:
         is_short = type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS

@@ -28,7 +28,7 @@ class UsageMeter:
         now = time.monotonic()
         if pid is None or now - self._read_at < _EVERY_SECONDS:
             return self._last
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):  # It has gone, or no descriptor is free.
             if self._process is None or self._process.pid != pid:
                 self._process, self._used = psutil.Process(pid), None
             used, memory = sum(self._process.cpu_times()[:2]), self._process.memory_info().rss

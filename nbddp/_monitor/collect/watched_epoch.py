@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import time
 import weakref
 from collections.abc import Callable
@@ -17,9 +16,9 @@ from ..._compat import torch_loader
 from ..._data import lengths
 from ..doctor.evidence import LoopKey
 from ..reports import LoopSnapshot, LoopState
-from . import digests, labels, loader_profiles, stock_loader
+from . import digests, labels, stock_loader
 from .audits import Auditor
-from .observation import LoaderRecord, Observation
+from .observation import LoaderRecord, Observation, ShownLoop
 from .stock_loader import StockStats
 from .vitals import WorkerMeters
 
@@ -28,11 +27,11 @@ _INDEX_LISTS = (list, range, np.ndarray, torch.Tensor)
 
 def prepare(seen: Observation, loader: Any, own: bool) -> Callable[[Any], None]:
     """Before the loader makes its iterator. Returns the function that then begins to watch that."""
-    size = 0 if loader_profiles.is_iterable(loader.dataset) else lengths.of_map(loader.dataset)
+    size = 0 if stock_loader.is_iterable(loader.dataset) else lengths.of_map(loader.dataset)
     batch_size = loader.batch_size if type(loader.batch_size) is int else 0
     record = seen.record(LoopKey(labels.of_loader(loader), size, batch_size, type(loader.sampler).__name__))
     if previous := getattr(torch_loader.persistent_iterator(loader), "_nbddp_epoch", None):
-        previous.guard(previous.close, False, True)
+        previous.abandon()
     started = time.monotonic()
     begin_stats = None if own else stock_loader.prepare(loader, record, seen.doctor)
 
@@ -42,18 +41,13 @@ def prepare(seen: Observation, loader: Any, own: bool) -> Callable[[Any], None]:
         totals.workers, totals.own = int(loader.num_workers), own
         totals.persistent = bool(loader.persistent_workers) and not own
         epoch = iterator._nbddp_epoch = WatchedEpoch(seen, record, loader, stats, started)
-        # A loop that is left early says nothing, but lets go of its iterator.
-        epoch.on_release = weakref.ref(iterator, functools.partial(_released, weakref.ref(epoch)))
+        # A loop that is left early shows only by the release of its iterator.
+        epoch.on_release = weakref.ref(iterator, lambda _: epoch.guard(epoch.close))
 
     return attach
 
 
-def _released(epoch: weakref.ref[WatchedEpoch], _: object) -> None:
-    if alive := epoch():
-        alive.guard(alive.close)
-
-
-class WatchedEpoch:
+class WatchedEpoch(ShownLoop):
     """It lives on the iterator, and keeps neither the loader nor its workers alive.
 
     `stats` is an nbddp.DataLoader's EpochStats, or a StockStats. Only `snapshot` may be called from other threads.
@@ -64,9 +58,10 @@ class WatchedEpoch:
         self._stats = weakref.ref(stats)
         self._bar = seen.bars.get(id(loader))
         self.progress = LoopSnapshot(record.totals.key, 0, stats.total, waited=time.monotonic() - started)
-        if self._bar:
-            self._bar.lend_to(self.progress)
-        self._iterable = loader_profiles.is_iterable(loader.dataset)
+        if bar := self._bar:
+            bar.is_replaced = True
+            self.progress.total = stats.total if bar.progress.total is None else bar.progress.total
+        self._iterable = stock_loader.is_iterable(loader.dataset)
         self._length = None if self._iterable else stats.total
         self._started = self._ended = started
         self._asked_at: float | None = None
@@ -132,9 +127,12 @@ class WatchedEpoch:
             record.count_end(complete, max((each.startup or 0.0 for each in progress.workers), default=0.0))
         _log.debug("epoch of %s: %s after %d batches", progress.key.label, progress.state.name, progress.done)
         self._seen = self._auditor = None
-        seen.running.discard(self)
+        seen.running.discard(self.abandon)
         if exhausted and auditor:
             seen.consult()
+
+    def abandon(self) -> None:
+        self.guard(self.close, False, True)
 
     def snapshot(self) -> LoopSnapshot:
         now, asked_at, found = time.monotonic(), self._asked_at, dataclasses.replace(self.progress)
@@ -154,7 +152,7 @@ class WatchedEpoch:
         self._seen, self._record, self._auditor = seen, seen.record(self.progress.key), None
         self.guard = seen.loader_guard
         self.progress.state, self.progress.epoch = LoopState.RUNNING, self._record.totals.begun + 1
-        seen.running.add(self)
+        seen.running.add(self.abandon)
         if seen.shows_all or self._bar:
             seen.show(self)
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..._compat import torch_compile, torch_tensors, torch_training
-from ..._fail_soft import ignoring_own_errors
+from ..._fail_soft import fail_soft
 from ..._model_registry import WrappedModel, models
-from .. import current
-from ..doctor.evidence import Replica
+from ..doctor.evidence import ReplicaChecksums
 from . import labels
 
 # The elements of each parameter that a coarse checksum covers.
@@ -22,80 +23,70 @@ _SAMPLED = 512
 _MOST_DELETED = 16
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 
-# The models that this run has trained, each with the finalizer that takes its last checksums.
-_trained: weakref.WeakKeyDictionary[WrappedModel, Any] = weakref.WeakKeyDictionary()
-# Those whose wrappers are gone, as a function's own are by its end.
-_deleted: list[Replica] = []
+
+class TrainedModels:
+    """The wrapped models that one run has trained."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        # Each with a reference to its wrapper, whose callback takes the last checksums.
+        self._trained: dict[WrappedModel, object] = {}
+        # Those whose wrappers are gone, as a function's own are by its end.
+        self._deleted: collections.deque[ReplicaChecksums] = collections.deque(maxlen=_MOST_DELETED)
+
+    def replica_set_of(self, weights: Sequence[Any]) -> tuple[tuple[int, ...] | None, bool]:
+        """The ranks that synchronize these weights, and whether Join lets them have uneven inputs."""
+        own = set(map(id, weights))
+        for model in _wrapped():
+            if not own.isdisjoint(map(id, plain(model.weights))):
+                return self._add(model), torch_training.is_joined(model.wrapper())
+        if any(map(torch_tensors.is_sharded_over_all_ranks, weights)):
+            return tuple(range(dist.get_world_size())), False
+        return None, False
+
+    def replica_set_changed_since(self, before: Mapping[object, tuple[int, ...]]) -> tuple[int, ...] | None:
+        """The ranks of the first model whose weights differ from an earlier `sample_weights()`."""
+        changed = (model for model in _wrapped() if model.key in before and _last_trained(model) != before[model.key])
+        return next(map(self._add, changed), None)
+
+    def conclude(self, ok: bool) -> tuple[ReplicaChecksums, ...]:
+        """If the run ended well, the checksums of all wrapped models."""
+        trained, self._trained = self._trained, {}
+        shared = [model for model in _wrapped() if len(model.ranks) > 1]
+        return (*(_replica(model, model in trained) for model in shared), *self._deleted) if ok else ()
+
+    def _add(self, model: WrappedModel) -> tuple[int, ...]:
+        self._trained[model] = weakref.ref(model.wrapper(), lambda _: self._note_deleted(model))
+        return model.ranks
+
+    def _note_deleted(self, model: WrappedModel) -> None:
+        was_wrapped_again = models.get(id(model.module()), model) is not model
+        if self._trained.pop(model, None) and not was_wrapped_again and os.getpid() == self._pid:
+            with fail_soft("examine the models"), contextlib.suppress(RuntimeError):  # After a CUDA error.
+                self._deleted.append(_replica(model, True))
 
 
-def forget_run() -> None:
-    for finalizer in list(_trained.values()):
-        finalizer.detach()
-    _trained.clear()
-    _deleted.clear()
-
-
-def replicas() -> tuple[Replica, ...]:
-    return (*(_replica(model) for model in _wrapped() if len(model.ranks) > 1), *_deleted)
-
-
-def team_of(weights: Sequence[Any]) -> tuple[tuple[int, ...] | None, bool]:
-    """The ranks that synchronize these weights, and whether Join lets them have uneven inputs."""
-    own = set(map(id, weights))
-    for model in _wrapped():
-        if not own.isdisjoint(map(id, plain(model.weights))):
-            _note_trained(model)
-            return model.ranks, torch_training.is_joined(model.wrapper())
-    if any(map(torch_tensors.is_sharded_over_all_ranks, weights)):
-        return tuple(range(dist.get_world_size())), False
-    return None, False
+def sample_weights() -> dict[object, tuple[int, ...]]:
+    return {model.key: _last_trained(model) for model in _wrapped()}
 
 
 def digest(weights: Sequence[Any]) -> int | None:
     return hash(checksums(weights, _SAMPLED)) if weights and len(plain(weights)) == len(weights) else None
 
 
-class WeightSample:
-    """A few weights of each wrapped model, as they are now."""
-
-    def __init__(self) -> None:
-        self._before = {model.key: _last_trained(model) for model in _wrapped()}
-
-    def team_that_moved(self) -> tuple[int, ...] | None:
-        for model in _wrapped():
-            if model.key in self._before and _last_trained(model) != self._before[model.key]:
-                _note_trained(model)
-                return model.ranks
-        return None
-
-
 def _wrapped() -> list[WrappedModel]:
     return [model for model in list(models.values()) if model.wrapper() is not None]
 
 
-def _note_trained(model: WrappedModel) -> None:
-    if model not in _trained:
-        finalizer = _trained[model] = weakref.finalize(model.wrapper(), _note_deleted, model)
-        finalizer.atexit = False
-
-
-def _note_deleted(model: WrappedModel) -> None:
-    was_wrapped_again = models.get(id(model.module()), model) is not model
-    if not was_wrapped_again and (seen := current.observation()) and seen.doctor:
-        with ignoring_own_errors():  # After a CUDA error.
-            _deleted.append(_replica(model))
-        del _deleted[:-_MOST_DELETED]
-
-
-def _replica(model: WrappedModel) -> Replica:
+def _replica(model: WrappedModel, was_trained: bool) -> ReplicaChecksums:
     wrapper, weights = model.wrapper(), plain(model.weights)
     variables = labels.variables(lambda value: torch_compile.uncompiled(value) is wrapper) if wrapper else []
     name = f"`{variables[0]}`" if variables else f"the {model.class_name}"
     coarse = checksums(weights, _SAMPLED)
     is_small = all(weight.numel() <= _SAMPLED for weight in weights)
-    fine = None if model not in _trained else coarse if is_small else checksums(weights, None)
+    fine = None if not was_trained else coarse if is_small else checksums(weights, None)
     key, names = f"{os.environ.get('TORCHELASTIC_RUN_ID')} {model.key}", [model.names.get(id(w), "?") for w in weights]
-    return Replica(key, name, model.ranks, tuple(names), coarse, fine)
+    return ReplicaChecksums(key, name, model.ranks, tuple(names), coarse, fine)
 
 
 def _last_trained(model: WrappedModel) -> tuple[int, ...]:

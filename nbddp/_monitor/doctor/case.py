@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .evidence import Audit, Evidence, LoaderTotals, LoopKey, OptimizerProfile, Replica
+from .evidence import Audit, Evidence, LoaderTotals, LoopKey, OptimizerProfile, ReplicaChecksums
 
 # One epoch, by rank.
 Audits = Mapping[int, Audit]
@@ -89,7 +89,7 @@ class RunEvidence:
     hosts: Mapping[int, str] = field(default_factory=dict)
     ok: bool = False
     # The wrapped models that this run changed, each by rank.
-    replicas: Sequence[Mapping[int, Replica]] = ()
+    replicas: Sequence[Mapping[int, ReplicaChecksums]] = ()
 
     def optimizers(self, audits: Audits) -> dict[int, OptimizerProfile]:
         """By rank, the optimizer that stepped on the batches of that epoch."""
@@ -120,11 +120,11 @@ def match(keys: Mapping[int, Iterable[LoopKey]]) -> dict[str, dict[int, LoopKey]
     # Each group's first key, its title, and its keys by rank.
     groups: list[tuple[LoopKey, str, dict[int, LoopKey]]] = []
     for key, ranks in holders.items():
-        namesakes = [each for each in groups if each[0].label == key.label]
-        if fitting := [each for each in namesakes if each[2].keys().isdisjoint(ranks)]:
+        same_label = [each for each in groups if each[0].label == key.label]
+        if fitting := [each for each in same_label if each[2].keys().isdisjoint(ranks)]:
             min(fitting, key=lambda each: abs(each[0].size - key.size))[2].update(dict.fromkeys(ranks, key))
         else:
-            title = f"{key.label} ({len(namesakes) + 1})" if namesakes else key.label
+            title = f"{key.label} ({len(same_label) + 1})" if same_label else key.label
             groups.append((key, title, dict.fromkeys(ranks, key)))
     return {title: dict(sorted(group.items())) for _, title, group in groups}
 

@@ -8,49 +8,38 @@ from collections.abc import Callable, Iterator, Mapping
 from ..guard import Guard
 from . import models, randomness, sharding, workers
 from .case import Finding, LoaderEvidence, Problem, RunEvidence, match, unreported
-from .evidence import Audit, Evidence, LoopKey, Replica
+from .evidence import Audit, Evidence, LoopKey, ReplicaChecksums
 
-LOADER_RULES = {
-    "unsharded": sharding.unsharded,
-    "samples-missed": sharding.samples_missed,
-    "split-differs": sharding.split_differs,
-    "padded": sharding.padded,
-    "uneven-batches": sharding.uneven_batches,
-    "same-order": randomness.same_order,
-    "cloned-rng": randomness.cloned_rng,
-    "stale-dataset": workers.stale_dataset,
-    "slow-worker-start": workers.slow_worker_start,
-    "data-bound": workers.data_bound,
-}
-RUN_RULES = {
-    "diverged": models.diverged,
-    "unsynced": models.unsynced,
-    "stale-optimizer": models.stale_optimizer,
-    "wrong-device": models.wrong_device,
-}
+# A rule's code is its name, with hyphens.
+_LOADER_RULES = (
+    *(sharding.unsharded, sharding.samples_missed, sharding.split_differs, sharding.padded, sharding.uneven_batches),
+    *(randomness.same_order, randomness.cloned_rng),
+    *(workers.stale_dataset, workers.slow_worker_start, workers.data_bound),
+)
+_RUN_RULES = (models.diverged, models.unsynced, models.stale_optimizer, models.wrong_device)
 # Of each rank's audits of a loader.
 _FIRST_KEPT, _LAST_KEPT = 6, 4
 _MOST_MODELS = 16
 
 # Each wrapped model's replicas as they were last seen, which may have been in an earlier run.
-_known_replicas: dict[str, dict[int, Replica]] = {}
+_known_replicas: dict[str, dict[int, ReplicaChecksums]] = {}
 
 
 class Doctor:
     def __init__(self, hosts: Mapping[int, str], world_size: int) -> None:
         self._hosts, self._world_size = hosts, world_size
         self.evidence: dict[int, Evidence] = {}
-        self._audits: dict[tuple[int, LoopKey], dict[int, Audit]] = collections.defaultdict(dict)
+        self._audits: dict[tuple[int, LoopKey], list[Audit]] = collections.defaultdict(list)
         # By code, so that a rule which fails costs no other's findings.
         self.guards: dict[str, Guard] = collections.defaultdict(lambda: Guard("examine the run"))
 
-    def hear(self, rank: int, evidence: Evidence) -> None:
+    def add(self, rank: int, evidence: Evidence) -> None:
         self.evidence[rank] = evidence
         for audit in evidence.audits:
             kept = self._audits[rank, audit.key]
-            kept[audit.serial] = audit
-            for serial in sorted(kept)[_FIRST_KEPT:-_LAST_KEPT]:
-                del kept[serial]
+            others = [each for each in kept if each.serial != audit.serial]
+            kept[:] = sorted([*others, audit], key=lambda each: each.serial)
+            del kept[_FIRST_KEPT:-_LAST_KEPT]
 
     def gathered(self, ok: bool | None = None) -> RunEvidence:
         """`ok` is None until the run is over, and only then are its models compared."""
@@ -58,25 +47,25 @@ class Doctor:
         totals = {rank: {each.key: each for each in own.totals} for rank, own in evidence.items()}
         loaders = []
         for title, keys in match(totals).items():
-            audits = {rank: self._audits[rank, key] for rank, key in keys.items()}
-            ordered = {rank: [own[serial] for serial in sorted(own)] for rank, own in audits.items() if own}
-            loaders.append(LoaderEvidence(title, {rank: totals[rank][key] for rank, key in keys.items()}, ordered))
+            audits = {rank: tuple(kept) for rank, key in keys.items() if (kept := self._audits[rank, key])}
+            loaders.append(LoaderEvidence(title, {rank: totals[rank][key] for rank, key in keys.items()}, audits))
         if ok is False:
             _known_replicas.clear()  # Recovery may change them.
         replicas = [] if ok is None else _changed_replicas(evidence)
         return RunEvidence(self._world_size, evidence, loaders, self._hosts, bool(ok), replicas)
 
     def examine(self, run: RunEvidence) -> tuple[Finding, ...]:
-        def apply(code: str, subject: str, rule: Callable[..., Iterator[Problem]], *more: object) -> Iterator[Finding]:
+        def apply(rule: Callable[..., Iterator[Problem]], subject: str = "", *more: object) -> Iterator[Finding]:
+            code = rule.__name__.replace("_", "-")
             for each in self.guards[code](lambda: list(rule(run, *more))) or ():
                 yield Finding(code, f"{each.what}\nFix: {each.fix}", tuple(sorted(each.ranks)), subject or each.subject)
 
-        results = [apply(code, each.title, rule, each) for each in run.loaders for code, rule in LOADER_RULES.items()]
-        results += [apply(code, "", rule) for code, rule in RUN_RULES.items()]
+        results = [apply(rule, each.title, each) for each in run.loaders for rule in _LOADER_RULES]
+        results += [apply(rule) for rule in _RUN_RULES]
         return tuple(unreported((finding for result in results for finding in result), set()))
 
 
-def _changed_replicas(evidence: Mapping[int, Evidence]) -> list[dict[int, Replica]]:
+def _changed_replicas(evidence: Mapping[int, Evidence]) -> list[dict[int, ReplicaChecksums]]:
     """A model that no rank has touched since it was compared is not compared again."""
     changed = set()
     for rank, own in evidence.items():

@@ -131,8 +131,8 @@ class OptimizerProfile:
     serial: int
     name: str
     steps: int = 0
-    # Its latest steps without a gradient, if there is no innocent reason for them.
-    starved: int = 0
+    # Its latest steps without a gradient, unless its part of the model is frozen or trains later.
+    stale_steps: int = 0
     # The ranks with which DistributedDataParallel or FSDP keeps its parameters in step.
     replica_set: tuple[int, ...] | None = None
     # Whether it runs under Join, which allows for uneven batches.
@@ -143,7 +143,7 @@ class OptimizerProfile:
     digest: int | None = None
 
 
-class Replica(NamedTuple):
+class ReplicaChecksums(NamedTuple):
     """A wrapped model as a run ends: checksums of a sample of each parameter and, after training, of all of it."""
 
     key: str
@@ -164,7 +164,7 @@ class Evidence:
     optimizers: tuple[OptimizerProfile, ...] = ()
     # False if it is certain that no collective since the first step was large enough to carry weights or gradients.
     may_have_synced: bool = True
-    replicas: tuple[Replica, ...] = ()
+    replicas: tuple[ReplicaChecksums, ...] = ()
     # The rank's own GPU, and those that its models are on.
     own_gpu: int | None = None
     model_gpus: frozenset[int] = frozenset()

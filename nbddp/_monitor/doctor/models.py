@@ -10,7 +10,7 @@ from .case import Problem, RunEvidence, alike
 from .coverage import cover
 
 # Ranks may average their models now and then, so a run that is not over gets this long to do so.
-_PATIENCE_SECONDS, _PATIENCE_STEPS = 30.0, 100
+_GRACE_SECONDS, _GRACE_STEPS = 30.0, 100
 
 
 def diverged(run: RunEvidence) -> Iterator[Problem]:
@@ -37,7 +37,7 @@ def unsynced(run: RunEvidence) -> Iterator[Problem]:
         for rank, optimizer in run.optimizers(loader.training).items():
             evidence = run.evidence[rank]
             syncs = optimizer.replica_set or evidence.may_have_synced
-            is_early = evidence.seconds < _PATIENCE_SECONDS or optimizer.steps < _PATIENCE_STEPS
+            is_early = evidence.seconds < _GRACE_SECONDS or optimizer.steps < _GRACE_STEPS
             had_time = run.ok or not is_early or loader.totals[rank].completed > 1
             if optimizer.is_model and optimizer.steps > 1 and had_time and not syncs:
                 alone[rank] = optimizer
@@ -59,12 +59,12 @@ def unsynced(run: RunEvidence) -> Iterator[Problem]:
 
 
 def stale_optimizer(run: RunEvidence) -> Iterator[Problem]:
-    starved: dict[str, dict[int, int]] = collections.defaultdict(dict)
+    stale: dict[str, dict[int, int]] = collections.defaultdict(dict)
     for rank, evidence in run.evidence.items():
         for optimizer in evidence.optimizers:
-            if optimizer.starved:
-                starved[optimizer.name][rank] = optimizer.starved
-    for name, steps in starved.items():
+            if optimizer.stale_steps:
+                stale[optimizer.name][rank] = optimizer.stale_steps
+    for name, steps in stale.items():
         yield Problem(
             steps,
             f"In at least {counted(steps[min(steps)], 'step')} in a row, no parameter of {name} got a gradient, so it "

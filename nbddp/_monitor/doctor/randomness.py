@@ -11,7 +11,7 @@ from .case import LoaderEvidence, Problem, RunEvidence, alike
 from .evidence import Audit, GeneratorUse
 
 # Two shuffles agree in this many indices once in half a billion times, at most.
-_TELLING_HEAD = 12
+_LEAST_COMPARED = 12
 _RESEED = "in `worker_init_fn`, seed it from `get_worker_info().seed`. Or use `nbddp.DataLoader`, which sees to that."
 
 
@@ -22,7 +22,7 @@ def same_order(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
         if not one.sampler.shuffles or one.head[:length] != other.head[:length]:
             return False
         # Without training, seeding twice to get the same order is a test of reproducibility.
-        return length > 1 if stuck else length >= _TELLING_HEAD and one.optimizer is not None
+        return length > 1 if stuck else length >= _LEAST_COMPARED and one.optimizer is not None
 
     if not (found := _epoch_pairs(run, loader, repeats)):
         return

@@ -11,7 +11,7 @@ from .randomness import duplicate_workers
 
 _USE_OURS = "`nbddp.DataLoader(dataset, ...)` without a sampler"
 # Fewer indices than this can be equal by chance.
-_TELLING_HEAD = 8
+_LEAST_COMPARED = 8
 
 
 def unsharded(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
@@ -58,9 +58,9 @@ def _reading_alike(loader: LoaderEvidence, audits: Audits) -> list[int]:
     if "DistributedSampler" in some.sampler.splitters and not (found and found.disputed):
         return alike({rank: audit.sampler.part for rank, audit in audits.items()})
     length = min(len(audit.head) for audit in audits.values())
-    if length >= (1 if some.sampler.covers else _TELLING_HEAD):
+    if length >= (1 if some.sampler.covers else _LEAST_COMPARED):
         ranks = alike({rank: audit.head[:length] for rank, audit in audits.items()})
-        if ranks and (length >= _TELLING_HEAD or not some.sampler.shuffles):
+        if ranks and (length >= _LEAST_COMPARED or not some.sampler.shuffles):
             # If nothing in their batches agrees, the samples are made up as they are read.
             one, other = (contents[rank][0] for rank in ranks[:2])
             return ranks if not one or any(a == b for a, b in zip(one, other, strict=False)) else []

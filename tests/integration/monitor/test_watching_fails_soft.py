@@ -63,7 +63,7 @@ IN_THE_KERNEL = [
     "_monitor.aggregate.run:Run._take_in",
     "_monitor.aggregate.curves:Curve.add",
     "_monitor.aggregate.run:Run.snapshot",
-    "_monitor.doctor.doctor:Doctor.hear",
+    "_monitor.doctor.doctor:Doctor.add",
     "_monitor.doctor.doctor:Doctor.gathered",
     "_monitor.doctor.sharding:cover",
     "_ipython.dashboard.render:html",

@@ -16,7 +16,7 @@ from nbddp._ipython.dashboard import render
 from nbddp._monitor import metric_log
 from nbddp._monitor.aggregate import text
 from nbddp._monitor.aggregate.curves import MOST_POINTS, Curve
-from nbddp._monitor.aggregate.stragglers import stragglers
+from nbddp._monitor.aggregate.run import stragglers
 from nbddp._monitor.collect import digests, index_sets
 from nbddp._monitor.doctor import coverage, doctor
 from nbddp._monitor.doctor.case import Finding, RunEvidence, match
@@ -72,7 +72,7 @@ def test_a_step_lasts_until_a_name_comes_again():
     steps = [None, None, None, None, 10, None, 3, None]
     for step, names in zip(steps, ["a", "b", "a", "ab", "a", "c", "d", "a"], strict=True):
         kept.add(step, dict.fromkeys(names, 1))
-    assert [each["step"] for each in metric_log.records({0: kept.pages})] == [0, 0, 1, 2, 3, 10, 10, 11]
+    assert [each["step"] for each in metric_log.records({0: kept.tables})] == [0, 0, 1, 2, 3, 10, 10, 11]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_log_refuses_what_is_no_number_and_keeps_no_half_of_it(step, metrics, wo
     kept = metric_log.MetricLog()
     with pytest.raises((TypeError, ValueError), match=re.escape(words)):
         kept.add(step, metrics)
-    assert not kept.news()
+    assert not kept.take_new()
 
 
 def test_a_row_waits_for_its_slot_without_asking_the_device(monkeypatch):
@@ -105,7 +105,7 @@ def test_a_row_waits_for_its_slot_without_asking_the_device(monkeypatch):
     for value in (torch.tensor(math.nan), 2.0, torch.tensor([3.0])):
         kept.add(None, {"loss": value})
     for expected in ([], ["nan", "2.0"], ["3.0"]):
-        assert [repr(each["loss"]) for each in metric_log.records({0: kept.news()})] == expected
+        assert [repr(each["loss"]) for each in metric_log.records({0: kept.take_new()})] == expected
         if copies:
             torch.Tensor.fill_(*copies.pop(0))
 
@@ -226,5 +226,5 @@ def test_wrong_device(own, models, hosts, ranks):
 )
 def test_waiting_is_named_only_where_it_matters(seconds, facts, codes):
     examiner = doctor.Doctor({0: ""}, 1)
-    examiner.hear(0, Evidence(seconds, (LoaderTotals(LoopKey("loader"), batches=100, **facts),)))
+    examiner.add(0, Evidence(seconds, (LoaderTotals(LoopKey("loader"), batches=100, **facts),)))
     assert [each.code for each in examiner.examine(examiner.gathered())] == codes
