@@ -110,4 +110,4 @@ def epoch_by_rank(world_size, dataset, *arguments, **options):
 
 def workers_of(loader):
     """Process ids, by worker."""
-    return [member.process.pid for member in loader._running.prefetcher.pool._handles]
+    return [member.process.pid for member in loader._running.executor.pool._handles]

@@ -2,9 +2,9 @@
 
     loader.py ── epochs.py (which epoch is this?) ── samplers.py, epoch_plans.py ──> each batch's indices and seed
         │
-    iterators.py ── prefetcher.py ── workers/pool.py ══ pipe ══ workers/worker.py ── reading.py, random_streams.py
+    iterators.py ─── executors.py ── workers/pool.py ══ pipe ══ workers/worker.py ── reading.py, random_streams.py
                         └─ live/: what the dataset holds, and what has changed in it
 
 A job holds its indices and its seed, so any process can do it, at any time, with the same result.
-Without workers, the iterators hand the same jobs to reading.py directly.
+Without workers, executors.py hands the same jobs to reading.py directly.
 """

@@ -9,9 +9,12 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from .. import distributed
 from .._serialization.environment import seeds
 from . import cell_state
+from .cell_state import derive
 
 
 class _Sequence:
@@ -32,20 +35,42 @@ class _Sequence:
             number += 1
         return number
 
-    def spend(self, number: int) -> None:
-        self.next, self.peeks = max(self.next, number + 1), 0
-
 
 @dataclass(eq=False)
 class Epoch:
     """One iteration over a loader. `shift` moves the start of this rank's share, so that repeated peeks differ."""
 
+    counter: EpochCounter
     seed: int
     number: int
-    shift: int = 0
+    shift: int
+    # Whether the user gave the seed. If not, the loader's torch.Generator may decide instead.
+    is_seeded: bool
+    generator: Any
     # The number that it is to spend from the loader's sequence and, without a seed, from that of similar loaders.
-    claims: tuple[tuple[_Sequence, int], ...] = ()
+    claims: list[tuple[_Sequence, int]]
+    begun: bool = False
     counted: bool = False
+
+    def seeds(self, world_size: int) -> tuple[int, int]:
+        """The seed that the `world_size` ranks which split the epoch have in common, and this rank's own."""
+        common, rank = derive(self.seed, self.number), distributed.rank()
+        if self.generator is None or self.is_seeded:
+            return common, derive(common, rank, self.shift)
+        if world_size > 1:
+            # Scripts seed it by rank, and a peek moves it, so it cannot decide an order that is to be split.
+            return common, derive(common, rank, self.shift, self.generator.initial_seed())
+        drawn = int(torch.empty((), dtype=torch.int64, device=self.generator.device).random_(generator=self.generator))
+        return drawn, derive(drawn, rank)
+
+    def note_batch(self) -> None:
+        """A batch is asked for. With the second, the epoch is more than a peek."""
+        if self.begun and not self.counted:
+            self.counter.count(self)
+        for sequence, _ in () if self.counted else self.claims:
+            sequence.waiting.pop(self, None)
+            sequence.peeks += 1
+        self.begun = True
 
 
 # For the present cell: the loaders that were made, and those without a seed that were used, by their descriptions.
@@ -86,9 +111,9 @@ class EpochCounter:
             self._token = uuid.uuid4().hex
         cell_state.report(self._token, number)
 
-    def upcoming(self, seed: int | None) -> Epoch:
+    def upcoming(self, seed: int | None, generator: Any) -> Epoch:
         """The next epoch, without taking it."""
-        common = self._follow()
+        common, is_seeded = self._follow(), seed is not None
         claims = [(self._sequence, self._sequence.free())]
         if seed is None:
             # Two loaders, or one that is made anew for each epoch, must not shuffle alike.
@@ -96,28 +121,23 @@ class EpochCounter:
                 others = _used.setdefault(self._description, _Sequence())
                 claims.append((others, others.free()))
             salt = claims[-1][1] if self._salt is None else self._salt
-            seed = cell_state.derive(common, salt) if salt else common
+            seed = derive(common, salt) if salt else common
         peeks = max(sequence.peeks for sequence, _ in claims)
-        return Epoch(seed, claims[0][1], max(0, peeks - 1), tuple(claims))
+        return Epoch(self, seed, claims[0][1], max(0, peeks - 1), is_seeded, generator, claims)
 
-    def take(self, seed: int | None) -> Epoch:
-        epoch = self.upcoming(seed)
+    def take(self, seed: int | None, generator: Any) -> Epoch:
+        epoch = self.upcoming(seed, generator)
         for sequence, number in epoch.claims:
             sequence.waiting[epoch] = number
         if distributed.world_size() == 1:
             self.count(epoch)
         return epoch
 
-    def note_first_batch(self, epoch: Epoch) -> None:
-        for sequence, _ in epoch.claims:
-            sequence.waiting.pop(epoch, None)
-            sequence.peeks += not epoch.counted
-
     def count(self, epoch: Epoch) -> None:
         """The epoch is more than a peek."""
         for sequence, number in epoch.claims:
             sequence.waiting.pop(epoch, None)
-            sequence.spend(number)
+            sequence.next, sequence.peeks = max(sequence.next, number + 1), 0
         if len(epoch.claims) > 1 and self._salt is None and epoch.claims[1][0] is _used.get(self._description):
             self._salt = epoch.claims[1][1]
         if epoch.claims[0][0] is self._sequence:

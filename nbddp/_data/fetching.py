@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, default_collate
 
 from . import epoch_plans, reading
 from .cell_state import derive
-from .live.changes import Depth
-from .prefetcher import InProcessReader, Prefetcher
+from .executors import Executor
+from .workers.pool import Task, cancel
 
 _TASKS_PER_WORKER = 2
 
@@ -39,33 +40,33 @@ def checked(indices: Any, dataset: object) -> list[Any]:
     return flat
 
 
-def samples_of(indices: list[Any], seed: int, reader: InProcessReader | Prefetcher, timeout: float) -> Any:
-    """What collate_fn is to be given."""
+def batch_of(indices: list[Any], seed: int, executor: Executor, loader: DataLoader[Any]) -> Any:
     pieces = [(piece, derive(seed, number)) for number, piece in enumerate(epoch_plans.pieces(indices))]
-    parts = _read(pieces, reader, timeout)
+    parts = _read(pieces, executor, loader.timeout)
     if all(type(part) is list and len(part) == len(piece) for part, (piece, _) in zip(parts, pieces, strict=True)):
-        return [sample for part in parts for sample in part]
-    # This `__getitems__` returns a whole batch, and only it knows how to put one together.
-    return _read([(indices, seed)], reader, timeout)[0]
+        samples = [sample for part in parts for sample in part]
+    else:
+        # This `__getitems__` returns a whole batch, and only it knows how to put one together.
+        (samples,) = _read([(indices, seed)], executor, loader.timeout)
+    if loader.batch_sampler is not None:
+        return executor.run_here(reading.Collate(samples, indices, seed))
+    # Without a batch size, collate_fn converts single samples.
+    pairs = enumerate(zip(samples, indices, strict=True))
+    return default_collate(
+        [executor.run_here(reading.Collate(one, [key], derive(seed, at))) for at, (one, key) in pairs]
+    )
 
 
-def _read(pieces: list[tuple[list[Any], int]], reader: InProcessReader | Prefetcher, timeout: float) -> list[Any]:
-    if isinstance(reader, InProcessReader):
-        return list(reader.do(reading.ReadSamples(tuple(pieces))))
-    groups = epoch_plans.split(pieces, min(len(pieces), reader.settings.workers * _TASKS_PER_WORKER))
-    while True:
-        reader.sync(Depth.BATCH)
-        tasks = [reader.submit(reading.ReadSamples(tuple(group)), urgent=True) for group in groups]
-        try:
-            parts = []
-            for task in tasks:
-                if not reader.wait([task], timeout):
-                    break
-                parts += reader.result(task)
-            else:
-                return parts
-        finally:
-            reader.cancel([task for task in tasks if not task.result])
+def _read(pieces: list[tuple[list[Any], int]], executor: Executor, timeout: float) -> list[Any]:
+    groups = epoch_plans.split(pieces, min(len(pieces), executor.settings.workers * _TASKS_PER_WORKER or 1))
+    tasks, parts = [Task(reading.ReadSamples(tuple(group)), urgent=True) for group in groups], []
+    try:
+        while tasks:
+            parts += executor.result(executor.wait(tasks, timeout))
+            del tasks[0]
+    finally:
+        cancel(tasks)
+    return parts
 
 
 def _flat(indices: Any) -> list[Any]:

@@ -19,9 +19,9 @@ from .._compat import torch_workers
 from . import epoch_plans, fetching, lengths, reading, samplers, splitting
 from .cell_state import derive
 from .epochs import Epoch, EpochCounter
+from .executors import Executor, WorkerExecutor
 from .iterators import IterableIterator, MapIterator
 from .live.changes import Depth
-from .prefetcher import InProcessReader, Prefetcher
 from .workers.pool import PoolSettings
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -34,12 +34,7 @@ class _ProcessState:
     """What belongs to one process, and is no part of a copy of the loader."""
 
     pid: int = field(default_factory=os.getpid)
-    # The dataset, collate_fn and worker_init_fn: what workers have a copy of.
-    root: dict[str, Any] = field(default_factory=dict)
-    prefetcher: Prefetcher | None = None
-    local: InProcessReader | None = None
-    # The accelerator for which batches are pinned, if they are.
-    pin_device: int | None = None
+    executor: Executor | None = None
     # The seed of the latest epoch, and the fetches since it began.
     seed: int | None = None
     fetches: int = 0
@@ -130,28 +125,17 @@ class DataLoader(data.DataLoader[_T_co]):
         flat = fetching.checked(indices, self.dataset)
         running = self._process_state()
         if running.seed is None:
-            epoch = self._epochs.upcoming(self.seed)
+            epoch = self._epochs.upcoming(self.seed, self.generator)
             running.seed = derive(epoch.seed, epoch.number, "no pass yet")  # Other words would give other batches.
-        reader = self._reader(running.seed, fresh=False)
+        executor = self._executor(running.seed, Depth.FETCH)
         running.fetches += 1
         seed = derive(running.seed, distributed.rank(), "fetch", running.fetches)
-        samples = fetching.samples_of(flat, seed, reader, self.timeout)
-        local = running.local = running.local or InProcessReader(running.root, self.reseed is not False)
-        if self.batch_sampler is not None:
-            batch = local.collate(samples, flat, seed)
-        else:
-            # Without a batch size, collate_fn converts single samples.
-            pairs = enumerate(zip(samples, flat, strict=True))
-            batch = data.default_collate([local.collate(one, [index], derive(seed, at)) for at, (one, index) in pairs])
-        return batch if running.pin_device is None else torch_workers.pin_memory(batch)
+        return executor.pinned(fetching.batch_of(flat, seed, executor, self))
 
     def refresh(self) -> None:
         """Have the next batch show changes made inside large arrays and containers, which are not looked for."""
-        running = self._process_state()
-        running.local = None
-        if running.prefetcher:
-            self._update_root()
-            running.prefetcher.sync(Depth.REFRESH, may_restart=not self._is_iterable)
+        if executor := self._process_state().executor:
+            executor.sync(self, Depth.REFRESH)
 
     def __iter__(self) -> Any:
         if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
@@ -159,8 +143,14 @@ class DataLoader(data.DataLoader[_T_co]):
             return super().__iter__()
         if (number := samplers.take_users_epoch(self)) is not None:
             self._epochs.set(number)
-        epoch = self._epochs.take(self.seed)
-        return self._iterable_iterator(epoch) if self._is_iterable else self._map_iterator(epoch)
+        epoch = self._epochs.take(self.seed, self.generator)
+        if self._is_iterable:
+            return self._iterable_iterator(epoch)
+        samplers.give_epoch(self, epoch.number)
+        order = samplers.EpochOrder(samplers.Batching.of(self, self._share()), epoch)
+        executor = self._executor(order.own_seed, Depth.EPOCH)
+        self._running.seed, self._running.fetches = order.own_seed, 0
+        return MapIterator(self, executor, order)
 
     def __len__(self) -> int:
         if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
@@ -190,52 +180,26 @@ class DataLoader(data.DataLoader[_T_co]):
             self._running = _ProcessState()
         return self._running
 
-    def _update_root(self) -> None:
-        """These may be assigned at any time, and reach the workers as any other change does."""
-        self._running.root.update(dataset=self.dataset, collate_fn=self.collate_fn, worker_init_fn=self.worker_init_fn)
-
-    def _reader(self, seed: int, *, fresh: bool) -> InProcessReader | Prefetcher:
-        """Who does the jobs. For a new epoch it is `fresh`, and so catches up with globals and definitions too."""
-        running = self._process_state()
-        self._update_root()
+    def _executor(self, seed: int, depth: Depth) -> Executor:
+        """One that has the loader's present settings, and has caught up with the dataset."""
         if self.timeout and not self.num_workers:
             raise ValueError("timeout needs num_workers > 0, since only a worker can be given up on.")
-        if fresh or not (running.prefetcher or running.local):
-            running.pin_device, running.local = _pin_device() if self.pin_memory else None, None
-        reseed = self.reseed is not False
-        if not self.num_workers:
-            running.prefetcher = None
-            running.local = running.local or InProcessReader(running.root, reseed)
-            return running.local
+        executor = self._process_state().executor
+        if executor and depth is Depth.FETCH:
+            pin_device = executor.settings.pin_device
+        else:
+            pin_device = _pin_device() if self.pin_memory else None
         settings = PoolSettings(
-            self.num_workers, self.multiprocessing_context, reseed, running.pin_device, self.worker_init_fn
+            self.num_workers, self.multiprocessing_context, self.reseed is not False, pin_device, self.worker_init_fn
         )
-        if running.prefetcher is None or running.prefetcher.settings != settings:
-            running.prefetcher = Prefetcher(running.root, settings, derive(seed, distributed.rank()) >> 1)
-        running.prefetcher.sync(Depth.EPOCH if fresh else Depth.FETCH)
-        return running.prefetcher
-
-    def _seeds(self, epoch: Epoch, share: epoch_plans.Share) -> tuple[int, int]:
-        """The epoch's seed that all ranks have in common, and this rank's own."""
-        common = derive(epoch.seed, epoch.number)
-        if self.generator is None or self.seed is not None:
-            return common, derive(common, distributed.rank(), epoch.shift)
-        if share.world_size > 1:
-            # Scripts seed it by rank, and a peek moves it, so it cannot decide an order that is to be split.
-            return common, derive(common, distributed.rank(), epoch.shift, self.generator.initial_seed())
-        drawn = torch.empty((), dtype=torch.int64, device=self.generator.device).random_(generator=self.generator)
-        return int(drawn), derive(int(drawn), distributed.rank())
-
-    def _order(self, epoch: Epoch, batching: samplers.Batching) -> samplers.EpochOrder:
-        reseed = self.seed is not None or batching.share.world_size > 1
-        return samplers.EpochOrder(batching, *self._seeds(epoch, batching.share), reseed=reseed, shift=epoch.shift)
-
-    def _map_iterator(self, epoch: Epoch) -> MapIterator:
-        samplers.give_epoch(self, epoch.number)
-        order = self._order(epoch, samplers.Batching.of(self, self._share()))
-        reader = self._reader(order.own_seed, fresh=True)
-        self._running.seed, self._running.fetches = order.own_seed, 0
-        return MapIterator(self, epoch, order, reader)
+        # Without workers each epoch has its own, which ends the iteration over an iterable dataset when it goes.
+        if not executor or executor.settings != settings or (depth is Depth.EPOCH and not self.num_workers):
+            seed = derive(seed, distributed.rank()) >> 1
+            executor = self._running.executor = (
+                WorkerExecutor(settings, seed) if self.num_workers else Executor(settings)
+            )
+        executor.sync(self, depth)
+        return executor
 
     def _iterable_iterator(self, epoch: Epoch) -> IterableIterator:
         # Without get_worker_info(), each copy of a dataset that splits itself would yield everything.
@@ -246,7 +210,7 @@ class DataLoader(data.DataLoader[_T_co]):
                 f"{type(self.dataset).__name__} asks for the world size, so it seems to split itself among the ranks, "
                 "and shard=True would split it again and lose samples. Leave shard=True out."
             )
-        common, own = self._seeds(epoch, share)
+        common, own = epoch.seeds(share.world_size)
         splits_itself = any(asks) or self.worker_init_fn is not None
         cursor, jobs = next(_cursors), []
         for copy in range(copies):
@@ -261,7 +225,7 @@ class DataLoader(data.DataLoader[_T_co]):
             )
         length = lengths.if_harmless(self.dataset)
         total = None if length is None else epoch_plans.count(length, self.batch_size or 1, self.drop_last, share)
-        return IterableIterator(self, epoch, jobs, total, self._reader(own, fresh=True))
+        return IterableIterator(self, epoch, self._executor(own, Depth.EPOCH), jobs, total)
 
 
 def _pin_device() -> int | None:

@@ -17,6 +17,10 @@ _T = TypeVar("_T")
 KINDS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
 # Generators, each with a name that is the same in every process.
 Held = Sequence[tuple[str, Any]]
+# Generators, each with its state at one moment.
+_States = list[tuple[Any, Any]]
+# The two modules have the methods of a RandomState and of a Random.
+_GLOBAL: Held = (("torch", torch.default_generator), ("numpy", np.random), ("random", random))
 
 
 def seed_all(seed: int, held: Held = (), held_seed: int | None = None) -> None:
@@ -29,44 +33,22 @@ def seed_all(seed: int, held: Held = (), held_seed: int | None = None) -> None:
     random.seed(seed)
 
 
-class SavedStates:
-    """The states at one moment."""
-
-    def __init__(self, held: Held = ()) -> None:
-        self._global = (torch.default_generator.get_state(), np.random.get_state(legacy=False), random.getstate())
-        self._held = [(generator, state_of(generator)) for _, generator in held]
-
-    def restore(self) -> None:
-        for generator, state in self._held:
-            _restore(generator, state)
-        torch.default_generator.set_state(self._global[0])
-        np.random.set_state(_with_list_key(self._global[1]))
-        random.setstate(self._global[2])
-
-    def digest(self) -> bytes:
-        states = [*self._global, *(state for _, state in self._held)]
-        return pickle.dumps([state.numpy().tobytes() if torch.is_tensor(state) else state for state in states])
-
-
 def isolated(held: Held, work: Callable[[], _T]) -> _T:
     """Do `work`, and leave the generators as they were."""
-    saved = SavedStates(held)
+    saved = _save(held)
     try:
         return work()
     finally:
-        saved.restore()
+        _restore(saved)
 
 
 class RandomStream:
     """Random state of its own, for code that runs bit by bit between other code."""
 
     def __init__(self, seed: int, held: Held = (), held_seed: int | None = None) -> None:
-        def start() -> SavedStates:
-            seed_all(seed, held, held_seed)
-            return SavedStates(held)
-
-        self._held = held
-        self._start = self._state = isolated(held, start)
+        self._held, self._state = held, _States()
+        self.run(lambda: seed_all(seed, held, held_seed))
+        self._start = self._state
 
     def run(self, work: Callable[[], _T]) -> _T:
         """Do `work` on this stream, and leave the generators as they were."""
@@ -74,14 +56,14 @@ class RandomStream:
 
     def resume(self, work: Callable[[], _T]) -> _T:
         """The same, for a caller that has no use for their present state."""
-        self._state.restore()
+        _restore(self._state)
         try:
             return work()
         finally:
-            self._state = SavedStates(self._held)
+            self._state = _save(self._held)
 
     def was_used(self) -> bool:
-        return self._state.digest() != self._start.digest()
+        return _digest(self._state) != _digest(self._start)
 
 
 def _seed(generator: Any, seed: int) -> None:
@@ -90,39 +72,44 @@ def _seed(generator: Any, seed: int) -> None:
     elif isinstance(generator, random.Random):
         generator.seed(seed)
     elif isinstance(generator, np.random.RandomState):
-        _seed_legacy(generator, seed)
+        try:
+            generator.seed(seed & 0xFFFFFFFF)
+        except TypeError:  # It is not a Mersenne Twister.
+            kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+            generator.set_state(np.random.RandomState(kind(seed)).get_state(legacy=False))
     else:
         bits = getattr(generator, "bit_generator", generator)
         bits.state = type(bits)(seed).state
 
 
-def _seed_legacy(generator: np.random.RandomState, seed: int) -> None:
-    try:
-        generator.seed(seed & 0xFFFFFFFF)
-    except TypeError:  # It is not a Mersenne Twister.
-        kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
-        generator.set_state(np.random.RandomState(kind(seed)).get_state(legacy=False))
-
-
 def state_of(generator: Any) -> Any:
+    if generator is random or isinstance(generator, random.Random):
+        return generator.getstate()
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
     if isinstance(generator, torch.Generator):
         return generator.get_state()
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
     return getattr(generator, "bit_generator", generator).state
 
 
-def _restore(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(state)
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(_with_list_key(state))
-    else:
-        getattr(generator, "bit_generator", generator).state = state
+def _save(held: Held) -> _States:
+    return [(each, state_of(each)) for _, each in (*held, *_GLOBAL)]
+
+
+def _restore(states: _States) -> None:
+    for generator, state in states:
+        if generator is random or isinstance(generator, random.Random):
+            generator.setstate(state)
+        elif generator is np.random or isinstance(generator, np.random.RandomState):
+            generator.set_state(_with_list_key(state))
+        elif isinstance(generator, torch.Generator):
+            generator.set_state(state)
+        else:
+            getattr(generator, "bit_generator", generator).state = state
+
+
+def _digest(states: _States) -> bytes:
+    return pickle.dumps([state.numpy().tobytes() if torch.is_tensor(state) else state for _, state in states])
 
 
 def _with_list_key(state: Any) -> Any:

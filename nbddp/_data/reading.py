@@ -21,7 +21,10 @@ class ReadBatch:
 
     indices: Any
     seed: int
-    batched: bool = True
+    batched: bool
+    # Its number in the epoch, and how many of its samples are padding.
+    step: int
+    repeats: int
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,15 @@ class ReadSamples:
     @property
     def indices(self) -> list[Any]:
         return [index for piece, _ in self.pieces for index in piece]
+
+
+@dataclass(frozen=True)
+class Collate:
+    """Make a batch of the samples that a fetch has read."""
+
+    samples: Any
+    indices: list[Any]
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -50,13 +62,15 @@ class ReadNext:
     seed: int
     held_seed: int | None
     own_seed: int
+    # The epoch is over: forget the position, and read nothing.
+    close: bool = False
 
     def info_seed(self, worker: int) -> int:
         """For get_worker_info(). Datasets seed shuffles from it, so it is shared wherever `seed` is."""
         return self.seed if self.seed == self.own_seed else self.seed + worker
 
 
-Job = ReadBatch | ReadSamples | ReadNext
+Job = ReadBatch | ReadSamples | Collate | ReadNext
 
 
 class Reader:
@@ -76,16 +90,23 @@ class Reader:
                 return self._read_next(job)
             if isinstance(job, ReadSamples):
                 return [self._samples(*piece) for piece in job.pieces]
+            if isinstance(job, Collate):
+                random_streams.seed_all(job.seed, self.held)
+                return self._collate(job.samples, job.indices)
             if job.batched:
-                return self.collate(self._samples(job.indices, job.seed), job.indices)
+                return self._collate(self._samples(job.indices, job.seed), job.indices)
             random_streams.seed_all(job.seed, self.held)
             self._doing = ("reading index", job.indices)
-            return self.collate(self._root["dataset"][job.indices], job.indices)
+            return self._collate(self._root["dataset"][job.indices], job.indices)
         except StopIteration as error:
             # It would end the caller's loop as if the epoch were over.
             raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
 
-    def collate(self, samples: Any, indices: Any = None) -> Any:
+    def seeded_by(self, job: Job) -> random_streams.Held:
+        """Those of the dataset's generators that the job seeds."""
+        return () if isinstance(job, ReadNext) and job.held_seed is None else self.held
+
+    def _collate(self, samples: Any, indices: Any = None) -> Any:
         self._doing = ("collating", None) if indices is None else ("collating indices", indices)
         collate_fn = self._root["collate_fn"]
         if collate_fn is not default_collate:
@@ -96,9 +117,6 @@ class Reader:
             return collate_fn(samples)
         finally:
             torch_workers.swap_worker_info(info)
-
-    def close_cursor(self, cursor: int) -> None:
-        self._cursors.pop(cursor, None)
 
     def doing(self) -> str:
         """As in "reading index 7"."""
@@ -121,45 +139,40 @@ class Reader:
 
     def _read_next(self, job: ReadNext) -> Batch | None:
         self._doing = ("iterating over the dataset", None)
+        if job.close:
+            self._cursors.pop(job.cursor, None)
+            return None
         if job.cursor not in self._cursors:
-            self._cursors[job.cursor] = _Cursor(self._root["dataset"], job, self.held)
+            self._cursors[job.cursor] = _Cursor(self._root["dataset"], job, self.seeded_by(job))
         cursor = self._cursors[job.cursor]
-        batch = cursor.advance()
+        batch = cursor.stream.resume(cursor.advance)
         if batch is None:
             return None
         # collate_fn must not draw from the dataset's stream, or the copies would stop shuffling alike.
-        random_streams.seed_all(derive(job.own_seed, cursor.count), () if job.held_seed is None else self.held)
-        return Batch(self.collate(batch.items if job.batch_size else batch.items[0]), batch.repeats)
+        random_streams.seed_all(derive(job.own_seed, cursor.count), self.seeded_by(job))
+        return Batch(self._collate(batch.items if job.batch_size else batch.items[0]), batch.repeats)
 
 
 class _Cursor:
     """The position in one copy of an iterable dataset."""
 
     def __init__(self, dataset: Any, job: ReadNext, held: random_streams.Held) -> None:
-        self._job, self._dataset = job, dataset
-        self._stream = random_streams.RandomStream(job.seed, () if job.held_seed is None else held, job.held_seed)
-        self._items: Iterator[Any] | None = None
+        self._job, self.count = job, 0
+        self.stream = random_streams.RandomStream(job.seed, held, job.held_seed)
+        # Some iterators start again after their end, and not all are iterable themselves.
+        self._items = itertools.chain(dataset)
         self._batches: Iterator[Batch] | None = None
-        self.count = 0
 
     def advance(self) -> Batch | None:
-        self.count += 1
-        return self._stream.resume(self._next)
-
-    def _next(self) -> Batch | None:
         job = self._job
-        if self._items is None:
-            # Some iterators start again after their end, and not all are iterable themselves.
-            self._items = itertools.chain(self._dataset)
-        if self._batches is None:
+        self.count += 1
+        # Unset meanwhile: an error ends a generator for good, but the dataset's own iterator may be able to go on.
+        batches, self._batches = self._batches, None
+        if batches is None:
             dealt = epoch_plans.deal(self._items, job.batch_size or 1, job.drop_last, job.share)
-            self._batches = itertools.islice(dealt, job.start, None, job.stride)
-        try:
-            return next(self._batches, None)
-        except BaseException:
-            # An error ends a generator for good, but the dataset's own iterator may be able to go on.
-            self._batches = None
-            raise
+            batches = itertools.islice(dealt, job.start, None, job.stride)
+        batch, self._batches = next(batches, None), batches
+        return batch
 
 
 def in_words(indices: Any, most: int = 32) -> str:

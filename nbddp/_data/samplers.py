@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from .._fail_soft import ignoring_own_errors
 from . import epoch_plans, lengths, random_streams, splitting
 from .cell_state import derive
 from .epoch_plans import Batch, Share
+from .epochs import Epoch
 from .live import graph
 from .reading import ReadBatch
 
@@ -66,14 +68,6 @@ class Batching:
         """Whether drawing has no effect but on generators, so that it may be done early, or twice."""
         return type(self.source) in (*_FIXED, *RANDOM, data.DistributedSampler)
 
-    def at_epoch(self, epoch: int) -> Batching:
-        """A pure one, as it will be then."""
-        if type(self.source) is not data.DistributedSampler:
-            return self
-        source = copy.copy(self.source)
-        source.set_epoch(epoch)
-        return replace(self, source=source)
-
     def generators(self) -> random_streams.Held:
         if not self.is_pure:
             return graph.walk(self.source, skip_datasets=True).generators
@@ -103,18 +97,21 @@ def give_epoch(loader: Any, epoch: int, *, asked: bool = False) -> None:
 
 
 class EpochOrder:
-    """One epoch's batches. `seed` is common to all ranks, and with `reseed` the sampler's own generators follow it."""
+    """One epoch's batches."""
 
-    def __init__(self, batching: Batching, seed: int, own_seed: int, *, reseed: bool, shift: int = 0) -> None:
-        self.batching, self.own_seed, self._shift = batching, own_seed, shift
-        source = batching.source
-        held = batching.generators()
+    def __init__(self, batching: Batching, epoch: Epoch) -> None:
+        self.batching, self.epoch = batching, epoch
+        seed, self.own_seed = epoch.seeds(batching.share.world_size)
+        source, held = batching.source, batching.generators()
+        # Whether the sampler's own generators follow the seed too.
+        reseed = epoch.is_seeded or batching.share.world_size > 1
         self._stream = random_streams.RandomStream(seed, held if reseed else ())
         self._shuffles = bool(held) or type(source) in RANDOM or getattr(source, "shuffle", False) is True
         length = lengths.if_harmless(source)
         self.total = None if length is None else batching.count(length)
         self._order: Iterable[Any]
         self._keys: Any = None
+        self._following: list[ReadBatch] | None = None
         # Whether `jobs` can be called again.
         self.repeatable = batching.is_pure and (
             type(source) is not data.RandomSampler or len(source) <= max(len(source.data_source), _MOST_DRAWN_AT_ONCE)
@@ -130,20 +127,37 @@ class EpochOrder:
         else:
             self._order = self._lazily(self._stream.run(lambda: iter(source)))
 
-    def jobs(self) -> Iterator[tuple[ReadBatch, int]]:
-        """From the start, each with the number of its samples that are padding."""
+    def jobs(self) -> Iterator[ReadBatch]:
+        """From the start."""
         batching = self.batching
         order = self._order if self._keys is None else map(self._keys.__getitem__, self._order)
         if batching.batch_size is None:
             dealt = epoch_plans.deal_batches(order, batching.share)
         else:
             dealt = epoch_plans.deal(order, batching.batch_size, batching.drop_last, batching.share)
-        for step, (indices, repeats) in enumerate(self._shifted(dealt) if self._shift else dealt):
+        for step, (indices, repeats) in enumerate(self._shifted(dealt) if self.epoch.shift else dealt):
             key = indices[0] if batching.single else indices
-            yield ReadBatch(key, derive(self.own_seed, step), batching.batched), repeats
+            yield ReadBatch(key, derive(self.own_seed, step), batching.batched, step, repeats)
+
+    def next_epochs_jobs(self, count: int) -> list[ReadBatch]:
+        """The jobs that the next epoch is expected to start with, if they can be drawn without side effects."""
+
+        def draw() -> list[ReadBatch]:
+            epoch, source = replace(self.epoch, number=self.epoch.number + 1, shift=0), self.batching.source
+            if type(source) is data.DistributedSampler:
+                source = copy.copy(source)
+                source.set_epoch(epoch.number)
+            return list(itertools.islice(EpochOrder(replace(self.batching, source=source), epoch).jobs(), count))
+
+        if self._following is None and self.batching.is_pure:
+            self._following = []
+            held = [*self.batching.generators(), *([("", self.epoch.generator)] if self.epoch.generator else [])]
+            with ignoring_own_errors():  # If the sampler still fails when that epoch begins, it raises then.
+                self._following = random_streams.isolated(held, draw)
+        return self._following or []
 
     def _shifted(self, dealt: Iterator[Batch]) -> Iterator[Batch]:
-        head = list(itertools.islice(dealt, self._shift % self.total if self.total else self._shift))
+        head = list(itertools.islice(dealt, self.epoch.shift % self.total if self.total else self.epoch.shift))
         moves = self._shuffles or self._stream.was_used()
         yield from itertools.chain(dealt, head) if moves else itertools.chain(head, dealt)
 

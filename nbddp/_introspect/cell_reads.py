@@ -119,45 +119,41 @@ class _ReadFinder(ast.NodeVisitor):
         if isinstance(node.value, str) and FIXED_GPU.fullmatch(node.value):
             self.reads.gpu_literals.add(node.value)
 
-    def visit_Assign(self, node: ast.Assign) -> None:
-        self.block([node.value, *node.targets])
-
-    def visit_AugAssign(self, node: ast.AugAssign) -> None:
-        if isinstance(node.target, ast.Name):
-            self._read(node.target.id)
-        self.block([node.value, node.target])
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
-        self.block([node.value, node.target if node.value else None, node.annotation])
-
-    def visit_NamedExpr(self, node: ast.NamedExpr) -> None:
-        self.block([node.value, node.target])
-
-    def visit_If(self, node: ast.If) -> None:
-        self.visit(node.test)
-        self._paths(node.body, node.orelse)
-
-    def visit_IfExp(self, node: ast.IfExp) -> None:
-        self.visit(node.test)
-        self._paths([node.body], [node.orelse])
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> None:
-        self.visit(node.values[0])
-        self._paths(node.values[1:], [])
-
-    def visit_For(self, node: ast.For | ast.AsyncFor) -> None:
-        self.visit(node.iter)
-        self._loop([node.target, *node.body], node.orelse)
-
-    visit_AsyncFor = visit_For
-
-    def visit_While(self, node: ast.While) -> None:
-        self.visit(node.test)
-        self._loop(node.body, node.orelse)
-
-    def _loop(self, body: Iterable[ast.AST], orelse: list[ast.stmt]) -> None:
-        self._paths(body, [])
-        self._paths(orelse, [])
+    def generic_visit(self, node: ast.AST) -> None:
+        """The order in which a node's children run, where that is not once each and as they are listed."""
+        match node:
+            case ast.Assign():
+                self.block([node.value, *node.targets])
+            case ast.AugAssign() | ast.NamedExpr():
+                if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+                    self._read(node.target.id)
+                self.block([node.value, node.target])
+            case ast.AnnAssign():
+                self.block([node.value, node.target if node.value else None, node.annotation])
+            case ast.If():
+                self.visit(node.test)
+                self._paths(node.body, node.orelse)
+            case ast.IfExp():
+                self.visit(node.test)
+                self._paths([node.body], [node.orelse])
+            case ast.BoolOp():
+                self.visit(node.values[0])
+                self._paths(node.values[1:], [])
+            case ast.For() | ast.AsyncFor() | ast.While():
+                self.visit(node.test if isinstance(node, ast.While) else node.iter)
+                self._paths([getattr(node, "target", None), *node.body], [])
+                self._paths(node.orelse, [])
+            case ast.Match():
+                self.visit(node.subject)
+                self._paths(*([case.pattern, case.guard, *case.body] for case in node.cases), [])
+            case ast.MatchAs(name=name) | ast.MatchStar(name=name) | ast.MatchMapping(rest=name):
+                super().generic_visit(node)
+                self._bind(name)
+            case ast.ExceptHandler():
+                self.block([node.type])
+                self._bind(node.name)
+            case _:
+                super().generic_visit(node)
 
     def visit_Try(self, node: ast.Try) -> None:
         start = self._assigned
@@ -167,20 +163,6 @@ class _ReadFinder(ast.NodeVisitor):
         self._assigned |= end
 
     visit_TryStar = visit_Try  # type: ignore[assignment]
-
-    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> None:
-        self.block([node.type])
-        self._bind(node.name)
-
-    def visit_Match(self, node: ast.Match) -> None:
-        self.visit(node.subject)
-        self._paths(*([case.pattern, case.guard, *case.body] for case in node.cases), [])
-
-    def visit_MatchAs(self, node: ast.MatchAs | ast.MatchStar | ast.MatchMapping) -> None:
-        self.generic_visit(node)
-        self._bind(node.rest if isinstance(node, ast.MatchMapping) else node.name)
-
-    visit_MatchStar = visit_MatchMapping = visit_MatchAs
 
     def visit_alias(self, node: ast.alias) -> None:
         if node.name == "*":
@@ -213,7 +195,10 @@ class _ReadFinder(ast.NodeVisitor):
 
     def visit_Lambda(self, node: ast.Lambda) -> None:
         self.visit(node.args)
-        self._run_nested(node)
+        names = self._globals_of(node)
+        self.reads.deferred.setdefault("", set()).update(names)
+        for name in sorted(names):
+            self._read(name, indirect=True)
 
     def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp) -> None:
         # From Python 3.12 most comprehensions have no code of their own, so they are walked, not compiled.
@@ -232,14 +217,8 @@ class _ReadFinder(ast.NodeVisitor):
 
     visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
 
-    def _run_nested(self, node: ast.expr) -> None:
-        names = self._globals_of(node)
-        self.reads.deferred.setdefault("", set()).update(names)
-        for name in sorted(names):
-            self._read(name, indirect=True)
-
     def visit_Call(self, node: ast.Call) -> None:
-        self.generic_visit(node)
+        super().generic_visit(node)
         texts = [arg.value for arg in node.args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
         call = node.func
         if not (texts and isinstance(call, ast.Attribute) and call.attr in _SHELL_CALLS):

@@ -25,12 +25,15 @@ from ..._serialization.explain import Unpicklable
 from ..._serialization.pickler import Hasher, serialize
 from . import graph
 from .graph import Holder, How
-from .patches import Patch, Replacement
+from .patches import Patch
 
 # What is compared before each batch, and before each epoch. The rest is compared only on refresh().
 _SMALL_ARRAY_BYTES, _MOST_SMALL_ARRAYS = 2**16, 32
 _EPOCH_BYTES, _EPOCH_ITEMS = 2**25, 2**20
 _HUGE_ARRAY_BYTES = 2**28
+
+# A holder that differs from the snapshot, with its contents then and now.
+Difference = tuple[Holder, Any, Any]
 
 
 class Depth(enum.IntEnum):
@@ -52,11 +55,11 @@ class Outline:
     def follow(self) -> None:
         """Keep `graph` up to date."""
         if not self.looks_same():
-            self._settle(*self._compare_holders()[1:])
+            self._settle(self.differences())
 
-    def differences(self) -> list[tuple[Holder, Any, Any]]:
-        """The holders that differ from the snapshot, each with its contents then and now."""
-        return [(holder, self._seen[holder], holder.read()) for holder in self._compare_holders()[1]]
+    def differences(self) -> list[Difference]:
+        now = ((holder, old, holder.read()) for holder, old in self._seen.items())
+        return [(holder, old, new) for holder, old, new in now if not _is_unchanged(old, new)]
 
     def _walk(self) -> None:
         self.graph = graph.walk(self._root)
@@ -91,36 +94,16 @@ class Outline:
         # This runs before each batch, so all of its loops are in C.
         return list(map(len, self._sized)) == self._lengths and _identical(self._flatten(), self._flat)
 
-    def _compare_holders(self) -> tuple[list[Patch], list[Holder], bool]:
-        """The patches, the holders that differ, and whether more than numbers and strings were replaced."""
-        patches, differing, reshaped = [], [], False
-        for holder, old in self._seen.items():
-            new = holder.read()
-            if holder.how is How.ITEMS:
-                if _identical(new, old):
-                    continue
-                patch = None if len(new) == len(old) and all(map(is_same, new, old)) else Patch(holder.obj, None, new)
-                reshaped |= len(new) != len(old) or not are_atoms(new + old)
-            else:
-                if list(new) == list(old) and _identical(list(new.values()), list(old.values())):
-                    continue
-                patch = _patch_of(holder, old, new)
-                keys = patch.values if patch else ()
-                reshaped |= list(new) != list(old)
-                reshaped |= not all(is_atom(old.get(key)) and is_atom(new[key]) for key in keys)
-            differing.append(holder)
-            patches += [patch] if patch else []
-        return patches, differing, reshaped
-
-    def _settle(self, differing: list[Holder], reshaped: bool) -> None:
-        if reshaped or any(objects.variables(obj) is not own for obj, own in self._dicts):
+    def _settle(self, differences: list[Difference], *, refilled: bool = False) -> None:
+        has_new_dict = any(objects.variables(obj) is not own for obj, own in self._dicts)
+        if refilled or has_new_dict or any(_is_reshaped(old, new) for _, old, new in differences):
             self._walk()
         else:
-            self._snapshot(differing)
+            self._snapshot([holder for holder, _, _ in differences])
 
 
 class ChangeTracker(Outline):
-    """A snapshot of the workers' copy. `look` returns the patches that they lack, and `commit` takes those as sent.
+    """A snapshot of the workers' copy. `look` returns the patches that they lack, and takes those as sent.
 
     Unless it is `thorough`, it does not read the huge arrays that are there at first, which few ever change.
     """
@@ -131,7 +114,6 @@ class ChangeTracker(Outline):
         self._fingerprints: dict[int, tuple[Any, object]] = {}
         self._copies: dict[int, tuple[Any, int, list[Any] | None]] = {}
         self._digests: dict[int, tuple[Any, str]] = {}
-        self._pending: tuple[list[Holder], bool] = ([], False)
         super().__init__(root)
         self._thorough = True
 
@@ -143,8 +125,10 @@ class ChangeTracker(Outline):
         known = self._fingerprints
         return self.looks_same() and all(print_of(each) == known[id(each)][1] for each in self._each_batch)
 
-    def look(self, depth: Depth) -> list[Patch]:
-        patches, differing, reshaped = self._compare_holders()
+    def look(self, depth: Depth) -> list[Patch] | None:
+        """None if a change cannot be made by a patch."""
+        differences = self.differences()
+        patches = [patch for patch in itertools.starmap(_patch_of, differences) if patch]
         arrays = self._each_batch if depth < Depth.EPOCH else self._each_epoch
         for array in [each for each, _ in self.graph.arrays] if depth is Depth.REFRESH else arrays:
             if (now := print_of(array)) != self._fingerprints[id(array)][1]:
@@ -156,12 +140,11 @@ class ChangeTracker(Outline):
             refilled += [obj for obj in self.graph.closed if self._digest_changed(obj) and id(obj) not in sent]
         for obj in refilled:
             self._copies.pop(id(obj), None)
-            patches += self._replacing(obj)
-        self._pending = (differing, reshaped or bool(refilled))
-        return patches
-
-    def commit(self) -> None:
-        self._settle(*self._pending)
+            if not (replacing := self._replacing(obj)):
+                return None
+            patches += replacing
+        self._settle(differences, refilled=bool(refilled))
+        return None if any(patch.is_reload() for patch in patches) else patches
 
     def _walk(self) -> None:
         super()._walk()
@@ -200,17 +183,18 @@ class ChangeTracker(Outline):
         return before is None or before[1] != digest
 
     def _replacing(self, obj: Any) -> list[Patch]:
+        """Empty if it is inside a tuple, where it cannot be replaced."""
         if isinstance(obj, dict | list | set):
-            return [Patch(obj, None, Replacement(dict(obj.items()) if isinstance(obj, dict) else list(obj)))]
+            return [Patch(obj, None, dict(obj.items()) if isinstance(obj, dict) else list(obj))]
+        # Without a place it is copied, even though the workers have an older state of it.
+        self.graph.places.pop(id(obj), None)
         patches = []
-        new = Replacement(obj)
         for holder, seen in self._seen.items():
             if holder.how is How.ITEMS and any(item is obj for item in seen):
-                patches.append(Patch(holder.obj, None, [new if item is obj else item for item in holder.read()]))
+                patches.append(Patch(holder.obj, None, holder.read()))
             elif holder.how is not How.ITEMS and (keys := [key for key, item in holder.read().items() if item is obj]):
-                patches.append(Patch(holder.obj, holder.how, dict.fromkeys(keys, new)))
-        # Inside a tuple, it cannot be replaced. The worker says so, and new ones start.
-        return patches or [Patch(obj, None, new)]
+                patches.append(Patch(holder.obj, holder.how, dict.fromkeys(keys, obj)))
+        return patches
 
 
 def _identical(new: list[Any], old: list[Any]) -> bool:
@@ -221,7 +205,22 @@ def is_same(new: object, old: object) -> bool:
     return new is old or (type(new) is type(old) and is_atom(new) and new == old)
 
 
-def _patch_of(holder: Holder, old: dict[Any, Any], new: dict[Any, Any]) -> Patch | None:
+def _is_unchanged(old: Any, new: Any) -> bool:
+    if type(old) is list:
+        return _identical(new, old)
+    return list(new) == list(old) and _identical(list(new.values()), list(old.values()))
+
+
+def _is_reshaped(old: Any, new: Any) -> bool:
+    """Whether more than numbers and strings were replaced."""
+    if type(old) is list:
+        return len(new) != len(old) or not are_atoms(new + old)
+    return list(new) != list(old) or not all(new[key] is old[key] or are_atoms((new[key], old[key])) for key in new)
+
+
+def _patch_of(holder: Holder, old: Any, new: Any) -> Patch | None:
+    if holder.how is How.ITEMS:
+        return None if len(new) == len(old) and all(map(is_same, new, old)) else Patch(holder.obj, None, new)
     kept = [key for key in old if key in new]
     if holder.how is How.MAPPING and list(new)[: len(kept)] != kept:
         return Patch(holder.obj, None, new)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import types
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -48,26 +47,6 @@ class Patch:
             return False
         imported = notebook.importable(owner) if isinstance(owner, type) else owner.__name__ != "__main__"
         return imported and any(isinstance(value, type | types.FunctionType) for value in self.values.values())
-
-
-@dataclass(frozen=True)
-class Replacement:
-    """Loads as `value`, which is copied even though the workers have an older state of it."""
-
-    value: Any
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((self.value,), 0)
-
-
-def replaced_ids(patches: Iterable[Patch]) -> set[int]:
-    """The ids of the objects that these patches replace."""
-    found = set()
-    for patch in patches:
-        values = patch.values.values() if isinstance(patch.values, dict) else patch.values
-        if isinstance(patch.values, dict | list):
-            found |= {id(value.value) for value in values if type(value) is Replacement}
-    return found
 
 
 def without_private(patches: Iterable[Patch]) -> list[Patch]:

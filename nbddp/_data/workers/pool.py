@@ -10,14 +10,13 @@ import collections
 import contextlib
 import enum
 import functools
-import itertools
 import os
 import queue
 import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing import connection
@@ -29,7 +28,6 @@ from ... import _log
 from ..._compat import torch_workers
 from ..._process import temp_folders
 from ..._process.fork_hooks import in_each_fork
-from ..._serialization.payload import Payload
 from .. import reading
 from . import batch_transfer, worker, worker_errors, worker_payload
 from . import worker_messages as m
@@ -38,7 +36,6 @@ _CHECK_SECONDS = 0.5
 _STOP_SECONDS = 2.0
 _DROP_SECONDS = 5.0
 
-_serials = itertools.count()
 # Our ends of the pipes. A fork that kept them would keep the workers from noticing that we are gone.
 _ends: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -54,27 +51,35 @@ class PoolSettings:
     worker_init_fn: Any
 
 
+@dataclass(eq=False)
 class Task:
-    """A job and what becomes of it. With `only`, it is for that worker alone."""
+    """One of reading.py's jobs, and what becomes of it. With `only`, it is for that worker alone."""
 
-    def __init__(self, job: reading.Job, version: int, *, urgent: bool = False, only: int | None = None) -> None:
-        self.job, self.version, self.only = job, version, only
-        pickled: bytes | Payload | None = batch_transfer.pickle_plain(job)
-        if pickled is None:
-            # The sampler's keys are of a notebook class, which a spawned worker has not seen.
-            self._packed = worker_payload.pack_value(job)
-            pickled = self._packed.payload
-        self.request = m.RunJob(next(_serials), pickled, urgent)
-        self.taken = self.cancelled = False
-        self.worker = 0
-        # When its worker was told to drop it.
-        self.dropped_at: float | None = None
-        # Once it is done, this returns the result or raises.
-        self.result: Callable[[], Any] | None = None
+    job: Any
+    only: int | None = None
+    urgent: bool = False
+    # Set as it is submitted: the executor's version of the dataset, the message, and last the pool.
+    version: int | None = None
+    request: m.RunJob | None = None
+    pool: Pool | None = None
+    taken: bool = False
+    cancelled: bool = False
+    worker: int | None = None
+    # When its worker was told to drop it.
+    dropped_at: float | None = None
+    # Once it is done, this returns the result or raises.
+    result: Callable[[], Any] | None = None
 
     def is_for(self, job: reading.Job) -> bool:
         # Indices may be arrays, which == does not compare.
-        return batch_transfer.pickle_plain(job) == self.request.job
+        return self.request is not None and batch_transfer.pickle_plain(job) == self.request.job
+
+
+def cancel(tasks: Iterable[Task]) -> None:
+    for task in tasks:
+        task.cancelled = True
+        if task.pool and not task.result:
+            task.pool.post()
 
 
 class _WorkerState(enum.Enum):
@@ -92,13 +97,10 @@ class _WorkerHandle:
     state: _WorkerState = _WorkerState.IMPORTING
     # By time.time().
     ready_at: float | None = None
-    outbox: list[object] = field(default_factory=list)
-    # For each Update that it has yet to apply, the files that this needs.
-    held: collections.deque[object] = field(default_factory=collections.deque)
+    # Those that it has yet to apply. They keep their files in existence.
+    updates: collections.deque[m.Update] = field(default_factory=collections.deque)
     # Its ordinary task and its urgent one, by urgency.
     tasks: dict[bool, Task] = field(default_factory=dict)
-    # What waits for this worker alone.
-    own: collections.deque[Task | m.CloseCursor] = field(default_factory=collections.deque)
 
     def activity(self) -> str:
         if self.state is _WorkerState.READY:
@@ -106,22 +108,17 @@ class _WorkerHandle:
         return "dead" if self.state is _WorkerState.DEAD else "starting"
 
     def send(self, message: object) -> None:
-        if self.state is _WorkerState.IMPORTING:
-            self.outbox.append(message)
-        else:
+        if self.state is not _WorkerState.IMPORTING:
             with contextlib.suppress(OSError):  # Reading from it will show that it is dead.
                 m.send(self.pipe, message)
 
-    def take_from(self, waiting: collections.deque[Any]) -> None:
-        """Start it on the first task there that is still wanted."""
-        while waiting and self.state is _WorkerState.READY:
-            task = waiting.popleft()
-            if isinstance(task, m.CloseCursor):
-                self.send(task)
-            elif not task.cancelled:
-                self.tasks[task.request.urgent] = task
-                self.send(task.request)
-                return
+    def take_from(self, waiting: list[Task]) -> None:
+        """Start it on the first task there that it may do."""
+        task = next((task for task in waiting if task.only in (None, self.spec.number)), None)
+        if task and self.state is _WorkerState.READY:
+            waiting.remove(task)
+            self.tasks[task.urgent], task.worker = task, self.spec.number
+            self.send(task.request)
 
 
 class Pool:
@@ -130,8 +127,9 @@ class Pool:
         self._pid = os.getpid()
         self._scratch = temp_folders.current().inner()
         self._handles: list[_WorkerHandle] = []
-        self._posted: collections.deque[Any] = collections.deque()
-        self._queues: dict[bool, collections.deque[Task]] = {True: collections.deque(), False: collections.deque()}
+        self._posted: collections.deque[Task | m.Update] = collections.deque()
+        # The tasks that wait for a worker, by urgency.
+        self._queues: dict[bool, list[Task]] = {True: [], False: []}
         # By the thread that has waited. Unlike a Condition, these have no lock that an interrupt could leave held.
         self._waiters: dict[int, queue.SimpleQueue[None]] = {}
         self._woken, self._waker = socket.socketpair()
@@ -167,8 +165,18 @@ class Pool:
     def is_usable(self) -> bool:
         return not (self.closed or self.error) and os.getpid() == self._pid
 
-    def post(self, *items: object) -> None:
-        """Queue tasks, a CloseCursor, or an Update paired with its files. In any case, cancelled tasks are dropped."""
+    def submit(self, tasks: list[Task]) -> None:
+        """Submitting a task twice does no harm, so an interrupt in here does none."""
+        for task in tasks:
+            if not task.request:
+                # The sampler's keys may be of a notebook class, which a spawned worker has not seen.
+                pickled = batch_transfer.pickle_plain(task.job) or worker_payload.pack_value(task.job)
+                task.request = m.RunJob(pickled, task.urgent)
+            self.post(task)
+            task.pool = self
+
+    def post(self, *items: Task | m.Update) -> None:
+        """Hand these to the pool's thread. It wakes in any case, and drops the tasks that were cancelled."""
         self._posted.extend(items)
         if os.getpid() == self._pid:
             with contextlib.suppress(OSError):
@@ -233,31 +241,26 @@ class Pool:
     def _take_posted(self) -> None:
         while self._posted:
             item = self._posted.popleft()
-            if isinstance(item, Task):
-                waiting = self._queues[item.request.urgent] if item.only is None else self._handles[item.only].own
-                waiting.extend([] if item.taken else [item])
+            if isinstance(item, m.Update):
+                for handle in self._handles:
+                    handle.updates.append(item)
+                    handle.send(item)
+            elif not item.taken:
                 item.taken = True
-                continue
-            for handle in self._handles:
-                if isinstance(item, m.CloseCursor):
-                    handle.own.append(item)
-                else:
-                    handle.held.append(item[1])
-                    handle.send(item[0])
+                self._queues[item.urgent].append(item)
 
     def _dispatch(self) -> None:
         for handle in self._handles:
             for task in handle.tasks.values():
                 if task.cancelled and not task.dropped_at:
                     task.dropped_at = time.monotonic()
-                    handle.send(m.CancelJob(task.request.serial))
-        # Those with nothing to do come first.
-        for handle in sorted(self._handles, key=lambda each: len(each.tasks)):
-            if True not in handle.tasks:
-                handle.take_from(self._queues[True])
-        for handle in self._handles:
-            if not handle.tasks:
-                handle.take_from(handle.own or self._queues[False])
+                    handle.send(m.CancelJob(task.urgent))
+        for urgent, waiting in self._queues.items():
+            waiting[:] = [task for task in waiting if not task.cancelled]
+            # Those with nothing to do come first.
+            for handle in sorted(self._handles, key=lambda each: len(each.tasks)) if waiting else ():
+                if not handle.tasks or (urgent and True not in handle.tasks):
+                    handle.take_from(waiting)
 
     def _receive(self, handle: _WorkerHandle) -> None:
         try:
@@ -269,10 +272,10 @@ class Pool:
             self._take_result(handle, message)
         elif isinstance(message, m.Listening):
             handle.state = _WorkerState.LOADING
-            while handle.outbox:
-                handle.send(handle.outbox.pop(0))
+            for update in handle.updates:
+                handle.send(update)
         elif not message.failure:
-            handle.held.popleft()
+            handle.updates.popleft()
             handle.state, handle.ready_at = _WorkerState.READY, handle.ready_at or time.time()
         elif handle.ready_at:
             _log.debug("loader worker %d could not apply a change: %s", handle.spec.number, message.failure.headline)
@@ -281,28 +284,21 @@ class Pool:
             self.error = functools.partial(worker_errors.rebuild, message.failure, handle.spec.number)
 
     def _take_result(self, handle: _WorkerHandle, done: m.JobDone) -> None:
-        urgent = next(urgent for urgent, task in handle.tasks.items() if task.request.serial == done.serial)
-        task, outcome = handle.tasks.pop(urgent), done.outcome
-        task.worker = number = handle.spec.number
+        task, outcome, number = handle.tasks.pop(done.urgent), done.outcome, handle.spec.number
         if outcome is None:
-            self._queues[urgent].appendleft(task)
+            self._queues[task.urgent].insert(0, task)
         elif isinstance(outcome, m.WorkerFailure):
-            self._finish(task, _raising(lambda: worker_errors.rebuild(outcome, number)))
-        elif self._pinning and not urgent:
-            self._pinning.submit(self._pin, task, batch_transfer.receive(outcome))
+            self._finish(task, functools.partial(_raise, outcome, number))
+        elif self._pinning and not task.urgent:
+            pinning = self._pinning.submit(self._pin, task, batch_transfer.receive(outcome))
+            pinning.add_done_callback(lambda pinned: self._finish(task, pinned.result))
         else:
             self._finish(task, batch_transfer.receive(outcome).load)
 
-    def _pin(self, task: Task, arrived: batch_transfer.Arrived) -> None:
-        try:
-            # A new thread starts on device 0, and would take memory there.
-            torch.accelerator.set_device_index(self._settings.pin_device)
-            pinned = None if task.cancelled else torch_workers.pin_memory(arrived.load())
-        except Exception as error:
-            failure = error
-            self._finish(task, _raising(lambda: failure))
-        else:
-            self._finish(task, lambda: pinned)
+    def _pin(self, task: Task, arrived: batch_transfer.Arrived) -> Any:
+        # A new thread starts on device 0, and would take memory there.
+        torch.accelerator.set_device_index(self._settings.pin_device)
+        return None if task.cancelled else torch_workers.pin_memory(arrived.load())
 
     def _finish(self, task: Task, result: Callable[[], Any]) -> None:
         task.result = result
@@ -333,21 +329,18 @@ class Pool:
                 if handle.process.exitcode is None:
                     handle.process.kill()
                     handle.process.join()
-            handle.held.clear()
+            handle.updates.clear()
             # It holds two descriptors.
             handle.process = None
         if self._pinning:
-            self._pinning.shutdown(cancel_futures=True)
+            self._pinning.shutdown()
         self._woken.close()
         self._waker.close()
         self._scratch.remove()
 
 
-def _raising(make: Callable[[], BaseException]) -> Callable[[], Any]:
-    def result() -> Any:
-        raise make()
-
-    return result
+def _raise(failure: m.WorkerFailure, worker: int) -> None:
+    raise worker_errors.rebuild(failure, worker)
 
 
 def _close_ends() -> None:

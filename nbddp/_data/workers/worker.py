@@ -56,7 +56,8 @@ class _Worker:
         self._reader = reading.Reader(self._root, self._between_samples)
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._deferred: collections.deque[Any] = collections.deque()
-        self._request: m.RunJob | None = None
+        # Whether the job that it took up last, other than between two samples, is urgent.
+        self._urgent = False
         self._started = False
 
     def serve(self) -> None:
@@ -67,9 +68,8 @@ class _Worker:
             if failure:  # Ending before the pipe closes would look like a crash.
                 continue
             if isinstance(message, m.RunJob):
+                self._urgent = message.urgent
                 self._run(message, self._reader)
-            elif isinstance(message, m.CloseCursor):
-                self._reader.close_cursor(message.cursor)
             elif isinstance(message, m.Update):
                 m.send(self._pipe, m.Updated(failure := self._update(message)))
 
@@ -91,9 +91,8 @@ class _Worker:
                 for patch in worker_payload.load(update.payload, find) if update.payload else ():
                     patch.apply()
             else:
-                self._root.update(
-                    worker_payload.load(update.payload, self._inherited.__getitem__) if update.payload else {}
-                )
+                if update.payload:
+                    self._root.update(worker_payload.load(update.payload, self._inherited.__getitem__))
                 doing = "running worker_init_fn"
                 self._start()
             self._reader.held = graph.walk(self._root).generators if self._spec.reseed else ()
@@ -115,7 +114,6 @@ class _Worker:
         torch_workers.swap_worker_info(info)
 
     def _run(self, request: m.RunJob, reader: reading.Reader) -> None:
-        outer, self._request = self._request, request
         outcome: batch_transfer.Sealed | m.WorkerFailure | None
         doing = "loading the indices"
         try:
@@ -130,19 +128,17 @@ class _Worker:
             outcome = None
         except Exception as error:
             outcome = worker_errors.describe(error, doing or reader.doing())
-        self._request = outer
-        m.send(self._pipe, m.JobDone(request.serial, outcome))
+        m.send(self._pipe, m.JobDone(request.urgent, outcome))
 
     def _between_samples(self) -> None:
         while not self._inbox.empty():
             message = self._inbox.get()
-            assert self._request
-            if isinstance(message, m.RunJob) and message.urgent and not self._request.urgent and not self._deferred:
+            if isinstance(message, m.RunJob) and message.urgent and not self._urgent and not self._deferred:
                 reader = reading.Reader(self._root)
                 reader.held = self._reader.held
                 random_streams.isolated(reader.held, functools.partial(self._run, message, reader))
             elif isinstance(message, m.CancelJob):
-                if message.serial == self._request.serial:
+                if message.urgent == self._urgent:
                     raise _Dropped
             else:
                 self._deferred.append(message)

@@ -1,10 +1,10 @@
 """What a loader and its workers say to each other.
 
     worker ── Listening ──> pool ── Update (the first starts it) ──> worker ── Updated ──> pool
-    pool ── RunJob, CancelJob, CloseCursor ──> worker ── one JobDone for each RunJob ──> pool
+    pool ── RunJob, CancelJob ──> worker ── one JobDone for each RunJob ──> pool
 
-A worker has at most one ordinary job and one urgent one, which it does between two samples of the other.
-It ends when the pipe closes. Users' values are bytes inside these messages, so receiving one cannot fail.
+A worker has at most one ordinary job and one urgent one, which it does between two samples of the other. So `urgent`
+says which job is meant. It ends when the pipe closes. Users' values are bytes in here, so receiving cannot fail.
 """
 
 from __future__ import annotations
@@ -68,28 +68,20 @@ class Updated:
 class RunJob:
     """Do a job of reading.py's."""
 
-    serial: int
     job: bytes | Payload
     urgent: bool
 
 
 @dataclass(frozen=True)
 class CancelJob:
-    serial: int
-
-
-@dataclass(frozen=True)
-class CloseCursor:
-    """That epoch over an iterable dataset is over."""
-
-    cursor: int
+    urgent: bool
 
 
 @dataclass(frozen=True)
 class JobDone:
     """No `outcome` means that the job was dropped, for a CancelJob or an Update."""
 
-    serial: int
+    urgent: bool
     outcome: Sealed | WorkerFailure | None
 
 

@@ -5,8 +5,8 @@ One pickle, so that an object that is both a global and an attribute stays one o
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ..._introspect import notebook
@@ -17,17 +17,18 @@ from ..._serialization.pickler import Hasher, Needs, Serialized, Style, made_by_
 Refer = Callable[[Any], object]
 
 
-@dataclass
-class WorkerPayload:
-    """`held` keeps the payload's files in existence. `inherited` are the locks and queues that it refers to."""
+@dataclass(frozen=True)
+class _PayloadWithFiles(Payload):
+    """Its files last as long as it does in this process."""
 
-    payload: Payload
-    held: list[blobs.Blob]
-    inherited: list[Any] = field(default_factory=list)
+    held: Sequence[blobs.Blob] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Payload, (self.entries, self.sources, self.imports)
 
 
-def pack_start(root: dict[str, Any]) -> WorkerPayload:
-    """All that a fresh interpreter needs. Raises SendError."""
+def pack_start(root: dict[str, Any]) -> tuple[Payload, list[Any]]:
+    """All that a fresh interpreter needs, and the locks and queues that it has to inherit. Raises SendError."""
     inherited: dict[int, Any] = {}
 
     def refer(obj: object) -> object:
@@ -38,22 +39,15 @@ def pack_start(root: dict[str, Any]) -> WorkerPayload:
 
     try:
         try:
-            packed = _pack(root, None, lenient=True)
+            return pack_value(root, lenient=True), []
         except explain.Unpicklable as problem:
             if not made_by_multiprocessing(problem.culprit):
                 raise
-            packed = _pack(root, refer, lenient=True)
+            return pack_value(root, refer, lenient=True), list(inherited.values())
     except _UnpicklableGlobal as problem:
         raise explain.send_error(problem, classes.name_in(problem.key), to="child", reader=problem.reader) from None
     except explain.Unpicklable as problem:
         raise explain.send_error(problem, "", to="child") from None
-    packed.inherited = list(inherited.values())
-    return packed
-
-
-def pack_value(value: object, refer: Refer | None = None) -> WorkerPayload:
-    """`refer` gives a reference for what the workers have already. Raises Unpicklable."""
-    return _pack(value, refer, lenient=False)
 
 
 def load(payload: Payload, resolve: Refer | None = None) -> Any:
@@ -81,7 +75,8 @@ def _bind(name: str, value: object) -> None:
     notebook.namespace()[name] = value
 
 
-def _pack(value: object, refer: Refer | None, *, lenient: bool) -> WorkerPayload:
+def pack_value(value: object, refer: Refer | None = None, *, lenient: bool = False) -> Payload:
+    """`refer` gives a reference for what the workers have already. Raises Unpicklable."""
     style = Style(refer=refer)
     # What must load before the value, in order.
     first: list[object] = []
@@ -118,4 +113,4 @@ def _pack(value: object, refer: Refer | None, *, lenient: bool) -> WorkerPayload
     found: Serialized = serialize((first, value), style)
     found.anchors = {}
     entry, held = pack("", "", found, Hasher())
-    return WorkerPayload(Payload.of([entry], [found.needs]), held)
+    return _PayloadWithFiles(**vars(Payload.of([entry], [found.needs])), held=held)

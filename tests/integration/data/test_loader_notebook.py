@@ -69,7 +69,7 @@ def test_notebook_code_and_its_edits_reach_workers_that_start_once(notebook, met
     assert "while reading index 3." in failed.traceback
     assert "], line 2, in shift\n    return 1 // (value - 3)" in failed.traceback and "Cell In[" in failed.traceback
     notebook.run(
-        "import sys\nsys.last_value = sys.last_traceback = sys.last_exc = None\nloader._running.prefetcher.close()"
+        "import sys\nsys.last_value = sys.last_traceback = sys.last_exc = None\nloader._running.executor.close()"
     )
 
 
@@ -146,7 +146,7 @@ def test_after_interrupting_a_hang_the_loader_works_again(notebook):
     assert running.finish().error == "KeyboardInterrupt"
     notebook.run("data.at = None")
     assert notebook.value("list(loader)") == list(range(6))
-    notebook.run("loader._running.prefetcher.close()")
+    notebook.run("loader._running.executor.close()")
 
 
 def test_an_interrupt_leaves_the_workers_warm_and_the_pass_whole(notebook):

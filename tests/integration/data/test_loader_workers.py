@@ -82,9 +82,7 @@ def test_the_next_epochs_first_batches_are_read_before_it_begins(sampler, tmp_pa
 
     loader = DataLoader(Calls(read), 2, shuffle=not sampler, sampler=sampler, num_workers=2)
     list(loader)
-    assert eventually(
-        lambda: (tmp_path / "reads").stat().st_size == 28 and not loader._running.prefetcher.pool.running()
-    )
+    assert eventually(lambda: (tmp_path / "reads").stat().st_size == 28 and not loader._running.executor.pool.running())
     (tmp_path / "begun").touch()
     assert flat(late for _, late in loader) == [False] * 8 + [True] * 12
 
