@@ -158,22 +158,6 @@ class Controller:
                 raise error_report.error_for(outcome, self.group.name, self.variables.unsent)
             return outcome.done
 
-    def inspect(self, jobs: Mapping[int, m.Inspect], view: View) -> dict[int, m.Inspection]:
-        answers = self.ask(jobs, view, doing="Comparing values with the ranks'")
-        return {rank: done.value for rank, done in answers.items()}
-
-    def supply(self, jobs: Mapping[int, m.Deliver], view: View) -> Mapping[int, m.Deliver]:
-        return self.group.hosts.supply(jobs, view)
-
-    def deliver(self, jobs: Mapping[int, m.Deliver], view: View) -> list[str]:
-        answers = None
-        try:
-            answers = self.ask(jobs, view, doing="Loading values in the ranks")
-            return list(dict.fromkeys(line for rank in sorted(answers) for line in answers[rank].value))
-        finally:
-            for rank in jobs:
-                self.group.ranks[rank].post(m.Request(0, m.Settle(keep=answers is not None)))
-
     def uninterrupted(self) -> contextlib.AbstractContextManager[Any]:
         return self.group.updates.uninterrupted()
 

@@ -37,9 +37,6 @@ class Variables:
         self._objects = ObjectTable()
         # Each value as it arrived. The kernel's own digest would differ, in the order of sets for one.
         self._arrived_as: dict[str, _Fingerprint] = {}
-        # Until the kernel says whether the last send reached all ranks: the old values, and the new fingerprints.
-        self._undo: dict[str, Any] = {}
-        self._pending: dict[str, _Fingerprint] = {}
         # Objects that the kernel has been told exist, until its send refers to them.
         self._promised: list[Any] = []
         self.call: Any = None
@@ -60,7 +57,7 @@ class Variables:
         importlib.invalidate_caches()
         job.payload.prepare()
         for name in job.drop:
-            self._bind(name, MISSING)
+            in_place_update.assign(notebook.namespace(), name, MISSING)
         # Storages can be referred to only within one send, while this holds them.
         alive: list[Any] = []
         cache = Hasher()
@@ -78,23 +75,20 @@ class Variables:
                 self.call = value
             elif not classes.is_key(entry.key):
                 # At once, since loading the next value may run code that reads this one.
-                self._bind(entry.key, value)
+                in_place_update.assign(notebook.namespace(), entry.key, value)
         cache.trust_mappings()
         keys = {entry.key for entry in job.payload.entries} - {CALL}
-        self._pending = {key: _fingerprint(key, cache) for key in keys}
+        for key in keys:
+            in_place_update.assign(self._arrived_as, key, _fingerprint(key, cache))
         with fail_soft("check that optimizers still belong to their models"):
             return list(find_orphans(job.needed, keys))
         return []
 
     def settle(self, keep: bool) -> None:
+        """The kernel has said whether the last send reached all ranks."""
         in_place_update.settle(keep)
-        if keep:
-            self._arrived_as.update(self._pending)
-        else:
+        if not keep:
             self.call = None
-            for name, value in self._undo.items():
-                _assign(name, value)
-        self._undo, self._pending = {}, {}
         self.tidy()
 
     def tidy(self) -> None:
@@ -136,20 +130,9 @@ class Variables:
                     if issubclass(type(value := after.get(name, MISSING)), type) and notebook.own_name(value):
                         classes.key_of(value)  # Now, so that all ranks give it the key of this cell.
 
-    def _bind(self, name: str, value: Any) -> None:
-        self._undo.setdefault(name, notebook.namespace().get(name, MISSING))
-        _assign(name, value)
-
 
 def _variables() -> dict[str, Any]:
     return {name: value for name, value in list(notebook.namespace().items()) if type(name) is str}
-
-
-def _assign(name: str, value: Any) -> None:
-    if value is MISSING:
-        notebook.namespace().pop(name, None)
-    else:
-        notebook.namespace()[name] = value
 
 
 def _fingerprint(key: str, cache: Hasher, most_gpu_bytes: float = math.inf) -> _Fingerprint:

@@ -56,7 +56,8 @@ def reduce_callable(obj: Any) -> Reduction | None:
     if module is None:
         return None
     state = {name: getattr(obj, name) for name in (*_NAMES, *_SIGNATURE) if hasattr(type(obj), name)}
-    return _function, (obj.__code__, module, obj.__closure__), (state, vars(obj)), None, None, _fill_function
+    # Pickle puts the first part of such a state in `__dict__`, and assigns the second.
+    return _function, (obj.__code__, module, obj.__closure__), (vars(obj), state)
 
 
 def reduce_code(code: CodeType) -> Reduction:
@@ -81,12 +82,6 @@ def _code(marshalled: bytes, constants: tuple[object, ...]) -> Any:
 
 def _function(code: CodeType, module: str, closure: tuple[CellType, ...] | None) -> FunctionType:
     return FunctionType(code, vars(importlib.import_module(module)), closure=closure)
-
-
-def _fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-    for name, value in state[0].items():
-        setattr(function, name, value)
-    vars(function).update(state[1])
 
 
 def _cell() -> CellType:

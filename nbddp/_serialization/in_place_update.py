@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from .._introspect.notebook import MISSING
 from .functions import CallOnLoad, Reduction
 from .object_ids import ObjectId
 
@@ -53,8 +54,19 @@ def container_reference(old: Existing, container: Any) -> CallOnLoad:
     return CallOnLoad(_refill, (old, container.copy()))
 
 
+def assign(mapping: dict[str, Any], key: str, value: object) -> None:
+    """Set a key, or with MISSING remove it, in a way that `settle` can undo."""
+
+    def put(new: object) -> object:
+        return mapping.pop(key, None) if new is MISSING else mapping.update({key: new})
+
+    before = mapping.get(key, MISSING)
+    _undo.append(lambda: put(before))
+    put(value)
+
+
 def settle(keep: bool) -> None:
-    """Keep what was loaded since the last call, or put the old contents back."""
+    """Keep what was loaded and assigned since the last call, or put the old contents back."""
     while _undo:
         undo = _undo.pop()
         if not keep:

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..._fail_soft import fail_soft
 from ..._introspect import notebook
 from ..._introspect.notebook import MISSING
+from ..._protocol.messages import CALL
 from ..._serialization import classes, object_ids
 from ..._serialization.blobs import Blob
 from ..._serialization.object_ids import Handle, ObjectId
 from ..._serialization.pickler import Needs, Serialized
 from .name_rules import NOBODY, Standing
 
+# By the `id` of the kernel's object.
+ObjectIds = dict[int, ObjectId]
+
 
 @dataclass
 class Record:
     """One key: a name, or a class."""
 
+    key: str
     standing: Standing
     # What the kernel's name was bound to at the last look.
     binding: Handle
@@ -36,6 +41,14 @@ class Record:
     carried: frozenset[str] = frozenset()
     # The kernel's name no longer has the original, so ranks that have not changed their copy can drop it.
     outdated: bool = False
+
+    def is_followed(self) -> bool:
+        """Whether the ranks' value stems from the kernel's present one, so that changes to it matter."""
+        return self.original is not None and (classes.is_key(self.key) or self.is_copy_of(notebook.lookup(self.key)))
+
+    def is_copy_of(self, value: object) -> bool:
+        """Whether the ranks have had this very object under this key."""
+        return self.original is not None and self.original.refers_to(value)
 
 
 @dataclass
@@ -59,11 +72,14 @@ class Ledger:
         self.records, self._shared, self.classes = {}, {}, {}
 
     def record(self, key: str) -> Record:
-        if key not in self.records:
+        """A call's arguments are sent once, so their record is not kept."""
+        if (record := self.records.get(key)) is None:
             value = classes.value_of(key)
             standing = Standing(self.everyone, behind=NOBODY if value is MISSING else self.everyone)
-            self.records[key] = Record(standing, Handle(None if classes.is_key(key) else value))
-        return self.records[key]
+            record = Record(key, standing, Handle(None if classes.is_key(key) else value))
+            if key != CALL:
+                self.records[key] = record
+        return record
 
     def notice(self, assigned: Iterable[str] = ()) -> None:
         """Catch up with the kernel's assignments. Those `assigned` count even if they left the same number."""
@@ -74,12 +90,11 @@ class Ledger:
                 if not classes.is_key(name) and (name in again or not record.binding.refers_to(value)):
                     standing = record.standing
                     record.standing = standing.kernel_deleted() if value is MISSING else standing.kernel_assigned()
-                    self.rebind(name, value, outdated=bool(standing.copies))
+                    self.rebind(record, value, outdated=bool(standing.copies))
 
-    def rebind(self, name: str, value: object, *, outdated: bool) -> None:
-        record = self.records[name]
+    def rebind(self, record: Record, value: object, *, outdated: bool) -> None:
         record.binding, record.outdated = Handle(value), outdated
-        self._forget_original(name)
+        self._forget_original(record)
 
     def contested_in_kernel(self) -> set[str]:
         """Names for which it matters if the kernel assigns the same immutable value again."""
@@ -96,18 +111,8 @@ class Ledger:
         return frozenset(
             name
             for name, record in self.records.items()
-            if record.standing.copies == self.everyone and not record.standing.behind and self.is_followed(name)
+            if record.standing.copies == self.everyone and not record.standing.behind and record.is_followed()
         )
-
-    def is_followed(self, key: str) -> bool:
-        """Whether the ranks' value stems from the kernel's present one, so that changes to it matter."""
-        original = self.records[key].original
-        return original is not None and (classes.is_key(key) or original.refers_to(notebook.lookup(key)))
-
-    def is_resend(self, key: str, value: object) -> bool:
-        """Whether the ranks have had this very object under this key before."""
-        record = self.records.get(key)
-        return bool(record and record.original and record.original.refers_to(value))
 
     def shared_objects(self, serialized: Serialized) -> dict[int, SharedObject]:
         """Those of a value's objects that the ranks have, by `id`."""
@@ -118,23 +123,22 @@ class Ledger:
         """The keys whose values have objects in common with this one."""
         return {key for shared in self.shared_objects(serialized).values() for key in shared.holders}
 
-    def set_original(self, key: str, serialized: Serialized, digest: str, ids: Mapping[int, ObjectId]) -> None:
-        """The ranks now have this value, and know its objects by these object ids, which are given by `id`."""
-        self._forget_original(key)
-        record, known = self.records[key], self.shared_objects(serialized)
+    def set_original(self, record: Record, serialized: Serialized, digest: str, ids: ObjectIds) -> None:
+        """The ranks now have this value, and know its objects by these object ids."""
+        self._forget_original(record)
+        known = self.shared_objects(serialized)
         record.original = Handle(serialized.value)
         record.digest, record.needs, record.outdated = digest, serialized.needs, False
         for at, (_, obj) in serialized.anchors.items():
             if at in ids and not object_ids.is_storage(obj):
                 if at not in known or known[at].object_id != ids[at]:
                     self._shared[at] = SharedObject(Handle(obj), ids[at], set())
-                self._shared[at].holders.add(key)
+                self._shared[at].holders.add(record.key)
                 record.members.add(at)
 
-    def _forget_original(self, key: str) -> None:
-        record = self.records[key]
+    def _forget_original(self, record: Record) -> None:
         for at in record.members & self._shared.keys():
-            self._shared[at].holders.discard(key)
+            self._shared[at].holders.discard(record.key)
             if not self._shared[at].holders:
                 del self._shared[at]
         record.original = record.digest = record.checked = None

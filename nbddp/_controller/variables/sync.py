@@ -1,6 +1,6 @@
 """Keep the ranks' variables in step with the notebook's.
 
-    plan.py finds what is needed ─> name_rules.py decides ─> packer.py packs ─> records.py remembers
+    plan.py finds what is needed ─> name_rules.py decides ─> plan.py packs ─> records.py remembers
 
 Nothing is remembered until every rank has loaded its share, so a send that fails or is interrupted
 changes nothing.
@@ -9,29 +9,28 @@ changes nothing.
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from types import FunctionType
-from typing import Protocol
+from typing import Any, Protocol
 
 from ... import _log
 from ..._introspect import bytecode, cell_sources, notebook
 from ..._introspect.cell_reads import Reads
-from ..._protocol.messages import CALL, Deliver, Inspect, Inspection
+from ..._protocol.messages import CALL, Deliver, Done, Inspect, Inspection, Request, Settle
 from ..._serialization import classes, object_ids
 from ..._serialization.explain import Unpicklable
 from ..._serialization.object_ids import ObjectId
-from ..._serialization.payload import Payload
-from ..._serialization.pickler import Hasher, Style, serialize
-from ..._wording import listing, name_ranks, size
+from ..._serialization.payload import Entry, Payload
+from ..._serialization.pickler import Hasher, serialize
+from ..._wording import listing, name_ranks
 from ...errors import SendError
+from ..rank_group import RankGroup
 from ..view import View
 from .name_rules import Decision, Ranks
-from .packer import PackedItem, Packer
 from .plan import Item, Plan
-from .records import Ledger
+from .records import Ledger, ObjectIds
 
 _SMALL = 2**10
 
@@ -39,10 +38,9 @@ _SMALL = 2**10
 class Sender(Protocol):
     """Takes jobs to the ranks, and raises if they fail."""
 
-    def inspect(self, jobs: Mapping[int, Inspect], view: View) -> dict[int, Inspection]: ...
-    def supply(self, jobs: Mapping[int, Deliver], view: View) -> Mapping[int, Deliver]: ...
-    def deliver(self, jobs: Mapping[int, Deliver], view: View) -> list[str]: ...
-    def uninterrupted(self) -> AbstractContextManager[None]: ...
+    group: RankGroup
+
+    def ask(self, jobs: Mapping[int, Any], shown: View, **options: Any) -> dict[int, Done]: ...
 
 
 class Sync:
@@ -74,31 +72,25 @@ class Sync:
         A value is not compared twice in one `epoch`. Returns the keys that the code involved can reach.
         """
         self.ledger.notice()
-        reads, progress = reads or Reads(), _SendProgress(view)
-        cache = Hasher(progress.add)
-
-        def style_for(key: str) -> Style:
-            progress.begin(key)
-            return Style(progress=progress.add, to_host=cache.to_host)
-
-        def missing(ids: set[ObjectId], among: Ranks) -> set[ObjectId]:
-            answers = self._sender.inspect(dict.fromkeys(among, Inspect((), tuple(ids))), view)
-            return {object_id for answer in answers.values() for object_id in answer.missing}
-
-        plan = Plan(self.ledger, epoch, cache, style_for)
+        reads, plan = reads or Reads(), Plan(self.ledger, epoch, view)
         plan.push(pushed or {}, ranks or self.ledger.everyone)
         plan.read(reads)
         items = plan.items
         drops = self._decide(items, view)
-        packer, to_send = Packer(self.ledger, items, missing), [item for item in items.values() if item.decision.send]
-        packed = [packer.pack(item, self.new_version(), cache, style_for(item.key)) for item in to_send]
-        if packed or drops:
-            _log.debug("sending %s, dropping %s", [item.key for item in to_send], list(drops))
-        jobs = self._sender.supply(self._jobs(items, packed, drops, reads), view)
-        with self._sender.uninterrupted():
-            remarks = self._sender.deliver(jobs, view) if jobs else []
+
+        def find_lost(ids: set[ObjectId], among: Ranks) -> set[ObjectId]:
+            answers = self._inspect(dict.fromkeys(among, Inspect((), tuple(ids))), view)
+            return {object_id for answer in answers.values() for object_id in answer.missing}
+
+        to_send = {key: item for key, item in items.items() if item.decision.send}
+        entries = [plan.pack(item, self.new_version(), find_lost) for item in to_send.values()]
+        if entries or drops:
+            _log.debug("sending %s, dropping %s", list(to_send), list(drops))
+        jobs = self._sender.group.hosts.supply(self._jobs(items, entries, drops, reads), view)
+        with self._sender.group.updates.uninterrupted():
+            remarks = self._deliver(jobs, view) if jobs else []
             self._imported.update(*(job.payload.imports for job in jobs.values()))
-            self._remember(items, packed, drops, epoch)
+            self._remember(items, to_send, drops, epoch)
             view.status("")
             for line in (*self._conflicts(items), *self._fixed_gpus(to_send, reads), *remarks):
                 view.note(line)
@@ -127,7 +119,7 @@ class Sync:
             if classes.was_received(notebook.lookup(name)):
                 self.reassigned_since_pull.add(name)
 
-    def pulled(self, values: Mapping[str, object], ids: Mapping[int, ObjectId], absent: Mapping[str, Ranks]) -> None:
+    def pulled(self, values: Mapping[str, object], ids: ObjectIds, absent: Mapping[str, Ranks]) -> None:
         """Bind values from the ranks in the kernel, without that counting as an assignment."""
         self.ledger.notice()
         cache = Hasher()
@@ -135,25 +127,39 @@ class Sync:
             record = self.ledger.record(name)
             notebook.namespace()[name] = value
             self.reassigned_since_pull.discard(name)
-            self.ledger.rebind(name, value, outdated=False)
+            self.ledger.rebind(record, value, outdated=False)
             if name not in absent:  # A list by rank is a copy of no rank's value.
                 record.standing = record.standing.ranks_assigned(self.ledger.everyone)
                 continue
             record.standing = record.standing.pulled(absent[name])
             with suppress(Unpicklable):
                 serialized = serialize(value)
-                self.ledger.set_original(name, serialized, cache.of_serialized(serialized), ids)
+                self.ledger.set_original(record, serialized, cache.of_serialized(serialized), ids)
                 self.ledger.classes.update(serialized.needs.classes)
+
+    def _inspect(self, jobs: Mapping[int, Inspect], view: View) -> dict[int, Inspection]:
+        answers = self._sender.ask(jobs, view, doing="Comparing values with the ranks'") if jobs else {}
+        return {rank: done.value for rank, done in answers.items()}
+
+    def _deliver(self, jobs: Mapping[int, Deliver], view: View) -> list[str]:
+        """Returns the ranks' lines for the user. Unless it reaches all ranks, each undoes its part."""
+        answers = None
+        try:
+            answers = self._sender.ask(jobs, view, doing="Loading values in the ranks")
+            return list(dict.fromkeys(line for rank in sorted(answers) for line in answers[rank].value))
+        finally:
+            for rank in jobs:
+                self._sender.group.ranks[rank].post(Request(0, Settle(keep=answers is not None)))
 
     def _decide(self, items: Mapping[str, Item], view: View) -> dict[str, Ranks]:
         """Set each item's decision. Returns which ranks are to drop which outdated copies."""
         records = self.ledger.records
         standings = {
-            key: records[key].standing.kernel_assigned() if item.forced else records[key].standing
+            key: item.record.standing.kernel_assigned() if item.forced else item.record.standing
             for key, item in items.items()
             if key != CALL and (item.serialized or item.error)
         }
-        edited = {key for key in standings if items[key].edited and self.ledger.is_followed(key)}
+        edited = {key for key in standings if items[key].edited and records[key].is_followed()}
         # A small outdated copy can wait until it is read, and until then it can still be pulled.
         outdated = {key for key, record in records.items() if record.outdated and (record.blobs or key in items)}
         outdated -= standings.keys()
@@ -164,8 +170,7 @@ class Sync:
             if (serialized := items[key].serialized) and len(serialized.pickled) < _SMALL and not serialized.buffers:
                 ask[key] |= standing.own & standing.behind
         keys = {rank: tuple(key for key in ask if rank in ask[key]) for rank in self.ledger.everyone}
-        jobs = {rank: Inspect(own, ()) for rank, own in keys.items() if own}
-        answers = self._sender.inspect(jobs, view) if jobs else {}
+        answers = self._inspect({rank: Inspect(own, ()) for rank, own in keys.items() if own}, view)
         changed = {key: frozenset(rank for rank in ask[key] if key in answers[rank].changed) for key in ask}
         for key, item in items.items():
             decision = standings[key].decide(key in edited, changed[key]) if key in standings else Decision(item.forced)
@@ -186,42 +191,40 @@ class Sync:
         self.unsent[key] = str(error)
 
     def _jobs(
-        self, items: Mapping[str, Item], packed: list[PackedItem], drops: Mapping[str, Ranks], reads: Reads
+        self, items: Mapping[str, Item], entries: list[Entry], drops: Mapping[str, Ranks], reads: Reads
     ) -> dict[int, Deliver]:
         # Only the cells of what is sent now, but submodules for all the code that will run.
-        sources = cell_sources.collect({name for each in packed for name in each.item.needs.files})
+        sources = cell_sources.collect({name for entry in entries for name in items[entry.key].needs.files})
         modules = {name for item in items.values() for name in item.needs.modules}
         attributes = reads.attributes.union(*(item.needs.attributes for item in items.values()))
         imports = tuple(name for name in bytecode.submodules(modules, attributes) if name not in self._imported)
         jobs = {}
         for rank in self.ledger.everyone:
-            entries = tuple(each.entry for each in packed if rank in each.item.decision.send)
+            own = tuple(entry for entry in entries if rank in items[entry.key].decision.send)
             drop = tuple(key for key, ranks in drops.items() if rank in ranks)
-            if entries or drop or imports:
-                jobs[rank] = Deliver(Payload(entries, sources, imports), drop, tuple(items))
+            if own or drop or imports:
+                jobs[rank] = Deliver(Payload(own, sources, imports), drop, tuple(items))
         return jobs
 
     def _remember(
-        self, items: Mapping[str, Item], packed: list[PackedItem], drops: Mapping[str, Ranks], epoch: object
+        self, items: Mapping[str, Item], sent: Mapping[str, Item], drops: Mapping[str, Ranks], epoch: object
     ) -> None:
         ledger, records = self.ledger, self.ledger.records
-        for key, item in items.items():
-            if item.serialized and key != CALL and ledger.is_followed(key):
-                records[key].digest, records[key].checked = item.digest, epoch
-        sent = {each.item.key for each in packed}
-        for item, _, blobs, ids in packed:
+        for item in items.values():
+            if item.serialized and item.record.is_followed():
+                item.record.digest, item.record.checked = item.digest, epoch
+        for key, item in sent.items():
             assert item.serialized
             ledger.classes.update(item.needs.classes)
-            if item.key == CALL:
+            if key == CALL:
                 continue
-            if ledger.is_resend(item.key, item.serialized.value):
+            if (record := item.record).is_copy_of(item.serialized.value):
                 # Other values in the ranks still hold the objects that this one has replaced. They count as edited.
                 for at, shared in ledger.shared_objects(item.serialized).items():
-                    for holder in shared.holders - sent if shared.object_id != ids.get(at) else ():
+                    for holder in shared.holders.difference(sent) if shared.object_id != item.ids.get(at) else ():
                         records[holder].digest, records[holder].checked = "", None
-            ledger.set_original(item.key, item.serialized, item.digest, ids)
-            record = records[item.key]
-            record.standing, record.blobs, record.checked = record.standing.sent(item.decision.send), blobs, epoch
+            ledger.set_original(record, item.serialized, item.digest, item.ids)
+            record.standing, record.blobs, record.checked = record.standing.sent(item.decision.send), item.blobs, epoch
             if not record.standing.own:
                 record.carried = frozenset()
         for key, ranks in drops.items():
@@ -242,34 +245,16 @@ class Sync:
                     f"`%ddp push {name}` replaces it."
                 )
 
-    def _fixed_gpus(self, sent: list[Item], reads: Reads) -> Iterator[str]:
+    def _fixed_gpus(self, sent: Mapping[str, Item], reads: Reads) -> Iterator[str]:
         fixed = {"This cell": reads.gpu_literals} if self._gpus > 1 else {}
-        for item in sent:
-            where = "An argument" if item.key == CALL else f"`{classes.name_in(item.key)}`"
+        for key, item in sent.items():
+            where = "An argument" if key == CALL else f"`{classes.name_in(key)}`"
             fixed[where] = item.needs.gpu_values | (item.needs.gpu_literals if self._gpus > 1 else set())
         for where, strings in fixed.items():
             if strings and len(self.ledger.everyone) > 1 and where not in self._warned:
                 self._warned.add(where)
                 quoted = listing(f'"{text}"' for text in sorted(strings))
                 yield f'{where} has {quoted}, which is the same GPU on every rank. Use nbddp.device() or "cuda".'
-
-
-class _SendProgress:
-    """Shows what a send is busy with, once it has taken a second."""
-
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self._due = time.monotonic() + 1
-        self._what, self._bytes = "", 0
-
-    def begin(self, key: str) -> None:
-        self._what, self._bytes = "the arguments" if key == CALL else f"`{classes.name_in(key)}`", 0
-
-    def add(self, nbytes: int) -> None:
-        self._bytes += nbytes
-        if time.monotonic() > self._due:
-            self._due = time.monotonic() + 0.25
-            self._view.status(f"Sending {self._what}" + (f": {size(self._bytes)}" if self._bytes else ""))
 
 
 def _union(old: frozenset[str], new: frozenset[str]) -> frozenset[str]:

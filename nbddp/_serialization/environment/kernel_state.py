@@ -42,30 +42,23 @@ _BACKEND_SETTINGS = (
 
 @dataclass(frozen=True)
 class KernelState:
-    """The state at one moment."""
+    """The state at one moment, or the parts of it that have changed. The others are then empty or None."""
 
     environment: dict[str, str] = field(default_factory=dict, repr=False)
     folder: str | None = None
-    path: tuple[str, ...] = ()
+    path: tuple[str, ...] | None = None
     torch: dict[str, object] = field(default_factory=dict)
     # The seed, and how often one has been set: running `torch.manual_seed(0)` again is a change too.
     seeding: tuple[int, int] | None = None
     logging: tuple[Any, ...] = ()
-
-
-@dataclass(frozen=True)
-class Changes:
-    """What ranks must do to follow. None stands for a variable that was removed, or for no change."""
-
-    environment: dict[str, str | None] = field(default_factory=dict, repr=False)
-    folder: str | None = None
-    path: tuple[str, ...] | None = None
-    torch: dict[str, object] = field(default_factory=dict)
-    seed: int | None = None
-    logging: tuple[Any, ...] = ()
+    # Only in changes: the environment variables that were removed, and the modules that were reloaded.
+    unset: frozenset[str] = frozenset()
     reloads: user_modules.Reloads | None = None
     # On another machine: the folder with the copies of the user's modules, if those have changed.
     mirror: str | None = None
+
+
+Changes = KernelState
 
 
 def capture(without: frozenset[str]) -> KernelState:
@@ -81,25 +74,22 @@ def capture_for_workers() -> KernelState:
 
 
 def changes(old: KernelState, new: KernelState, reloads: user_modules.Reloads | None = None) -> Changes:
-    environment: dict[str, str | None] = dict.fromkeys(old.environment.keys() - new.environment.keys())
-    environment.update(new.environment.items() - old.environment.items())
     return Changes(
-        environment,
+        dict(new.environment.items() - old.environment.items()),
         new.folder if new.folder != old.folder else None,
         new.path if new.path != old.path else None,
         {name: value for name, value in new.torch.items() if value != old.torch.get(name) and value is not None},
-        new.seeding[0] if new.seeding and new.seeding != old.seeding else None,
+        new.seeding if new.seeding != old.seeding else None,
         tuple(setting for setting in new.logging if setting not in old.logging),
+        frozenset(old.environment.keys() - new.environment.keys()),
         reloads,
     )
 
 
 def follow(changes: Changes, rank: int) -> None:
-    for name, value in changes.environment.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+    for name in changes.unset:
+        os.environ.pop(name, None)
+    os.environ.update(changes.environment)
     if changes.folder:
         os.chdir(changes.folder)
     if changes.path is not None:
@@ -109,8 +99,8 @@ def follow(changes: Changes, rank: int) -> None:
         get, put = _settings()[name]
         if _read(get) != setting:
             put(setting)
-    if changes.seed is not None:
-        seeds.derive(changes.seed, rank)
+    if changes.seeding:
+        seeds.derive(changes.seeding[0], rank)
     for each in changes.logging:
         logging_setup.follow(each)
     if changes.mirror:
