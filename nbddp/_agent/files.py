@@ -15,7 +15,7 @@ import xxhash
 
 from .._process import temp_folders
 from .._serialization import blobs
-from .._serialization.environment.module_mirror import Source
+from .._serialization.environment.module_mirror import ModuleFiles
 
 
 @dataclass
@@ -61,10 +61,10 @@ class ModuleMirror:
         self.folder = temp_folders.current().disk / "mirror"
         self.folder.mkdir()
         self._contents: dict[str, bytes] = {}
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, ModuleFiles] = {}
         self._copied: set[str] = set()
 
-    def update(self, modules: dict[str, Source | None], contents: dict[str, bytes], folders: list[str]) -> None:
+    def update(self, modules: dict[str, ModuleFiles | None], contents: dict[str, bytes], folders: list[str]) -> None:
         """None removes a module. `contents` has the files that changed, and `folders` is the kernel's own path."""
         importlib.invalidate_caches()
         self._contents |= contents
@@ -89,7 +89,7 @@ class ModuleMirror:
                     compiled.unlink(missing_ok=True)
             self._sources[name] = source
 
-    def _is_here(self, name: str, source: Source, path: list[str]) -> bool:
+    def _is_here(self, name: str, source: ModuleFiles, path: list[str]) -> bool:
         """Whether an import finds files with the same paths and contents as in the kernel."""
         with contextlib.suppress(OSError, KeyError):
             spec = PathFinder.find_spec(name, path)

@@ -1,4 +1,4 @@
-"""The standard library's private names for a rank's start and its end."""
+"""The standard library's private names for a rank's start and its end, and its ways of reading the keyboard."""
 
 from __future__ import annotations
 
@@ -13,6 +13,10 @@ SOCKET_FOLDER = Feature(
     needs=["multiprocessing.process:BaseProcess._config"],
 )
 EXIT_HANDLERS = Feature("atexit", "Ranks end without running atexit's handlers.", needs=["atexit:_run_exitfuncs"])
+INPUT, GETPASS, BREAKPOINT = "builtins:input", "getpass:getpass", "sys:breakpointhook"
+KEYBOARD = Feature(
+    "the keyboard", "In a rank, input() and breakpoint() fail without a reason.", patches=[INPUT, GETPASS, BREAKPOINT]
+)
 
 
 @SOCKET_FOLDER.or_else(None)

@@ -26,7 +26,7 @@ from .._introspect.cell_reads import Reads, find_reads, plain_python
 from .._monitor.aggregate.run import Run
 from .._protocol import event_loop
 from .._protocol import messages as m
-from .._serialization import receivers, results
+from .._serialization import receivers, return_values
 from .._serialization.environment import kernel_state
 from ..errors import NbddpError, OptionError
 from . import error_report, health, open_groups, recovery, stop_button, view
@@ -38,7 +38,7 @@ from .request import PendingRequest, RequestOptions
 from .states import GroupState
 from .variables import pull
 from .variables.name_rules import Ranks, check_name
-from .variables.sync import Sync
+from .variables.sync import VariableSync
 from .view import View
 
 
@@ -49,7 +49,7 @@ class Controller:
         self._lasting = lasting
         self._lock = threading.Lock()
         self._timeout: float | None = None
-        self._cells = cell_state.Register()
+        self._cells = cell_state.EpochRegistry()
         # What the last code could read, for an answer that comes late.
         self._last_reads: tuple[Reads, frozenset[str]] = (Reads(), frozenset())
         # The user's modules: the kernel's, those that the ranks have imported, and those that they have yet to reload.
@@ -62,11 +62,11 @@ class Controller:
                 on_failure.callback(start.close_group, self.group)
             self.placement = self.group.hosts.placement
             # Through a proxy, so that dropping a Group ends its ranks at once.
-            self.variables = Sync(self.placement.size, len(set(self.placement.gpus)), weakref.proxy(self))
+            self.variables = VariableSync(self.placement.size, len(set(self.placement.gpus)), weakref.proxy(self))
             # The kernel's state as the ranks have it.
             self._followed = kernel_state.KernelState(self.group.hosts.environment)
             self._finalizer = weakref.finalize(self, start.close_group, self.group)
-            open_groups.add(self.variables.ledger, self._finalizer)
+            open_groups.add(self.variables.table, self._finalizer)
             on_failure.pop_all()
 
     def call(self, call: Mapping[str, Any], *, ranks: Iterable[int] | None, timeout: float | None) -> list[Any]:
@@ -75,10 +75,10 @@ class Controller:
         with self._command(timeout) as shown:
             self._prepare(shown)
             reachable = self.variables.send(shown, pushed={m.CALL: call}, ranks=chosen)
-            job = m.Call(self.variables.ledger.shared_names(), self._cells.next_cell(self._followed.seeding))
+            job = m.Call(self.variables.table.shared_names(), self._cells.next_cell(self._followed.seeding))
             answers = self._run(job, chosen, Reads(), reachable, shown)
             payloads = [answers[rank].value for rank in sorted(chosen)]
-            return [payload and results.unpack_result(payload)[0] for payload in payloads]
+            return [payload and return_values.unpack_result(payload)[0] for payload in payloads]
 
     def execute(
         self,
@@ -94,13 +94,13 @@ class Controller:
     ) -> None:
         chosen = self._chosen(ranks)
         filename = f"<ddp-{xxhash.xxh3_64_hexdigest((label + code).encode(errors='replace'))}>"
-        source = cell_sources.Source(filename, label, tuple(f"{line}\n" for line in code.split("\n")))
+        source = cell_sources.CellSource(filename, label, tuple(f"{line}\n" for line in code.split("\n")))
         cell_sources.install(source)
         reads = find_reads(plain_python(code))
         with self._command(timeout) as shown:
             self._prepare(shown, code)
             reachable = self.variables.send(shown, reads=reads, pushed=pushed, epoch=epoch)
-            contested = self.variables.ledger.contested_in_ranks(reads.binds)
+            contested = self.variables.table.contested_in_ranks(reads.binds)
             job = m.Execute(code, source, contested, is_cell, self._cells.next_cell(self._followed.seeding))
             self._run(job, chosen, reads, reachable, shown, output)
 
@@ -126,15 +126,15 @@ class Controller:
 
     def held_by(self, rank: int, names: Iterable[str]) -> list[str]:
         """Those of the names that the rank has been sent or has assigned."""
-        standings = {name: record.standing for name in names if (record := self.variables.ledger.records.get(name))}
-        return [name for name, standing in standings.items() if rank in standing.own | standing.copies]
+        states = {name: record.state for name in names if (record := self.variables.table.records.get(name))}
+        return [name for name, state in states.items() if rank in state.own | state.copies]
 
     def close(self) -> None:
         if self._finalizer.alive:
             with stop_button.debounced():
                 start.close_group(self.group)
             self._finalizer.detach()
-        self.variables.ledger.clear()
+        self.variables.table.clear()
 
     # --- Requests ---
 

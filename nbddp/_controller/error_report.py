@@ -11,7 +11,7 @@ import tblib
 
 from .._introspect import notebook
 from .._protocol.messages import Failure
-from .._serialization import results
+from .._serialization import return_values
 from .._wording import name_ranks
 from ..errors import RankDied, RankError, RankTimeout, SendError
 from .outcome import Outcome, StopReason
@@ -113,5 +113,5 @@ def _exception(failure: Failure) -> BaseException:
     error: BaseException = Exception(failure.headline)
     if failure.exception:
         with contextlib.suppress(Exception):
-            error = results.unpack_result(failure.exception)[0]
+            error = return_values.unpack_result(failure.exception)[0]
     return error.with_traceback(tblib.Traceback.from_dict(failure.frames).as_traceback() if failure.frames else None)

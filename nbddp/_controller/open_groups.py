@@ -7,25 +7,25 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .variables.records import Ledger
+    from .variables.records import VariableTable
 
 # Each group's record of its variables, and what closes the group.
-_open: weakref.WeakKeyDictionary[Ledger, Callable[[], object]] = weakref.WeakKeyDictionary()
+_open: weakref.WeakKeyDictionary[VariableTable, Callable[[], object]] = weakref.WeakKeyDictionary()
 add = _open.__setitem__
 
 
 def notice(assigned: Collection[str]) -> None:
     """Kernel code has run. The names in `assigned` count as new even if they have the same value."""
-    for ledger in list(_open):
-        ledger.notice(assigned)
+    for table in list(_open):
+        table.notice(assigned)
 
 
 def contested() -> set[str]:
     """The names for which that matters."""
-    return {name for ledger in list(_open) for name in ledger.contested_in_kernel()}
+    return {name for table in list(_open) for name in table.contested_in_kernel()}
 
 
 def close_all() -> None:
-    for ledger, close in list(_open.items()):
+    for table, close in list(_open.items()):
         close()
-        ledger.clear()
+        table.clear()

@@ -41,7 +41,7 @@ class View(ConsoleView):
         elif run is None:
             print("Nothing has run yet that the doctor could look at.")
         else:
-            print(text.diagnosis(run.findings, run.coverage, run.blind))
+            print(text.diagnosis(run.findings, run.coverage, run.failures))
 
 
 factory: Callable[[], View] = View

@@ -16,7 +16,7 @@ def derive(*parts: object) -> int:
 
 
 @dataclass(frozen=True)
-class Cell:
+class CellSeeds:
     """Kernel to rank: the seed of loaders that have none, and the epoch that each loader goes on with."""
 
     number: int
@@ -24,7 +24,7 @@ class Cell:
     epochs: Mapping[str, int] = field(default_factory=dict)
 
 
-class Register:
+class EpochRegistry:
     """The kernel's side. A loader goes on from the rank that got furthest in the last cell that used it."""
 
     def __init__(self) -> None:
@@ -32,12 +32,12 @@ class Register:
         self._seeding: tuple[int, int] | None = None
         self._epochs: dict[str, tuple[int, int]] = {}
 
-    def next_cell(self, seeding: tuple[int, int] | None) -> Cell:
+    def next_cell(self, seeding: tuple[int, int] | None) -> CellSeeds:
         self._number += 1
         if seeding != self._seeding:
             self._seeding, self._seeded_at = seeding, self._number
         seed = derive(seeding and seeding[0], self._number - self._seeded_at)
-        return Cell(self._number, seed, {token: epoch for token, (_, epoch) in self._epochs.items()})
+        return CellSeeds(self._number, seed, {token: epoch for token, (_, epoch) in self._epochs.items()})
 
     def hear(self, serial: int, epochs: Mapping[str, int]) -> None:
         for token, epoch in epochs.items():
@@ -48,11 +48,11 @@ class Register:
 
 # --- In a rank ---
 
-current: Cell | None = None
+current: CellSeeds | None = None
 _reached: dict[str, int] = {}
 
 
-def enter(cell: Cell | None) -> None:
+def enter(cell: CellSeeds | None) -> None:
     global current
     current = cell
 

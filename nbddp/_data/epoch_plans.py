@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     repeats: int = 0
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """One rank's part. With `pad`, ranks are evened out as DistributedSampler does it."""
 
     rank: int = 0
@@ -29,9 +29,9 @@ class Share(NamedTuple):
     pad: bool = False
 
 
-def deal(order: Iterable[Any], batch_size: int, drop_last: bool, share: Share) -> Iterator[Batch]:
+def deal(order: Iterable[Any], batch_size: int, drop_last: bool, shard: Shard) -> Iterator[Batch]:
     """This rank's batches. All ranks get as many, and each item goes to one of them once, if that can be."""
-    rank, world, pad = share
+    rank, world, pad = shard
     items, step = iter(order), batch_size * world
     held = list(itertools.islice(items, step))
     first = held[:world]
@@ -58,16 +58,16 @@ def deal(order: Iterable[Any], batch_size: int, drop_last: bool, share: Share) -
         yield from (Batch(part) for part in (own[:cut], own[cut:]) if part)
 
 
-def count(samples: int, batch_size: int, drop_last: bool, share: Share) -> int:
+def count(samples: int, batch_size: int, drop_last: bool, shard: Shard) -> int:
     """How many batches `deal` gives each rank."""
     if not drop_last:
-        return -(-samples // (batch_size * share.world_size))
-    return (-(-samples // share.world_size) if share.pad else samples // share.world_size) // batch_size
+        return -(-samples // (batch_size * shard.world_size))
+    return (-(-samples // shard.world_size) if shard.pad else samples // shard.world_size) // batch_size
 
 
-def deal_batches(batches: Iterable[Iterable[Any]], share: Share) -> Iterator[Batch]:
+def deal_batches(batches: Iterable[Iterable[Any]], shard: Shard) -> Iterator[Batch]:
     """The same for ready-made batches. They are never merged, since a batch sampler has reasons for its groups."""
-    rank, world, pad = share
+    rank, world, pad = shard
     source = map(list, batches)
     held = list(itertools.islice(source, world))
     first = held[:]

@@ -43,13 +43,13 @@ class Executor:
         # The dataset, collate_fn and worker_init_fn: what workers have a copy of.
         self._root: dict[str, Any] = {}
         self._reader = reading.Reader(self._root)
-        self._outline: changes.Outline | None = None
+        self._snapshot: changes.DatasetSnapshot | None = None
 
     def sync(self, loader: DataLoader[Any], depth: Depth) -> None:
         """Catch up with changes to the dataset. The loader's own attributes may be assigned at any time, too."""
         self._root.update(dataset=loader.dataset, collate_fn=loader.collate_fn, worker_init_fn=loader.worker_init_fn)
         if depth >= Depth.EPOCH:
-            self._outline = None
+            self._snapshot = None
 
     def submit(self, tasks: list[Task]) -> None:
         """Have workers, if there are any, begin on the tasks. Those that a change has made stale are replaced."""
@@ -73,9 +73,9 @@ class Executor:
         if self.settings.reseed:
             with _FOLLOWING_CHANGES:
                 # Unset meanwhile, so that an interrupt cannot leave a snapshot that is half up to date.
-                outline, self._outline = self._outline or changes.Outline(self._root), None
-                outline.follow()
-                self._outline, reader.held = outline, outline.graph.generators
+                snapshot, self._snapshot = self._snapshot or changes.DatasetSnapshot(self._root), None
+                snapshot.follow()
+                self._snapshot, reader.held = snapshot, snapshot.graph.generators
         try:
             with seeds.uncounted():
                 return random_streams.isolated(reader.seeded_by(job), lambda: reader.do(job))

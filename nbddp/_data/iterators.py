@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from .._compat import torch_workers
-from .epoch_plans import Share
+from .epoch_plans import Shard
 from .epochs import Epoch
 from .executors import Executor, WorkerExecutor
 from .live.changes import Depth
@@ -27,7 +27,7 @@ class EpochStats:
     """What an iterator has yielded, for the monitor."""
 
     total: int | None
-    share: Share
+    shard: Shard
     # The indices and the worker of the last batch.
     latest: tuple[Any, int | None] = (None, None)
     # Samples that were repeated to even out the ranks.
@@ -35,11 +35,11 @@ class EpochStats:
     workers: Callable[[], list[tuple[int | None, str, float | None]]] = list
 
 
-class Pass(Iterator[Any]):
+class EpochIterator(Iterator[Any]):
     """The iterator of one epoch. It keeps its loader, and so the workers, alive."""
 
     def __init__(self, loader: DataLoader[Any], epoch: Epoch, executor: Executor, stats: EpochStats) -> None:
-        self._loader, self._epoch, self._executor, self.tally = loader, epoch, executor, stats
+        self._loader, self._epoch, self._executor, self.stats = loader, epoch, executor, stats
         # In the epoch's order. A task stays here until its batch is returned, so that an interrupt loses nothing.
         self._pending: list[Task] = []
         self._window = executor.settings.workers * (loader.prefetch_factor or 2)
@@ -59,8 +59,8 @@ class Pass(Iterator[Any]):
             raise
 
     def __len__(self) -> int:
-        if self.tally.total is not None:
-            return self.tally.total
+        if self.stats.total is not None:
+            return self.stats.total
         try:
             return len(self._loader)
         except NotImplementedError as error:
@@ -90,15 +90,15 @@ class Pass(Iterator[Any]):
             raise
 
     def _deliver(self, task: Task, batch: Any, repeats: int, indices: Any = None) -> Any:
-        self.tally.padded += repeats
-        self.tally.latest = (indices, task.worker)
+        self.stats.padded += repeats
+        self.stats.latest = (indices, task.worker)
         self._pending.remove(task)
         return batch
 
 
-class MapIterator(Pass):
+class MapIterator(EpochIterator):
     def __init__(self, loader: DataLoader[Any], executor: Executor, order: EpochOrder) -> None:
-        super().__init__(loader, order.epoch, executor, EpochStats(order.total, order.batching.share))
+        super().__init__(loader, order.epoch, executor, EpochStats(order.total, order.batching.shard))
         self._order = order
         self._jobs: Iterator[ReadBatch] | None = order.jobs()
         self._drawn = 0
@@ -139,13 +139,13 @@ class MapIterator(Pass):
         self._drawing = False
 
 
-class IterableIterator(Pass):
+class IterableIterator(EpochIterator):
     """Takes batches from the dataset's copies in rotation, as the stock loader does. `jobs` has one for each copy."""
 
     def __init__(
         self, loader: DataLoader[Any], epoch: Epoch, executor: Executor, jobs: list[ReadNext], total: int | None
     ) -> None:
-        super().__init__(loader, epoch, executor, EpochStats(total, jobs[0].share))
+        super().__init__(loader, epoch, executor, EpochStats(total, jobs[0].shard))
         self._per_copy = (loader.prefetch_factor or 2) if self._window else 1
         self._pending += [Task(job, only=worker) for _ in range(self._per_copy) for worker, job in enumerate(jobs)]
         if isinstance(executor, WorkerExecutor):

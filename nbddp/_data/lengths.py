@@ -6,6 +6,7 @@ shuffling, or by reading the whole stream. A progress bar's total is not worth t
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
 import inspect
@@ -55,7 +56,7 @@ def _only_reads(owner: Any, name: str, depth: int) -> bool:
             if word in _HARMLESS:
                 continue
             if is_global:
-                value = function.__globals__.get(word, function.__builtins__.get(word))  # type: ignore[attr-defined]
+                value = function.__globals__.get(word, vars(builtins).get(word))
                 harmless = not callable(value) or (isinstance(value, type) and issubclass(value, BaseException))
             else:
                 value = inspect.getattr_static(owner, word, None)

@@ -147,7 +147,7 @@ class DataLoader(data.DataLoader[_T_co]):
         if self._is_iterable:
             return self._iterable_iterator(epoch)
         samplers.give_epoch(self, epoch.number)
-        order = samplers.EpochOrder(samplers.Batching.of(self, self._share()), epoch)
+        order = samplers.EpochOrder(samplers.Batching.of(self, self._own_shard()), epoch)
         executor = self._executor(order.own_seed, Depth.EPOCH)
         self._running.seed, self._running.fetches = order.own_seed, 0
         return MapIterator(self, executor, order)
@@ -156,9 +156,9 @@ class DataLoader(data.DataLoader[_T_co]):
         if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
             return super().__len__()
         if not self._is_iterable:
-            batching = samplers.Batching.of(self, self._share())
+            batching = samplers.Batching.of(self, self._own_shard())
             return batching.count(len(batching.source))
-        return epoch_plans.count(len(self.dataset), self.batch_size or 1, self.drop_last, self._share())  # type: ignore[arg-type]
+        return epoch_plans.count(len(self.dataset), self.batch_size or 1, self.drop_last, self._own_shard())  # type: ignore[arg-type]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_running"}
@@ -170,10 +170,10 @@ class DataLoader(data.DataLoader[_T_co]):
     def _is_iterable(self) -> bool:
         return isinstance(self.dataset, data.IterableDataset)
 
-    def _share(self) -> epoch_plans.Share:
+    def _own_shard(self) -> epoch_plans.Shard:
         if self.shard is False or (self._is_iterable and self.shard is not True):
-            return epoch_plans.Share()
-        return epoch_plans.Share(distributed.rank(), distributed.world_size(), self.shard == "pad")
+            return epoch_plans.Shard()
+        return epoch_plans.Shard(distributed.rank(), distributed.world_size(), self.shard == "pad")
 
     def _process_state(self) -> _ProcessState:
         if self._running.pid != os.getpid():
@@ -203,28 +203,28 @@ class DataLoader(data.DataLoader[_T_co]):
 
     def _iterable_iterator(self, epoch: Epoch) -> IterableIterator:
         # Without get_worker_info(), each copy of a dataset that splits itself would yield everything.
-        share, copies = self._share(), max(1, self.num_workers) if torch_workers.worker_info(0, 1, 0, None) else 1
-        asks = splitting.asks(self.dataset, self.worker_init_fn)
-        if asks.world_size and share.world_size > 1:
+        shard, copies = self._own_shard(), max(1, self.num_workers) if torch_workers.worker_info(0, 1, 0, None) else 1
+        queries = splitting.queries(self.dataset, self.worker_init_fn)
+        if queries.world_size and shard.world_size > 1:
             raise ValueError(
                 f"{type(self.dataset).__name__} asks for the world size, so it seems to split itself among the ranks, "
                 "and shard=True would split it again and lose samples. Leave shard=True out."
             )
-        common, own = epoch.seeds(share.world_size)
-        splits_itself = any(asks) or self.worker_init_fn is not None
+        common, own = epoch.seeds(shard.world_size)
+        splits_itself = any(queries) or self.worker_init_fn is not None
         cursor, jobs = next(_cursors), []
         for copy in range(copies):
             # As with the stock loader, the workers' seeds are consecutive.
             own_seed = (own >> 1) + copy
             seed = common >> 1 if self.shard is True else own_seed
-            start, stride = (copy, copies) if self.shard is True and not asks.worker else (0, 1)
+            start, stride = (copy, copies) if self.shard is True and not queries.worker else (0, 1)
             held_seed = own_seed if self.reseed else None if splits_itself and self.shard is not True else seed
             held = None if self.reseed is False else held_seed
             jobs.append(
-                reading.ReadNext(cursor, self.batch_size, self.drop_last, share, start, stride, seed, held, own_seed)
+                reading.ReadNext(cursor, self.batch_size, self.drop_last, shard, start, stride, seed, held, own_seed)
             )
         length = lengths.if_harmless(self.dataset)
-        total = None if length is None else epoch_plans.count(length, self.batch_size or 1, self.drop_last, share)
+        total = None if length is None else epoch_plans.count(length, self.batch_size or 1, self.drop_last, shard)
         return IterableIterator(self, epoch, self._executor(own, Depth.EPOCH), jobs, total)
 
 

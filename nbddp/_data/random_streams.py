@@ -78,7 +78,7 @@ def _seed(generator: Any, seed: int) -> None:
             kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
             generator.set_state(np.random.RandomState(kind(seed)).get_state(legacy=False))
     else:
-        bits = getattr(generator, "bit_generator", generator)
+        bits = _bits(generator)
         bits.state = type(bits)(seed).state
 
 
@@ -89,7 +89,7 @@ def state_of(generator: Any) -> Any:
         return generator.get_state(legacy=False)
     if isinstance(generator, torch.Generator):
         return generator.get_state()
-    return getattr(generator, "bit_generator", generator).state
+    return _bits(generator).state
 
 
 def _save(held: Held) -> _States:
@@ -105,7 +105,11 @@ def _restore(states: _States) -> None:
         elif isinstance(generator, torch.Generator):
             generator.set_state(state)
         else:
-            getattr(generator, "bit_generator", generator).state = state
+            _bits(generator).state = state
+
+
+def _bits(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
 
 
 def _digest(states: _States) -> bytes:

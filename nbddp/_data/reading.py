@@ -54,7 +54,7 @@ class ReadNext:
     cursor: int
     batch_size: int | None
     drop_last: bool
-    share: epoch_plans.Share
+    shard: epoch_plans.Shard
     # This copy keeps every `stride`th of the rank's batches, from `start` on.
     start: int
     stride: int
@@ -169,7 +169,7 @@ class _Cursor:
         # Unset meanwhile: an error ends a generator for good, but the dataset's own iterator may be able to go on.
         batches, self._batches = self._batches, None
         if batches is None:
-            dealt = epoch_plans.deal(self._items, job.batch_size or 1, job.drop_last, job.share)
+            dealt = epoch_plans.deal(self._items, job.batch_size or 1, job.drop_last, job.shard)
             batches = itertools.islice(dealt, job.start, None, job.stride)
         batch, self._batches = next(batches, None), batches
         return batch

@@ -15,7 +15,7 @@ from torch.utils import data
 from .._fail_soft import ignoring_own_errors
 from . import epoch_plans, lengths, random_streams, splitting
 from .cell_state import derive
-from .epoch_plans import Batch, Share
+from .epoch_plans import Batch, Shard
 from .epochs import Epoch
 from .live import graph
 from .reading import ReadBatch
@@ -44,24 +44,24 @@ class Batching:
     source: Any
     batch_size: int | None
     drop_last: bool
-    share: Share
+    shard: Shard
     # Whether the dataset is given each batch's indices one by one. If not, it gets one key: with `single` an index,
     # and else a list of them.
     batched: bool
     single: bool = False
 
     @classmethod
-    def of(cls, loader: Any, share: Share) -> Batching:
+    def of(cls, loader: Any, shard: Shard) -> Batching:
         outer, batched = outermost(loader), loader.batch_sampler is not None
-        if share.world_size > 1 and any(_splits_itself(each) for each in nested(outer)):
-            share = Share()
+        if shard.world_size > 1 and any(_splits_itself(each) for each in nested(outer)):
+            shard = Shard()
         if type(outer) is data.BatchSampler:
-            return cls(outer.sampler, outer.batch_size, outer.drop_last, share, batched)
-        return cls(outer, None if batched else 1, False, share, batched, single=not batched)
+            return cls(outer.sampler, outer.batch_size, outer.drop_last, shard, batched)
+        return cls(outer, None if batched else 1, False, shard, batched, single=not batched)
 
     def count(self, length: int) -> int:
         """The number of batches, if the source has that length."""
-        return epoch_plans.count(length, self.batch_size or 1, self.drop_last, self.share)
+        return epoch_plans.count(length, self.batch_size or 1, self.drop_last, self.shard)
 
     @property
     def is_pure(self) -> bool:
@@ -101,10 +101,10 @@ class EpochOrder:
 
     def __init__(self, batching: Batching, epoch: Epoch) -> None:
         self.batching, self.epoch = batching, epoch
-        seed, self.own_seed = epoch.seeds(batching.share.world_size)
+        seed, self.own_seed = epoch.seeds(batching.shard.world_size)
         source, held = batching.source, batching.generators()
         # Whether the sampler's own generators follow the seed too.
-        reseed = epoch.is_seeded or batching.share.world_size > 1
+        reseed = epoch.is_seeded or batching.shard.world_size > 1
         self._stream = random_streams.RandomStream(seed, held if reseed else ())
         self._shuffles = bool(held) or type(source) in RANDOM or getattr(source, "shuffle", False) is True
         length = lengths.if_harmless(source)
@@ -132,9 +132,9 @@ class EpochOrder:
         batching = self.batching
         order = self._order if self._keys is None else map(self._keys.__getitem__, self._order)
         if batching.batch_size is None:
-            dealt = epoch_plans.deal_batches(order, batching.share)
+            dealt = epoch_plans.deal_batches(order, batching.shard)
         else:
-            dealt = epoch_plans.deal(order, batching.batch_size, batching.drop_last, batching.share)
+            dealt = epoch_plans.deal(order, batching.batch_size, batching.drop_last, batching.shard)
         for step, (indices, repeats) in enumerate(self._shifted(dealt) if self.epoch.shift else dealt):
             key = indices[0] if batching.single else indices
             yield ReadBatch(key, derive(self.own_seed, step), batching.batched, step, repeats)
@@ -164,7 +164,7 @@ class EpochOrder:
     def _lazily(self, items: Iterator[Any]) -> Iterator[Any]:
         # A step at a time, since a user's sampler may look at how training goes.
         batching = self.batching
-        block = _BLOCK if batching.is_pure else (batching.batch_size or 1) * batching.share.world_size
+        block = _BLOCK if batching.is_pure else (batching.batch_size or 1) * batching.shard.world_size
         if batching.batch_size is None:
             # Some batch samplers yield one list again and again, refilled.
             items = map(list, items)

@@ -24,7 +24,7 @@ class Queries(NamedTuple):
     world_size: bool
 
 
-def asks(dataset: object, worker_init_fn: object) -> Queries:
+def queries(dataset: object, worker_init_fn: object) -> Queries:
     words, init_words = _words(dataset, IterableDataset), _words(worker_init_fn, IterableDataset)
     # A worker_init_fn that only seeds a library neither touches the dataset nor assigns a global.
     init_splits = {"get_worker_info", "dataset"} <= init_words or "<global>" in init_words

@@ -11,7 +11,7 @@ from . import notebook, user_modules
 
 
 @dataclass(frozen=True)
-class Source:
+class CellSource:
     """A cell's text, the file name that its code carries, and what the user calls it."""
 
     filename: str
@@ -19,15 +19,15 @@ class Source:
     lines: tuple[str, ...]
 
 
-_known: dict[str, Source] = {}
+_known: dict[str, CellSource] = {}
 
 
-def collect(filenames: Iterable[str]) -> tuple[Source, ...]:
+def collect(filenames: Iterable[str]) -> tuple[CellSource, ...]:
     """The sources of those files that are cells."""
     return tuple(filter(None, map(_find, sorted(filenames))))
 
 
-def install(source: Source) -> None:
+def install(source: CellSource) -> None:
     """Let tracebacks and `inspect` find the text."""
     _known[source.filename] = source
     # With no modification time, linecache never looks for the file.
@@ -71,7 +71,7 @@ def crash_line(dump: str) -> str | None:
     return None
 
 
-def _find(filename: str) -> Source | None:
+def _find(filename: str) -> CellSource | None:
     if filename in _known:
         return _known[filename]
     entry: tuple[object, ...] = linecache.cache.get(filename, ())
@@ -79,7 +79,7 @@ def _find(filename: str) -> Source | None:
     if len(entry) < 4 or (entry[1] is not None and filename not in getattr(linecache, "_ipython_cache", ())):
         return None
     lines = tuple(linecache.getlines(filename))
-    return Source(filename, _cell_label(filename, lines) or filename, lines)
+    return CellSource(filename, _cell_label(filename, lines) or filename, lines)
 
 
 def _cell_label(filename: str, lines: tuple[str, ...]) -> str | None:

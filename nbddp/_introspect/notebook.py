@@ -6,7 +6,6 @@ import functools
 import sys
 from typing import Any
 
-from .._compat import ipython_syntax
 from .._fail_soft import ignoring_own_errors, raise_if_from_handler
 
 MISSING: Any = object()
@@ -67,6 +66,3 @@ def _text(obj: object, name: str) -> str:
         raise_if_from_handler(error)
         return ""
     return text if issubclass(type(text), str) else ""
-
-
-mended = ipython_syntax.accept_shell_assignments

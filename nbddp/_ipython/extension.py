@@ -7,7 +7,7 @@ from typing import Any
 from .. import _settings
 from .._controller import open_groups, view
 from .._controller.launch import fork_client
-from .._monitor.in_process import Local
+from .._monitor.in_process import LocalMonitor
 from .._multiprocessing import destination, pickling
 from .._process import temp_folders
 from .._serialization.environment import seeds
@@ -15,7 +15,7 @@ from .activity import Activity
 from .dashboard.notebook_view import NotebookView
 from .magics import DdpMagics
 
-_loaded: dict[Any, tuple[DdpMagics, Activity, Local]] = {}
+_loaded: dict[Any, tuple[DdpMagics, Activity, LocalMonitor]] = {}
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -24,7 +24,7 @@ def load_ipython_extension(shell: Any) -> None:
         return
     if _settings.prewarm() and _settings.start_method() == "template":
         fork_client.warm()
-    local = Local(lambda: view.factory(), in_kernel=True)
+    local = LocalMonitor(lambda: view.factory(), in_kernel=True)
     activity = Activity(shell, local.end_run)
     magics = DdpMagics(shell, activity)
     shell.register_magics(magics)

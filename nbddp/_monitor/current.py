@@ -21,17 +21,17 @@ class RequestCounter(Protocol):
 # Set in ranks.
 boundaries: RequestCounter | None = None
 # Set by a rank's reporter, by the extension, or by the first progress() or log() of a script.
-host: Callable[[], Observation | None] | None = None
+get_observation: Callable[[], Observation | None] | None = None
 
 
 def observation() -> Observation | None:
     """The present run's, or None if this process is not watched."""
-    return host() if host else None
+    return get_observation() if get_observation else None
 
 
 def _after_fork() -> None:
-    global boundaries, host
-    boundaries = host = None
+    global boundaries, get_observation
+    boundaries = get_observation = None
 
 
 in_each_fork(_after_fork)

@@ -23,7 +23,7 @@ from .guard import Guard
 _REFRESH_SECONDS = 0.25
 
 
-class Local:
+class LocalMonitor:
     """Begins a run when something first asks for its observation."""
 
     def __init__(self, make_view: Callable[[], ConsoleView], *, in_kernel: bool) -> None:
@@ -32,12 +32,12 @@ class Local:
         self._guard = Guard("watch this run")
 
     def install(self) -> None:
-        current.host = self._observation
+        current.get_observation = self._observation
         hooks.install()
 
     def uninstall(self) -> None:
         self.end_run(ok=True)
-        current.host = None
+        current.get_observation = None
         hooks.uninstall()
 
     def end_run(self, ok: bool) -> None:
@@ -147,8 +147,8 @@ class LocalRun:
 
 def observation() -> Observation | None:
     """For `progress` and `log`, which work in any process."""
-    if current.host is None:
-        script = Local(ConsoleView, in_kernel=False)
+    if current.get_observation is None:
+        script = LocalMonitor(ConsoleView, in_kernel=False)
         script.install()
         atexit.register(script.end_run, ok=True)
     return current.observation()

@@ -21,9 +21,9 @@ import cloudpickle
 from .._compat import stdlib_multiprocessing
 from .._introspect import notebook
 from .._process.fork_hooks import before_fork
-from .._serialization import classes, explain, functions, object_ids, results
+from .._serialization import classes, explain, functions, object_ids, return_values
 from .._serialization.functions import Reduction
-from .._serialization.pickler import Needs, by_name
+from .._serialization.pickler import Dependencies, by_name
 from .._serialization.reducers import Reducers
 from ..errors import SendError
 from . import destination, fork_guard, temp_modules
@@ -126,7 +126,7 @@ class _ChildReducers(Reducers):
             return None
         key = classes.key_of(cls)
         if destination.is_parent_or_sibling() and classes.defined_here(key):
-            payload, _ = results.pack_result(results.serialize_result(cls, cls.__qualname__))
+            payload, _ = return_values.pack_result(return_values.serialize_result(cls, cls.__qualname__))
             return _load_returned, (pickle.dumps(payload, protocol=5),)
         return self._reduce_published(key, cls)
 
@@ -142,9 +142,9 @@ class _ChildReducers(Reducers):
         has_globals = self.destination is Destination.FORK or destination.is_parent_or_sibling()
         if has_globals or type(function) is not FunctionType:
             return reduction
-        needs = Needs()
-        needs.add_function(function)
-        return _load_then, (self._publish([], needs), reduction[0], reduction[1]), *reduction[2:]
+        dependencies = Dependencies()
+        dependencies.add_function(function)
+        return _load_then, (self._publish([], dependencies), reduction[0], reduction[1]), *reduction[2:]
 
     def _reduce_published(self, key: str, obj: Any) -> Reduction | None:
         # Down a bare pipe there may be a fork, which has the object at the same address, and needs only its name.
@@ -158,9 +158,9 @@ class _ChildReducers(Reducers):
                 return None
             raise
 
-    def _publish(self, keys: list[str], needs: Needs | None = None) -> temp_modules.Manifest:
+    def _publish(self, keys: list[str], dependencies: Dependencies | None = None) -> temp_modules.Manifest:
         self._publisher = self._publisher or temp_modules.Publisher(self.starting_child)
-        return self._publisher.manifest(keys, needs)
+        return self._publisher.manifest(keys, dependencies)
 
 
 def _load(manifest: temp_modules.Manifest | None, have_it: bool) -> None:
@@ -192,4 +192,4 @@ def _load_then(manifest: temp_modules.Manifest, make: Any, arguments: tuple[Any,
 
 
 def _load_returned(payload: bytes) -> Any:
-    return results.unpack_result(pickle.loads(payload))[0]
+    return return_values.unpack_result(pickle.loads(payload))[0]

@@ -29,7 +29,7 @@ from .._process import temp_folders
 from .._process.fork_hooks import in_each_fork
 from .._serialization import blobs, classes, explain
 from .._serialization.payload import Payload, pack, unpack
-from .._serialization.pickler import Hasher, Needs, Serialized, Style, made_by_multiprocessing, serialize
+from .._serialization.pickler import Dependencies, Hasher, PickleOptions, Serialized, made_by_multiprocessing, serialize
 from ..errors import SendError
 
 _TEXT = '''"""Written by nbddp. PAYLOAD is a pickle of one notebook definition or value."""
@@ -112,32 +112,32 @@ class Publisher:
         self._starting_child = starting_child
         self._cache = Hasher()
         self._modules: dict[str, _Module] = {}
-        self._needs: list[Needs] = []
+        self._needs: list[Dependencies] = []
         self._seen: set[str] = set()
         # By id: how later modules refer to an object of an earlier one, and the object.
         self._references: dict[int, tuple[object, object]] = {}
         self._inherited: dict[int, Any] = {}
 
-    def manifest(self, keys: Iterable[str], needs: Needs | None = None) -> Manifest:
+    def manifest(self, keys: Iterable[str], dependencies: Dependencies | None = None) -> Manifest:
         with _lock:
             for key in keys:
                 self._add(key, None)
-            if needs:
-                self._follow(needs)
+            if dependencies:
+                self._follow(dependencies)
             modules = tuple((key, module.version, str(module.path)) for key, module in self._modules.items())
             receipt = lend(list(self._modules.values()))
         return Manifest(os.getpid(), modules, Payload.of((), self._needs), tuple(self._inherited.values()), receipt)
 
-    def _follow(self, needs: Needs) -> None:
-        self._needs.append(needs)
-        for key in needs.classes:
+    def _follow(self, dependencies: Dependencies) -> None:
+        self._needs.append(dependencies)
+        for key in dependencies.classes:
             self._add(key, None)
-        for name, reader in needs.reads.items():
+        for name, reader in dependencies.reads.items():
             self._add(name, reader)
         # Sent now, or a later send would look like a change and undo what an initializer assigned.
-        for name in sorted(needs.writes):
+        for name in sorted(dependencies.writes):
             self._add(name, None, optional=True)
-        for name in sorted(needs.names):
+        for name in sorted(dependencies.names):
             self._add(name, None)
 
     def _add(self, key: str, reader: str | None, optional: bool = False) -> None:
@@ -151,16 +151,16 @@ class Publisher:
             if optional or (reader and _child_makes_its_own(key)):
                 return
             raise explain.send_error(problem, classes.name_in(key), to="child", reader=reader) from None
-        self._follow(serialized.needs)
-        if not self._references.keys().isdisjoint(serialized.anchors):
-            serialized = serialize(value, Style(refer=self._refer))
+        self._follow(serialized.dependencies)
+        if not self._references.keys().isdisjoint(serialized.shareable):
+            serialized = serialize(value, PickleOptions(refer=self._refer))
         version = xxhash.xxh3_128_hexdigest((key + self._cache.of_serialized(serialized)).encode())
         module = _by_version.get(version)
         if module is None or not module.path.exists():
             sweep()
             module = _by_version[version] = _Module(key, version, serialized, self._cache)
         self._modules[key] = _latest[key] = module
-        for position, (_, obj) in enumerate(serialized.anchors.values()):
+        for position, (_, obj) in enumerate(serialized.shareable.values()):
             self._references.setdefault(id(obj), ((key, position), obj))
 
     def _serialize(self, value: object) -> Serialized:
@@ -168,7 +168,7 @@ class Publisher:
             return serialize(value)
         except explain.Unpicklable as problem:
             if self._starting_child and made_by_multiprocessing(problem.culprit):
-                return serialize(value, Style(refer=self._refer_inherited))
+                return serialize(value, PickleOptions(refer=self._refer_inherited))
             raise
 
     def _refer(self, obj: object) -> object:

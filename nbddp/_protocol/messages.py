@@ -24,8 +24,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from .._data.cell_state import Cell
-    from .._introspect.cell_sources import Source
+    from .._data.cell_state import CellSeeds
+    from .._introspect.cell_sources import CellSource
     from .._monitor.reports import Report
     from .._process.crashes import CrashReport
     from .._process.temp_folders import TempFolders
@@ -142,7 +142,7 @@ class Inspect:
     """Answer with an Inspection of these keys and objects."""
 
     keys: tuple[str, ...]
-    tokens: tuple[ObjectId, ...]
+    object_ids: tuple[ObjectId, ...]
 
 
 @dataclass(frozen=True)
@@ -176,10 +176,10 @@ class Execute:
     """Run a cell. For the names in `contested`, even assigning the same object must be reported."""
 
     code: str
-    source: Source
+    source: CellSource
     contested: frozenset[str]
     show_result: bool
-    cell: Cell | None = None
+    cell: CellSeeds | None = None
 
 
 @dataclass(frozen=True)
@@ -187,7 +187,7 @@ class Call:
     """Call what was delivered as CALL, and answer with a payload of its result."""
 
     shared_names: frozenset[str]
-    cell: Cell | None = None
+    cell: CellSeeds | None = None
 
 
 @dataclass(frozen=True)

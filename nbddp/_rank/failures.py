@@ -20,7 +20,7 @@ import tblib
 from .._compat import torch_distributed
 from .._introspect import cell_sources, objects
 from .._protocol.messages import Failure
-from .._serialization import results
+from .._serialization import return_values
 from .._serialization.payload import Payload
 from .._wording import counted
 from ..errors import SendError
@@ -146,7 +146,7 @@ def _pickled(error: BaseException) -> Payload | None:
         parts = objects.walk((error, _field(error, "args")))
         if any(issubclass(type(part.obj), fsdp.FullyShardedDataParallel) for part in parts):
             return None
-    payload, _ = results.pack_result(results.serialize_result(error, "the exception"))
+    payload, _ = return_values.pack_result(return_values.serialize_result(error, "the exception"))
     # A copy, since the payload only points into the exception's tensors.
     return cast(Payload, pickle.loads(pickle.dumps(payload, protocol=5)))
 

@@ -52,7 +52,7 @@ class Reporter:
         self._busy = threading.Event()
         self._lock = threading.RLock()
         self._line_file = open(spec.file("line"), "wb", buffering=0)  # noqa: SIM115 (open for life)
-        current.host = lambda: self._observation
+        current.get_observation = lambda: self._observation
         hooks.install()
         tqdm_bars.adopt_tqdm()
 

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import contextlib
 import dataclasses
-import getpass
 import os
 import queue
-import sys
 import threading
 import time
 import traceback
@@ -25,7 +22,7 @@ from .._monitor import current
 from .._process import crashes
 from .._protocol import messages as m
 from .._protocol.channel import Channel
-from .._serialization import classes, receivers, results
+from .._serialization import classes, receivers, return_values
 from .._serialization.environment import kernel_state
 from .._step_hooks import step_hooks
 from ..errors import NbddpError, SendError
@@ -44,13 +41,14 @@ from .variables import Variables
 
 _T = TypeVar("_T")
 _NOTING = "note which variables were assigned"
+_ASK_IN_KERNEL = "Ask in an ordinary cell, and use the answer here."
 
 
 class Server:
     def __init__(self, spec: m.RankSpec, channel: Channel, shell: Any, reserve: DescriptorReserve) -> None:
         self._rank, self._channel, self._shell, self._reserve = spec.rank, channel, shell, reserve
         self._pid = os.getpid()
-        self._kernel = receivers.Elsewhere() if spec.is_remote else receivers.Reach()
+        self._kernel = receivers.RemoteReceivers() if spec.is_remote else receivers.Receivers()
         self._requests: queue.SimpleQueue[m.Request | None] = queue.SimpleQueue()
         _log.forward = lambda *line: self._send(m.Log(*line))
         self._capture, self._variables = Capture(spec, self._send), Variables()
@@ -63,8 +61,9 @@ class Server:
         self._reporter = Reporter(spec, self._capture, self._groups, self._send)
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
-        builtins.input = getpass.getpass = _refusal("input()", "Ask in an ordinary cell, and use the answer here.")
-        sys.breakpointhook = _refusal("breakpoint()", "To debug, run the cell without its %%ddp line.")
+        _refuse(stdlib_process.INPUT, "input()", _ASK_IN_KERNEL)
+        _refuse(stdlib_process.GETPASS, "input()", _ASK_IN_KERNEL)
+        _refuse(stdlib_process.BREAKPOINT, "breakpoint()", "To debug, run the cell without its %%ddp line.")
         if shell:
             shell.on_output, shell.on_statement = self._capture.publish, self._reporter.note_statement
             shell.after_command = self._interrupter.raise_if_aborted
@@ -213,8 +212,8 @@ class Server:
                 self._shell.events.trigger("post_execute")  # Shows the figures.
         gpu.wait()
         with receivers.towards(self._kernel):
-            found = results.serialize_result(result, "result", job.shared_names)
-            return results.pack_result(found, job.shared_names)[0]
+            found = return_values.serialize_result(result, "result", job.shared_names)
+            return return_values.pack_result(found, job.shared_names)[0]
 
     def _listen(self) -> None:
         try:
@@ -293,8 +292,8 @@ def _described(describe: Callable[..., m.Failure], error: BaseException, *args: 
     return _guarded("describe an error", describe, error, *args) or bare
 
 
-def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:
+def _refuse(name: str, what: str, advice: str) -> None:
     def refuse(*_: object, **__: object) -> NoReturn:
         raise NbddpError(f"{what} cannot be used in a rank, which has no keyboard. {advice}")
 
-    return refuse
+    stdlib_process.KEYBOARD.patch(name, lambda _: refuse)

@@ -50,7 +50,7 @@ class _ResultHook(DisplayHook):
 
 
 class _Compiler(CachingCompiler):
-    source: cell_sources.Source | None = None
+    source: cell_sources.CellSource | None = None
 
     def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
         if self.source is None:

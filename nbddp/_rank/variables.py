@@ -16,11 +16,11 @@ from .._fail_soft import fail_soft
 from .._introspect import assignments, notebook
 from .._introspect.notebook import MISSING
 from .._protocol.messages import CALL, Deliver, Fetch, Fetched, Inspect, Inspection
-from .._serialization import blobs, classes, in_place_update, object_ids, results, tensors
+from .._serialization import blobs, classes, in_place_update, object_ids, return_values, tensors
 from .._serialization.explain import Unpicklable
 from .._serialization.object_ids import Handle, ObjectTable
 from .._serialization.payload import unpack
-from .._serialization.pickler import Hasher, Style, serialize
+from .._serialization.pickler import Hasher, PickleOptions, serialize
 from .orphaned_optimizers import find_orphans
 
 _BUILTIN_CONTAINERS = frozenset(map(id, (list, dict, set, tuple)))
@@ -48,7 +48,7 @@ class Variables:
         now = {key: _fingerprint(key, cache, max(arrived[key].gpu_bytes, blobs.LARGE)) for key in job.keys}
         digests = {key: each.digest for key, each in now.items() if each.digest}
         changed = frozenset(key for key in job.keys if key not in digests or digests[key] != arrived[key].digest)
-        found = {object_id: self._objects.get(object_id) for object_id in job.tokens}
+        found = {object_id: self._objects.get(object_id) for object_id in job.object_ids}
         self._promised += found.values()
         return Inspection(changed, digests, frozenset(each for each in found if found[each] is MISSING))
 
@@ -97,14 +97,16 @@ class Variables:
 
     def fetch(self, job: Fetch) -> Fetched:
         values = {name: value for name in job.names if (value := notebook.lookup(name)) is not MISSING}
-        result = results.serialize_result(values, "", job.shared_names, with_data=job.carry)
+        result = return_values.serialize_result(values, "", job.shared_names, with_data=job.carry)
         # In the kernel, a wrapper loads as the model inside it, which has an object id of its own.
-        kept = {id(obj): (position, obj) for position, obj in result.anchors.values() if tensors.unwrapped(obj) is obj}
+        kept = {
+            id(obj): (position, obj) for position, obj in result.shareable.values() if tensors.unwrapped(obj) is obj
+        }
         if job.version:
             self._objects.add(job.version, (obj for _, obj in kept.values()))
         shape = xxhash.xxh3_64_hexdigest(" ".join(type(obj).__name__ for _, obj in kept.values()).encode())
-        result.anchors = kept
-        payload, reads = results.pack_result(result, job.shared_names) if job.carry else (None, set())
+        result.shareable = kept
+        payload, reads = return_values.pack_result(result, job.shared_names) if job.carry else (None, set())
         return Fetched(payload, frozenset(job.names) - values.keys(), frozenset(reads), shape)
 
     @contextlib.contextmanager
@@ -147,7 +149,7 @@ def _fingerprint(key: str, cache: Hasher, most_gpu_bytes: float = math.inf) -> _
 
     if (value := classes.value_of(key)) is not MISSING:
         with contextlib.suppress(Unpicklable):
-            return _Fingerprint(cache.of_serialized(serialize(value, Style(to_host=to_host))), gpu_bytes)
+            return _Fingerprint(cache.of_serialized(serialize(value, PickleOptions(to_host=to_host))), gpu_bytes)
     return _Fingerprint()
 
 

@@ -4,5 +4,5 @@
           ── payload.py ───────────────> Entry: the same, with the buffers in blobs.py's files
 
 Entries reach ranks through `_controller/variables`, the children of multiprocessing through
-`_multiprocessing/temp_modules.py`, and the kernel through `results.py`.
+`_multiprocessing/temp_modules.py`, and the kernel through `return_values.py`.
 """

@@ -12,7 +12,7 @@ from typing import Any
 
 from .._introspect import bytecode, cell_sources
 from . import blobs, in_place_update
-from .pickler import Hasher, Needs, Serialized
+from .pickler import Dependencies, Hasher, Serialized
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,15 @@ class Payload:
     """Entries in the order in which they load, with the cells and submodules that their code needs."""
 
     entries: tuple[Entry, ...]
-    sources: tuple[cell_sources.Source, ...] = ()
+    sources: tuple[cell_sources.CellSource, ...] = ()
     imports: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, entries: Iterable[Entry], needs: Iterable[Needs]) -> Payload:
-        needs = list(needs)
-        files = {name for each in needs for name in each.files}
-        modules = {name for each in needs for name in each.modules}
-        attributes = {name for each in needs for name in each.attributes}
+    def of(cls, entries: Iterable[Entry], dependencies: Iterable[Dependencies]) -> Payload:
+        dependencies = list(dependencies)
+        files = {name for each in dependencies for name in each.files}
+        modules = {name for each in dependencies for name in each.modules}
+        attributes = {name for each in dependencies for name in each.attributes}
         return cls(tuple(entries), cell_sources.collect(files), bytecode.submodules(modules, attributes))
 
     def prepare(self) -> None:
@@ -119,4 +119,4 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _positions(serialized: Serialized) -> tuple[int, ...]:
-    return tuple(position for position, _ in serialized.anchors.values())
+    return tuple(position for position, _ in serialized.shareable.values())

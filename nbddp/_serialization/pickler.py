@@ -32,7 +32,7 @@ _INHERITED_MODULES = frozenset(
 
 
 @dataclass
-class Needs:
+class Dependencies:
     """What a value relies on, outside itself."""
 
     classes: dict[str, type] = field(default_factory=dict)
@@ -67,8 +67,8 @@ class Serialized:
     pickled: bytes
     buffers: list[memoryview]
     # The objects in it that get an object id.
-    anchors: object_ids.Memo
-    needs: Needs
+    shareable: object_ids.Memo
+    dependencies: Dependencies
 
 
 class Hasher:
@@ -105,8 +105,8 @@ class Hasher:
 
 
 @dataclass(frozen=True)
-class Style:
-    """What differs between the ways of sending."""
+class PickleOptions:
+    """What differs between the routes that a value can take."""
 
     # Towards the kernel: on the CPU, unwrapped, and with these functions by name.
     returning: bool = False
@@ -122,26 +122,26 @@ class Style:
     to_host: Callable[[Any], Any] = operator.methodcaller("cpu")
 
 
-def serialize(value: object, style: Style | None = None) -> Serialized:
+def serialize(value: object, options: PickleOptions | None = None) -> Serialized:
     """Pickle `value`. Raises Unpicklable."""
     stream = io.BytesIO()
     buffers: list[memoryview] = []
-    style = style or Style()
-    pickler = (_ReferringPickler if style.refer else _ValuePickler)(stream, buffers, value, style)
+    options = options or PickleOptions()
+    pickler = (_ReferringPickler if options.refer else _ValuePickler)(stream, buffers, value, options)
     try:
         pickler.dump(value)
     except MemoryError:
         raise
     except Exception as error:
         raise Unpicklable(value, pickler.latest) from error
-    memo, needs = pickler.memo.copy(), pickler.needs
+    memo, dependencies = pickler.memo.copy(), pickler.dependencies
     pickler.clear_memo()
     pickler.latest = None
     pickled = stream.getvalue()
     if b"cuda:" in pickled:
-        needs.gpu_values = {obj for _, obj in memo.values() if type(obj) is str and FIXED_GPU.fullmatch(obj)}
-        needs.gpu_values -= needs.gpu_literals
-    return Serialized(value, pickled, buffers, object_ids.choose(memo, value), needs)
+        dependencies.gpu_values = {obj for _, obj in memo.values() if type(obj) is str and FIXED_GPU.fullmatch(obj)}
+        dependencies.gpu_values -= dependencies.gpu_literals
+    return Serialized(value, pickled, buffers, object_ids.choose(memo, value), dependencies)
 
 
 def made_by_multiprocessing(obj: object) -> bool:
@@ -155,34 +155,34 @@ def by_name(name: str) -> Any:
 
 
 class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, stream: io.BytesIO, buffers: list[memoryview], root: object, style: Style) -> None:
+    def __init__(self, stream: io.BytesIO, buffers: list[memoryview], root: object, options: PickleOptions) -> None:
         super().__init__(stream, protocol=5, buffer_callback=blobs.set_aside(buffers, _TINY))
-        self.needs, self.latest, self.style = Needs(), root, style
+        self.dependencies, self.latest, self.options = Dependencies(), root, options
         self._class_being_filled = root.cls if type(root) is classes.Contents else None
 
     def reducer_override(self, obj: Any) -> Any:
-        self.style.progress(0)
+        self.options.progress(0)
         return self.reduce(obj) or cloudpickle.Pickler.reducer_override(self, obj)
 
     def reduce_class(self, cls: type) -> Reduction | None:
-        self.needs.classes[classes.key_of(cls)] = cls
+        self.dependencies.classes[classes.key_of(cls)] = cls
         if cls.__module__ == "__main__" and notebook.found_by_name(cls):
-            self.needs.names.add(cls.__qualname__.partition(".")[0])
+            self.dependencies.names.add(cls.__qualname__.partition(".")[0])
         return classes.reduce_skeleton(cls)
 
     def reduce_function(self, function: Any) -> Reduction | None:
         if notebook.importable(function):
             return None
         if name := notebook.own_name(function):
-            if name in self.style.shared_names:
+            if name in self.options.shared_names:
                 return by_name, (name,)
-            self.needs.names.add(name)
+            self.dependencies.names.add(name)
         if isinstance(function, FunctionType):
-            self.needs.add_function(function)
+            self.dependencies.add_function(function)
         return functions.reduce_callable(function)
 
     def reduce_module(self, module: ModuleType) -> Reduction | None:
-        self.needs.modules.add(module.__name__)
+        self.dependencies.modules.add(module.__name__)
         return super().reduce_module(module)
 
     def reduce_array(self, array: Any) -> Reduction | None:
@@ -191,7 +191,7 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
         return reduce_array(array)
 
     def reduce_torch(self, obj: Any) -> Reduction | None:
-        return _torch_reducer()(obj, self.style.returning, self.style.to_host if self.style.with_data else None)
+        return _torch_reducer()(obj, self.options.returning, self.options.to_host if self.options.with_data else None)
 
     def reduce_stdlib(self, obj: Any) -> Reduction | None:
         if made_by_multiprocessing(obj):
@@ -210,7 +210,7 @@ class _ReferringPickler(_ValuePickler):
         self._updated_containers: dict[int, object_ids.ObjectId] = {}
 
     def persistent_id(self, obj: Any) -> object:
-        refer, update = self.style.refer, self.style.update
+        refer, update = self.options.refer, self.options.update
         assert refer
         if type(obj) is in_place_update.Existing:
             return obj.object_id
@@ -225,7 +225,7 @@ class _ReferringPickler(_ValuePickler):
     def reducer_override(self, obj: Any) -> Any:
         reduction = super().reducer_override(obj)
         is_ordinary = reduction is NotImplemented and type(obj) not in self.dispatch_table
-        update = self.style.update if is_ordinary or _only_sets_state(reduction) else None
+        update = self.options.update if is_ordinary or _only_sets_state(reduction) else None
         if update and in_place_update.is_possible(obj) and (object_id := update(obj)):
             old = in_place_update.Existing(object_id)
             return in_place_update.reduce_object(old, obj.__reduce_ex__(5) if is_ordinary else reduction)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 
 
-class Reach:
+class Receivers:
     """Receivers on this machine."""
 
     def shares_file(self, path: str) -> bool:
@@ -19,7 +19,7 @@ class Reach:
         return True
 
 
-class Elsewhere(Reach):
+class RemoteReceivers(Receivers):
     """A receiver on another machine, of which nothing is known."""
 
     def shares_memory(self) -> bool:
@@ -27,15 +27,15 @@ class Elsewhere(Reach):
 
 
 # For each thread, since another may be feeding a queue of multiprocessing's at the same time.
-_current: contextvars.ContextVar[Reach] = contextvars.ContextVar("reach")
+_current: contextvars.ContextVar[Receivers] = contextvars.ContextVar("reach")
 
 
-def current() -> Reach:
-    return _current.get(Reach())
+def current() -> Receivers:
+    return _current.get(Receivers())
 
 
 @contextlib.contextmanager
-def towards(receivers: Reach) -> Iterator[None]:
+def towards(receivers: Receivers) -> Iterator[None]:
     token = _current.set(receivers)
     try:
         yield

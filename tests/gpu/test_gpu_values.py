@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 
-from nbddp._serialization.pickler import Style, serialize
+from nbddp._serialization.pickler import PickleOptions, serialize
 from nbddp.distributed import DEVICE_VARIABLE
 
 COUNT = "from simulated_gpu_backend import count"
@@ -339,4 +339,4 @@ def test_other_devices_stay_as_they_are(monkeypatch):
     assert pickle.loads(serialize(devices).pickled) == devices
     monkeypatch.setenv(DEVICE_VARIABLE, "cuda:1")
     assert pickle.loads(serialize(devices[:2]).pickled) == devices[:2]
-    assert pickle.loads(serialize(devices, Style(returning=True)).pickled) == devices
+    assert pickle.loads(serialize(devices, PickleOptions(returning=True)).pickled) == devices

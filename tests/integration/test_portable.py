@@ -97,7 +97,7 @@ def test_a_message_goes_in_pieces(monkeypatch):
 
 
 def test_on_windows_a_batch_is_read_so_that_its_file_can_go(tmp_path, monkeypatch):
-    sealed = batch_transfer.seal(torch.arange(2**15), [tmp_path])
+    sealed = batch_transfer.pack_batch(torch.arange(2**15), [tmp_path])
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
         arrived = batch_transfer.receive(sealed)

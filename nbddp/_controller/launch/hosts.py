@@ -19,7 +19,7 @@ from ..._protocol import messages as m
 from ..._protocol.channel import LOOPBACK
 from ..._protocol.connection import Connection, Listener
 from ..._serialization.environment import kernel_state
-from ..._serialization.receivers import Reach
+from ..._serialization.receivers import Receivers
 from ..view import View
 from . import fork_client
 from .node import Node
@@ -97,8 +97,8 @@ class Hosts(abc.ABC):
         """The same jobs, with every file that they name where the ranks can open it."""
         return jobs
 
-    def receivers(self, view: View) -> Reach:
-        return Reach()
+    def receivers(self, view: View) -> Receivers:
+        return Receivers()
 
     def partition(self) -> Partition | None:
         return None

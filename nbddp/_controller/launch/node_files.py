@@ -99,7 +99,7 @@ class ModuleCache:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._folders = {node: node.resources.folder for node in nodes}
         self._nodes, self.collector = nodes, module_mirror.Collector()
-        self._sent: dict[str, module_mirror.Source] = {}
+        self._sent: dict[str, module_mirror.ModuleFiles] = {}
         # Whether copies have changed since the ranks were last told to look again.
         self.has_changed = False
         self._noted: set[str] = set()
@@ -153,7 +153,7 @@ def _sys_path(node: Node) -> tuple[str, ...]:
     return tuple(dict.fromkeys([node.resources.mirror, *node.resources.path, *module_mirror.own_folders()]))
 
 
-class RemoteReceivers(receivers.Reach):
+class NodeReceivers(receivers.Receivers):
     """Receivers that share no memory with the kernel, and a file only if all the nodes mount it."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:

@@ -19,7 +19,7 @@ from ..._protocol.channel import LOOPBACK
 from ..._protocol.connection import Connection, Listener
 from ..._protocol.ticket import Ticket
 from ..._serialization.environment import kernel_state
-from ..._serialization.receivers import Reach
+from ..._serialization.receivers import Receivers
 from ..._wording import some
 from ...errors import NbddpError, OptionError
 from ..view import View
@@ -27,7 +27,7 @@ from . import node, rendezvous
 from .host_options import HostOptions, place_on_nodes
 from .hosts import Hosts, OnProcess, Partition
 from .node import Node, answering
-from .node_files import BlobCache, ModuleCache, RemoteReceivers
+from .node_files import BlobCache, ModuleCache, NodeReceivers
 from .placement import INTERFACE_VARIABLES, Placement, default_environment, forwarded, own_environment, rank_environment
 
 _ANSWER_SECONDS = 3.0
@@ -71,7 +71,7 @@ class RemoteHosts(Hosts):
         for number, each in enumerate(nodes):
             each.ranks = range(number * first.size, (number + 1) * first.size)
         self._own_variables = frozenset(own_environment(first, 0, self._run_id))
-        self._modules, self._receivers = ModuleCache(nodes), RemoteReceivers(nodes)
+        self._modules, self._receivers = ModuleCache(nodes), NodeReceivers(nodes)
 
     def admit(self, connection: Connection, info: Mapping[str, Any]) -> None:
         self._rendezvous.admit(connection, info)
@@ -122,7 +122,7 @@ class RemoteHosts(Hosts):
         seen = self._blobs.as_seen_from
         return {rank: replace(job, payload=seen(self._node_of[rank], job.payload)) for rank, job in jobs.items()}
 
-    def receivers(self, view: View) -> Reach:
+    def receivers(self, view: View) -> Receivers:
         self._receivers.view = view
         return self._receivers
 

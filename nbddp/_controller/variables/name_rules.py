@@ -29,7 +29,7 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Standing:
+class NameState:
     """Which value each rank has under one name."""
 
     everyone: Ranks
@@ -40,22 +40,22 @@ class Standing:
     # These have a copy that the kernel sent, which they may have changed since.
     copies: Ranks = NOBODY
 
-    def kernel_assigned(self) -> Standing:
+    def kernel_assigned(self) -> NameState:
         return replace(self, behind=self.everyone)
 
-    def kernel_deleted(self) -> Standing:
+    def kernel_deleted(self) -> NameState:
         return replace(self, behind=NOBODY)
 
-    def ranks_assigned(self, ranks: Ranks) -> Standing:
-        return Standing(self.everyone, self.behind - ranks, self.own | ranks, self.copies - ranks)
+    def ranks_assigned(self, ranks: Ranks) -> NameState:
+        return NameState(self.everyone, self.behind - ranks, self.own | ranks, self.copies - ranks)
 
-    def sent(self, ranks: Ranks) -> Standing:
-        return Standing(self.everyone, self.behind - ranks, self.own - ranks, self.copies | ranks)
+    def sent(self, ranks: Ranks) -> NameState:
+        return NameState(self.everyone, self.behind - ranks, self.own - ranks, self.copies | ranks)
 
-    def dropped(self, ranks: Ranks) -> Standing:
+    def dropped(self, ranks: Ranks) -> NameState:
         return replace(self, copies=self.copies - ranks)
 
-    def pulled(self, absent: Ranks) -> Standing:
+    def pulled(self, absent: Ranks) -> NameState:
         """Pulling is no assignment. It only gives the kernel something for the ranks that have nothing."""
         return replace(self, behind=absent - self.own)
 

@@ -18,12 +18,12 @@ from ..._protocol.messages import CALL
 from ..._serialization import classes, explain, payload
 from ..._serialization.blobs import Blob
 from ..._serialization.object_ids import ObjectId
-from ..._serialization.pickler import Hasher, Needs, Serialized, Style, serialize
+from ..._serialization.pickler import Dependencies, Hasher, PickleOptions, Serialized, serialize
 from ..._wording import size
 from ...errors import SendError
 from ..view import View
 from .name_rules import NOBODY, Decision, Ranks
-from .records import Ledger, ObjectIds, Record
+from .records import ObjectIds, Record, VariableTable
 
 # Tells which of some object ids these ranks no longer have an object for.
 FindLost = Callable[[set[ObjectId], Ranks], set[ObjectId]]
@@ -37,7 +37,7 @@ class Item:
     # None if it cannot be serialized, or is known not to have changed.
     serialized: Serialized | None = None
     digest: str = ""
-    needs: Needs = field(default_factory=Needs)
+    dependencies: Dependencies = field(default_factory=Dependencies)
     # Why it cannot be serialized, and whether the request can do without it.
     error: SendError | None = None
     required: bool = False
@@ -62,8 +62,8 @@ class _Use:
 class Plan:
     """`items` is in an order in which they can load: what a value needs comes before it."""
 
-    def __init__(self, ledger: Ledger, epoch: object, view: View) -> None:
-        self._ledger, self._epoch, self._progress = ledger, epoch, _SendProgress(view)
+    def __init__(self, table: VariableTable, epoch: object, view: View) -> None:
+        self._table, self._epoch, self._progress = table, epoch, _SendProgress(view)
         self._cache = Hasher(self._progress.add)
         self._looked_at: dict[str, Item] = {}
         self._visited: set[tuple[str, frozenset[str], bool]] = set()
@@ -78,7 +78,7 @@ class Plan:
         own = [value for value in values.values() if issubclass(type(value), type) and classes.travels_by_value(value)]
         values = {classes.key_of(cls): classes.Contents(cls) for cls in own} | values
         for key, value in values.items():
-            self._looked_at[key] = self._digest(Item(self._ledger.record(key), forced=ranks), value, None)
+            self._looked_at[key] = self._digest(Item(self._table.record(key), forced=ranks), value, None)
         for key in values:
             self._visit(_Use(key, frozenset(), True))
 
@@ -99,32 +99,32 @@ class Plan:
     def _enter(self, use: _Use) -> Iterator[_Use]:
         """Yields what must be visited before this key."""
         key, assigned = use.key, use.assigned
-        is_known = key in self._looked_at or key in self._ledger.records or classes.value_of(key) is not MISSING
+        is_known = key in self._looked_at or key in self._table.records or classes.value_of(key) is not MISSING
         if not is_known or (key, assigned, use.required) in self._visited:
             return
         self._visited.add((key, assigned, use.required))
         item = self._looked_at[key] = self._looked_at.get(key) or self._look_at(key, use.reader)
         item.required |= use.required
         record = item.record
-        if item.serialized and (item.forced or item.edited or record.standing.behind):
+        if item.serialized and (item.forced or item.edited or record.state.behind):
             # The ranks' copies of shared objects will be used for them, so they must be up to date.
-            holders = self._ledger.holders(item.serialized) - {key}
+            holders = self._table.holders(item.serialized) - {key}
             yield from (_Use(holder, assigned, False) for holder in sorted(holders))
-        self.reachable.update(item.needs.classes, item.needs.reads)
-        yield from (_Use(class_key, assigned, use.required) for class_key in item.needs.classes)
-        for name, reader in item.needs.reads.items():
+        self.reachable.update(item.dependencies.classes, item.dependencies.reads)
+        yield from (_Use(class_key, assigned, use.required) for class_key in item.dependencies.classes)
+        for name, reader in item.dependencies.reads.items():
             if name not in assigned:
                 yield _Use(name, assigned, use.required and name not in self._binds, reader)
-        yield from (_Use(name, assigned, False) for name in sorted(item.needs.names - assigned))
-        if record.standing.behind != self._ledger.everyone and not item.forced:
+        yield from (_Use(name, assigned, False) for name in sorted(item.dependencies.names - assigned))
+        if record.state.behind != self._table.everyone and not item.forced:
             self.reachable |= record.carried
             yield from (_Use(name, assigned, False) for name in sorted(record.carried - assigned))
         self.items.setdefault(key, item)
 
     def _look_at(self, key: str, reader: str | None) -> Item:
-        record = self._ledger.record(key)
-        item, value = Item(record, needs=record.needs), MISSING
-        if record.standing.behind:
+        record = self._table.record(key)
+        item, value = Item(record, dependencies=record.dependencies), MISSING
+        if record.state.behind:
             value = classes.value_of(key)
         elif record.original and (self._epoch is None or record.checked != self._epoch):
             value = record.original.get()
@@ -141,15 +141,15 @@ class Plan:
             name = "" if key == CALL else classes.name_in(key)
             item.error = explain.send_error(problem, name, to="ranks", reader=reader)
         else:
-            item.digest, item.needs = self._cache.of_serialized(item.serialized), item.serialized.needs
+            item.digest, item.dependencies = self._cache.of_serialized(item.serialized), item.serialized.dependencies
             # A global that some function assigns may well be one for the ranks to make.
-            self._binds |= item.needs.writes
+            self._binds |= item.dependencies.writes
         return item
 
     def _serialize(self, key: str, value: object, refer: Any = None, update: Any = None) -> Serialized:
         self._progress.begin(key)
         return serialize(
-            value, Style(refer=refer, update=update, progress=self._progress.add, to_host=self._cache.to_host)
+            value, PickleOptions(refer=refer, update=update, progress=self._progress.add, to_host=self._cache.to_host)
         )
 
     # --- Packing, once each item has its decision ---
@@ -159,14 +159,14 @@ class Plan:
         assert whole
         self._progress.begin(key)
         # The ranks' objects that the entry can refer to, and those that it can update in place.
-        shared = self._ledger.shared_objects(whole)
-        usable = {holder for holder in self._ledger.holders(whole) if self._may_refer(whole, item.record, holder)}
+        shared = self._table.shared_objects(whole)
+        usable = {holder for holder in self._table.holders(whole) if self._may_refer(whole, item.record, holder)}
         known = {at: each.object_id for at, each in shared.items() if not usable.isdisjoint(each.holders)}
-        earlier = {at: got[0] for at in whole.anchors if (got := self._brought.get(at)) and ranks <= got[1]}
+        earlier = {at: got[0] for at in whole.shareable if (got := self._brought.get(at)) and ranks <= got[1]}
         known |= earlier
         old = {}
         # Nothing of the ranks' is lost by an in-place update: an edit is only sent if they have not changed theirs.
-        if item.edited and not item.forced and not item.record.standing.behind:
+        if item.edited and not item.forced and not item.record.state.behind:
             old = {at: each.object_id for at, each in shared.items() if key in each.holders and at not in known}
         confirmed = set(earlier.values())
         # Serialize again with those references, until the ranks have every object that was referred to.
@@ -180,7 +180,7 @@ class Plan:
                 break
             confirmed |= unsure - lost
             known, old = ({at: each for at, each in ids.items() if each not in lost} for ids in (known, old))
-        brought = {at: (version, position) for position, at in enumerate(serialized.anchors) if at in whole.anchors}
+        brought = {at: (version, position) for position, at in enumerate(serialized.shareable) if at in whole.shareable}
         brought |= updated
         self._brought |= {at: (object_id, ranks) for at, object_id in brought.items() if key != CALL}
         item.ids = known | brought
@@ -200,7 +200,7 @@ class Plan:
         if id(whole.value) in theirs.members:
             return False
         is_model = "torch" in sys.modules and issubclass(type(whole.value), sys.modules["torch"].nn.Module)
-        return not is_model or (theirs.original is not None and id(theirs.original.get()) in whole.anchors)
+        return not is_model or (theirs.original is not None and id(theirs.original.get()) in whole.shareable)
 
 
 def _look_up(ids: ObjectIds, used: ObjectIds, obj: object) -> ObjectId | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..._introspect import notebook
 from ..._protocol.messages import Done, Fetch, Fetched
-from ..._serialization import results
+from ..._serialization import return_values
 from ..._wording import listing
 from ...errors import NbddpError, SendError
 from .. import error_report, health
@@ -18,7 +18,7 @@ from ..outcome import Outcome
 from ..rank_group import RankGroup
 from ..states import GroupState
 from ..view import View
-from .sync import Sync
+from .sync import VariableSync
 
 
 @dataclass
@@ -26,7 +26,7 @@ class VariablePull:
     """`ask` is the controller's."""
 
     group: RankGroup
-    sync: Sync
+    sync: VariableSync
     ask: Callable[..., dict[int, Done]]
     view: View
 
@@ -46,8 +46,8 @@ class VariablePull:
         return values
 
     def _kernel_lacks(self, name: str) -> bool:
-        record = self.sync.ledger.records.get(name)
-        if record is None or not (record.standing.own or record.standing.copies):
+        record = self.sync.table.records.get(name)
+        if record is None or not (record.state.own or record.state.copies):
             return False
         value = notebook.lookup(name)
         # A class that an earlier pull brought is out of date once the ranks have defined it again.
@@ -62,10 +62,10 @@ class VariablePull:
         givers = everyone if rank is None else [rank]
         for each in givers:
             health.require_reachable(group, each)
-        sync.ledger.notice()
+        sync.table.notice()
         is_whole = group.is_whole and group.state is GroupState.READY
         version = sync.new_version() if bind and rank is not None and is_whole else None
-        shared = sync.ledger.shared_names()
+        shared = sync.table.shared_names()
         # The others walk through their values too: sharded tensors need them, and later sends refer to them.
         jobs = {
             each: Fetch(tuple(names), version, each in givers, shared) for each in (everyone if is_whole else givers)
@@ -98,7 +98,7 @@ class VariablePull:
 def _load(fetched: Fetched, what: str) -> tuple[dict[str, Any], list[Any]]:
     assert fetched.payload
     try:
-        return results.unpack_result(fetched.payload)
+        return return_values.unpack_result(fetched.payload)
     except Exception as error:
         raise SendError(
             f"{what} could not be loaded in the kernel: {type(error).__name__}: {error}\nThe ranks still have it."

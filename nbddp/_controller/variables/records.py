@@ -12,8 +12,8 @@ from ..._protocol.messages import CALL
 from ..._serialization import classes, object_ids
 from ..._serialization.blobs import Blob
 from ..._serialization.object_ids import Handle, ObjectId
-from ..._serialization.pickler import Needs, Serialized
-from .name_rules import NOBODY, Standing
+from ..._serialization.pickler import Dependencies, Serialized
+from .name_rules import NOBODY, NameState
 
 # By the `id` of the kernel's object.
 ObjectIds = dict[int, ObjectId]
@@ -24,14 +24,14 @@ class Record:
     """One key: a name, or a class."""
 
     key: str
-    standing: Standing
+    state: NameState
     # What the kernel's name was bound to at the last look.
     binding: Handle
     # The kernel's object that the ranks' value is a copy of, or the other way round. Not the binding's,
     # if it was given to `Group.push`.
     original: Handle | None = None
     digest: str | None = None
-    needs: Needs = field(default_factory=Needs)
+    dependencies: Dependencies = field(default_factory=Dependencies)
     # The `id` of each object in it that has an object id.
     members: set[int] = field(default_factory=set)
     blobs: list[Blob] = field(default_factory=list)
@@ -60,7 +60,7 @@ class SharedObject:
     holders: set[str]
 
 
-class Ledger:
+class VariableTable:
     def __init__(self, size: int) -> None:
         self.everyone = frozenset(range(size))
         self.records: dict[str, Record] = {}
@@ -75,8 +75,8 @@ class Ledger:
         """A call's arguments are sent once, so their record is not kept."""
         if (record := self.records.get(key)) is None:
             value = classes.value_of(key)
-            standing = Standing(self.everyone, behind=NOBODY if value is MISSING else self.everyone)
-            record = Record(key, standing, Handle(None if classes.is_key(key) else value))
+            state = NameState(self.everyone, behind=NOBODY if value is MISSING else self.everyone)
+            record = Record(key, state, Handle(None if classes.is_key(key) else value))
             if key != CALL:
                 self.records[key] = record
         return record
@@ -88,9 +88,9 @@ class Ledger:
             for name, record in self.records.items():
                 value = notebook.lookup(name)
                 if not classes.is_key(name) and (name in again or not record.binding.refers_to(value)):
-                    standing = record.standing
-                    record.standing = standing.kernel_deleted() if value is MISSING else standing.kernel_assigned()
-                    self.rebind(record, value, outdated=bool(standing.copies))
+                    state = record.state
+                    record.state = state.kernel_deleted() if value is MISSING else state.kernel_assigned()
+                    self.rebind(record, value, outdated=bool(state.copies))
 
     def rebind(self, record: Record, value: object, *, outdated: bool) -> None:
         record.binding, record.outdated = Handle(value), outdated
@@ -98,26 +98,26 @@ class Ledger:
 
     def contested_in_kernel(self) -> set[str]:
         """Names for which it matters if the kernel assigns the same immutable value again."""
-        assigned_in_ranks = (name for name, record in self.records.items() if record.standing.own)
+        assigned_in_ranks = (name for name, record in self.records.items() if record.state.own)
         return {name for name in assigned_in_ranks if object_ids.is_immutable(notebook.lookup(name))}
 
     def contested_in_ranks(self, names: Iterable[str]) -> frozenset[str]:
         """Of these, the names for which it matters if a rank assigns the same immutable value again."""
-        standings = {name: self.records[name].standing for name in names if name in self.records}
-        return frozenset(name for name, each in standings.items() if each.behind or each.own != self.everyone)
+        states = {name: self.records[name].state for name in names if name in self.records}
+        return frozenset(name for name, each in states.items() if each.behind or each.own != self.everyone)
 
     def shared_names(self) -> frozenset[str]:
         """Names that mean the same on all ranks as in the kernel."""
         return frozenset(
             name
             for name, record in self.records.items()
-            if record.standing.copies == self.everyone and not record.standing.behind and record.is_followed()
+            if record.state.copies == self.everyone and not record.state.behind and record.is_followed()
         )
 
     def shared_objects(self, serialized: Serialized) -> dict[int, SharedObject]:
         """Those of a value's objects that the ranks have, by `id`."""
-        found = {at: self._shared[at] for at in serialized.anchors.keys() & self._shared.keys()}
-        return {at: shared for at, shared in found.items() if shared.handle.refers_to(serialized.anchors[at][1])}
+        found = {at: self._shared[at] for at in serialized.shareable.keys() & self._shared.keys()}
+        return {at: shared for at, shared in found.items() if shared.handle.refers_to(serialized.shareable[at][1])}
 
     def holders(self, serialized: Serialized) -> set[str]:
         """The keys whose values have objects in common with this one."""
@@ -128,8 +128,8 @@ class Ledger:
         self._forget_original(record)
         known = self.shared_objects(serialized)
         record.original = Handle(serialized.value)
-        record.digest, record.needs, record.outdated = digest, serialized.needs, False
-        for at, (_, obj) in serialized.anchors.items():
+        record.digest, record.dependencies, record.outdated = digest, serialized.dependencies, False
+        for at, (_, obj) in serialized.shareable.items():
             if at in ids and not object_ids.is_storage(obj):
                 if at not in known or known[at].object_id != ids[at]:
                     self._shared[at] = SharedObject(Handle(obj), ids[at], set())
@@ -142,4 +142,4 @@ class Ledger:
             if not self._shared[at].holders:
                 del self._shared[at]
         record.original = record.digest = record.checked = None
-        record.members, record.needs = set(), Needs()
+        record.members, record.dependencies = set(), Dependencies()

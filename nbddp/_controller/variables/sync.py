@@ -30,7 +30,7 @@ from ..rank_group import RankGroup
 from ..view import View
 from .name_rules import Decision, Ranks
 from .plan import Item, Plan
-from .records import Ledger, ObjectIds
+from .records import ObjectIds, VariableTable
 
 _SMALL = 2**10
 
@@ -43,9 +43,9 @@ class Sender(Protocol):
     def ask(self, jobs: Mapping[int, Any], shown: View, **options: Any) -> dict[int, Done]: ...
 
 
-class Sync:
+class VariableSync:
     def __init__(self, size: int, gpus: int, sender: Sender) -> None:
-        self.ledger = Ledger(size)
+        self.table = VariableTable(size)
         self._gpus, self._sender = gpus, sender
         self._versions = itertools.count()
         self._warned: set[str] = set()
@@ -71,9 +71,9 @@ class Sync:
 
         A value is not compared twice in one `epoch`. Returns the keys that the code involved can reach.
         """
-        self.ledger.notice()
-        reads, plan = reads or Reads(), Plan(self.ledger, epoch, view)
-        plan.push(pushed or {}, ranks or self.ledger.everyone)
+        self.table.notice()
+        reads, plan = reads or Reads(), Plan(self.table, epoch, view)
+        plan.push(pushed or {}, ranks or self.table.everyone)
         plan.read(reads)
         items = plan.items
         drops = self._decide(items, view)
@@ -99,43 +99,43 @@ class Sync:
     def about_to_run(self, reads: Reads, reachable: frozenset[str]) -> None:
         """A value that is only read may be handed a function too, as in `hooks.append(lambda: ...)`."""
         everything = reachable.union(*reads.deferred.values())
-        for name in reads.names.keys() & self.ledger.records.keys() if everything else ():
+        for name in reads.names.keys() & self.table.records.keys() if everything else ():
             value = notebook.lookup(name)
             if object_ids.may_hold_code(value) and not issubclass(type(value), type | FunctionType):
-                record = self.ledger.records[name]
+                record = self.table.records[name]
                 record.carried = _union(record.carried, everything)
 
     def assigned(self, rank: int, names: Mapping[str, bool], reads: Reads, reachable: frozenset[str]) -> None:
         """Note what a rank has assigned, and which globals those values may go on to read."""
         everything = reachable.union(*reads.deferred.values())
         for name, may_hold_code in names.items():
-            record = self.ledger.record(name)
-            record.standing = record.standing.ranks_assigned(frozenset([rank]))
+            record = self.table.record(name)
+            record.state = record.state.ranks_assigned(frozenset([rank]))
             if may_hold_code:
                 own = reachable | reads.deferred[name] if name in reads.deferred else everything
                 record.carried = _union(record.carried, own)
-            if not record.standing.copies:
+            if not record.state.copies:
                 record.blobs = []
             if classes.was_received(notebook.lookup(name)):
                 self.reassigned_since_pull.add(name)
 
     def pulled(self, values: Mapping[str, object], ids: ObjectIds, absent: Mapping[str, Ranks]) -> None:
         """Bind values from the ranks in the kernel, without that counting as an assignment."""
-        self.ledger.notice()
+        self.table.notice()
         cache = Hasher()
         for name, value in values.items():
-            record = self.ledger.record(name)
+            record = self.table.record(name)
             notebook.namespace()[name] = value
             self.reassigned_since_pull.discard(name)
-            self.ledger.rebind(record, value, outdated=False)
+            self.table.rebind(record, value, outdated=False)
             if name not in absent:  # A list by rank is a copy of no rank's value.
-                record.standing = record.standing.ranks_assigned(self.ledger.everyone)
+                record.state = record.state.ranks_assigned(self.table.everyone)
                 continue
-            record.standing = record.standing.pulled(absent[name])
+            record.state = record.state.pulled(absent[name])
             with suppress(Unpicklable):
                 serialized = serialize(value)
-                self.ledger.set_original(record, serialized, cache.of_serialized(serialized), ids)
-                self.ledger.classes.update(serialized.needs.classes)
+                self.table.set_original(record, serialized, cache.of_serialized(serialized), ids)
+                self.table.classes.update(serialized.dependencies.classes)
 
     def _inspect(self, jobs: Mapping[int, Inspect], view: View) -> dict[int, Inspection]:
         answers = self._sender.ask(jobs, view, doing="Comparing values with the ranks'") if jobs else {}
@@ -153,27 +153,27 @@ class Sync:
 
     def _decide(self, items: Mapping[str, Item], view: View) -> dict[str, Ranks]:
         """Set each item's decision. Returns which ranks are to drop which outdated copies."""
-        records = self.ledger.records
-        standings = {
-            key: item.record.standing.kernel_assigned() if item.forced else item.record.standing
+        records = self.table.records
+        states = {
+            key: item.record.state.kernel_assigned() if item.forced else item.record.state
             for key, item in items.items()
             if key != CALL and (item.serialized or item.error)
         }
-        edited = {key for key in standings if items[key].edited and records[key].is_followed()}
+        edited = {key for key in states if items[key].edited and records[key].is_followed()}
         # A small outdated copy can wait until it is read, and until then it can still be pulled.
         outdated = {key for key, record in records.items() if record.outdated and (record.blobs or key in items)}
-        outdated -= standings.keys()
-        ask = {key: standing.to_ask(key in edited) for key, standing in standings.items()}
-        ask |= {key: records[key].standing.copies for key in outdated}
-        for key, standing in standings.items():
+        outdated -= states.keys()
+        ask = {key: state.to_ask(key in edited) for key, state in states.items()}
+        ask |= {key: records[key].state.copies for key in outdated}
+        for key, state in states.items():
             # Replacing a value with an equal one, as a repeated import does, loses nothing. Small ones are compared.
             if (serialized := items[key].serialized) and len(serialized.pickled) < _SMALL and not serialized.buffers:
-                ask[key] |= standing.own & standing.behind
-        keys = {rank: tuple(key for key in ask if rank in ask[key]) for rank in self.ledger.everyone}
+                ask[key] |= state.own & state.behind
+        keys = {rank: tuple(key for key in ask if rank in ask[key]) for rank in self.table.everyone}
         answers = self._inspect({rank: Inspect(own, ()) for rank, own in keys.items() if own}, view)
         changed = {key: frozenset(rank for rank in ask[key] if key in answers[rank].changed) for key in ask}
         for key, item in items.items():
-            decision = standings[key].decide(key in edited, changed[key]) if key in standings else Decision(item.forced)
+            decision = states[key].decide(key in edited, changed[key]) if key in states else Decision(item.forced)
             if item.error and decision.send:
                 self._refuse(key, item.error, item.required, view)
                 continue
@@ -185,8 +185,8 @@ class Sync:
     def _refuse(self, key: str, error: SendError, required: bool, view: View) -> None:
         if required or classes.is_key(key):
             raise error
-        standing = self.ledger.records[key].standing
-        if (standing.copies or standing.own) and key not in self.unsent:
+        state = self.table.records[key].state
+        if (state.copies or state.own) and key not in self.unsent:
             view.note(f"The ranks keep their older `{key}`. {str(error).splitlines()[0]}")
         self.unsent[key] = str(error)
 
@@ -194,12 +194,12 @@ class Sync:
         self, items: Mapping[str, Item], entries: list[Entry], drops: Mapping[str, Ranks], reads: Reads
     ) -> dict[int, Deliver]:
         # Only the cells of what is sent now, but submodules for all the code that will run.
-        sources = cell_sources.collect({name for entry in entries for name in items[entry.key].needs.files})
-        modules = {name for item in items.values() for name in item.needs.modules}
-        attributes = reads.attributes.union(*(item.needs.attributes for item in items.values()))
+        sources = cell_sources.collect({name for entry in entries for name in items[entry.key].dependencies.files})
+        modules = {name for item in items.values() for name in item.dependencies.modules}
+        attributes = reads.attributes.union(*(item.dependencies.attributes for item in items.values()))
         imports = tuple(name for name in bytecode.submodules(modules, attributes) if name not in self._imported)
         jobs = {}
-        for rank in self.ledger.everyone:
+        for rank in self.table.everyone:
             own = tuple(entry for entry in entries if rank in items[entry.key].decision.send)
             drop = tuple(key for key, ranks in drops.items() if rank in ranks)
             if own or drop or imports:
@@ -209,31 +209,31 @@ class Sync:
     def _remember(
         self, items: Mapping[str, Item], sent: Mapping[str, Item], drops: Mapping[str, Ranks], epoch: object
     ) -> None:
-        ledger, records = self.ledger, self.ledger.records
+        table, records = self.table, self.table.records
         for item in items.values():
             if item.serialized and item.record.is_followed():
                 item.record.digest, item.record.checked = item.digest, epoch
         for key, item in sent.items():
             assert item.serialized
-            ledger.classes.update(item.needs.classes)
+            table.classes.update(item.dependencies.classes)
             if key == CALL:
                 continue
             if (record := item.record).is_copy_of(item.serialized.value):
                 # Other values in the ranks still hold the objects that this one has replaced. They count as edited.
-                for at, shared in ledger.shared_objects(item.serialized).items():
+                for at, shared in table.shared_objects(item.serialized).items():
                     for holder in shared.holders.difference(sent) if shared.object_id != item.ids.get(at) else ():
                         records[holder].digest, records[holder].checked = "", None
-            ledger.set_original(record, item.serialized, item.digest, item.ids)
-            record.standing, record.blobs, record.checked = record.standing.sent(item.decision.send), item.blobs, epoch
-            if not record.standing.own:
+            table.set_original(record, item.serialized, item.digest, item.ids)
+            record.state, record.blobs, record.checked = record.state.sent(item.decision.send), item.blobs, epoch
+            if not record.state.own:
                 record.carried = frozenset()
         for key, ranks in drops.items():
             record = records[key]
-            record.standing, record.blobs, record.outdated = record.standing.dropped(ranks), [], False
+            record.state, record.blobs, record.outdated = record.state.dropped(ranks), [], False
 
     def _conflicts(self, items: Mapping[str, Item]) -> Iterator[str]:
         def whose(ranks: Ranks) -> str:
-            return "the ranks" if ranks == self.ledger.everyone else name_ranks(ranks)
+            return "the ranks" if ranks == self.table.everyone else name_ranks(ranks)
 
         for key, item in items.items():
             name, replaced, kept = classes.name_in(key), item.decision.replaced, item.decision.kept
@@ -249,9 +249,9 @@ class Sync:
         fixed = {"This cell": reads.gpu_literals} if self._gpus > 1 else {}
         for key, item in sent.items():
             where = "An argument" if key == CALL else f"`{classes.name_in(key)}`"
-            fixed[where] = item.needs.gpu_values | (item.needs.gpu_literals if self._gpus > 1 else set())
+            fixed[where] = item.dependencies.gpu_values | (item.dependencies.gpu_literals if self._gpus > 1 else set())
         for where, strings in fixed.items():
-            if strings and len(self.ledger.everyone) > 1 and where not in self._warned:
+            if strings and len(self.table.everyone) > 1 and where not in self._warned:
                 self._warned.add(where)
                 quoted = listing(f'"{text}"' for text in sorted(strings))
                 yield f'{where} has {quoted}, which is the same GPU on every rank. Use nbddp.device() or "cuda".'

@@ -24,7 +24,7 @@ from ..._serialization import blobs
 from ..._serialization.explain import Unpicklable
 from ..._serialization.pickler import Hasher, serialize
 from . import graph
-from .graph import Holder, How
+from .graph import Holder, HolderKind
 from .patches import Patch
 
 # What is compared before each batch, and before each epoch. The rest is compared only on refresh().
@@ -45,7 +45,7 @@ class Depth(enum.IntEnum):
     REFRESH = 3
 
 
-class Outline:
+class DatasetSnapshot:
     """The shallow snapshot alone, which is all that a loader without workers needs."""
 
     def __init__(self, root: object) -> None:
@@ -70,7 +70,7 @@ class Outline:
         # A torch module has a dozen empty dicts, for which the length says all.
         self._views = [view for each in views for view in each if len(view)]
         # An object that is given a new `__dict__` leaves the view of its old one behind.
-        self._dicts = [(holder.obj, objects.variables(holder.obj)) for holder in live if holder.how is How.VARS]
+        self._dicts = [(holder.obj, objects.variables(holder.obj)) for holder in live if holder.how is HolderKind.VARS]
         fields = [(holder.obj, name) for holder in live for name in holder.names]
         fields += [(obj, "__dict__") for obj, _ in self._dicts]
         self._owners, self._names = [obj for obj, _ in fields], [name for _, name in fields]
@@ -102,7 +102,7 @@ class Outline:
             self._snapshot([holder for holder, _, _ in differences])
 
 
-class ChangeTracker(Outline):
+class ChangeTracker(DatasetSnapshot):
     """A snapshot of the workers' copy. `look` returns the patches that they lack, and takes those as sent.
 
     Unless it is `thorough`, it does not read the huge arrays that are there at first, which few ever change.
@@ -123,7 +123,7 @@ class ChangeTracker(Outline):
     def is_quiet(self) -> bool:
         """The quick test before a batch."""
         known = self._fingerprints
-        return self.looks_same() and all(print_of(each) == known[id(each)][1] for each in self._each_batch)
+        return self.looks_same() and all(fingerprint(each) == known[id(each)][1] for each in self._each_batch)
 
     def look(self, depth: Depth) -> list[Patch] | None:
         """None if a change cannot be made by a patch."""
@@ -131,7 +131,7 @@ class ChangeTracker(Outline):
         patches = [patch for patch in itertools.starmap(_patch_of, differences) if patch]
         arrays = self._each_batch if depth < Depth.EPOCH else self._each_epoch
         for array in [each for each, _ in self.graph.arrays] if depth is Depth.REFRESH else arrays:
-            if (now := print_of(array)) != self._fingerprints[id(array)][1]:
+            if (now := fingerprint(array)) != self._fingerprints[id(array)][1]:
                 self._fingerprints[id(array)] = (array, now)
                 patches.append(Patch(array, None, _contents(array)))
         refilled = [holder.obj for holder in self.graph.long if self._differs(holder, depth)]
@@ -151,7 +151,7 @@ class ChangeTracker(Outline):
         arrays = [array for array, _ in self.graph.arrays]
         self._fingerprints = {
             id(array): self._fingerprints.get(id(array))
-            or (array, print_of(array) if self._thorough or array.nbytes < _HUGE_ARRAY_BYTES else None)
+            or (array, fingerprint(array) if self._thorough or array.nbytes < _HUGE_ARRAY_BYTES else None)
             for array in arrays
         }
         small = [array for array, live in self.graph.arrays if live and array.nbytes <= _SMALL_ARRAY_BYTES]
@@ -190,9 +190,11 @@ class ChangeTracker(Outline):
         self.graph.places.pop(id(obj), None)
         patches = []
         for holder, seen in self._seen.items():
-            if holder.how is How.ITEMS and any(item is obj for item in seen):
+            if holder.how is HolderKind.ITEMS and any(item is obj for item in seen):
                 patches.append(Patch(holder.obj, None, holder.read()))
-            elif holder.how is not How.ITEMS and (keys := [key for key, item in holder.read().items() if item is obj]):
+            elif holder.how is not HolderKind.ITEMS and (
+                keys := [key for key, item in holder.read().items() if item is obj]
+            ):
                 patches.append(Patch(holder.obj, holder.how, dict.fromkeys(keys, obj)))
         return patches
 
@@ -219,10 +221,10 @@ def _is_reshaped(old: Any, new: Any) -> bool:
 
 
 def _patch_of(holder: Holder, old: Any, new: Any) -> Patch | None:
-    if holder.how is How.ITEMS:
+    if holder.how is HolderKind.ITEMS:
         return None if len(new) == len(old) and all(map(is_same, new, old)) else Patch(holder.obj, None, new)
     kept = [key for key in old if key in new]
-    if holder.how is How.MAPPING and list(new)[: len(kept)] != kept:
+    if holder.how is HolderKind.MAPPING and list(new)[: len(kept)] != kept:
         return Patch(holder.obj, None, new)
     values = {key: value for key, value in new.items() if not is_same(value, old.get(key, MISSING))}
     deleted = tuple(key for key in old if key not in new)
@@ -250,7 +252,7 @@ def _smallest(items: list[Any], size: Any, budget: int) -> list[Any]:
     ]
 
 
-def print_of(array: Any) -> object:
+def fingerprint(array: Any) -> object:
     """A fingerprint, which changes when the array does."""
     if isinstance(array, torch.Tensor):
         if not array.is_cpu or not array.nbytes:
@@ -260,7 +262,7 @@ def print_of(array: Any) -> object:
             # An expanded tensor spans less memory than its elements take, and a column spans more.
             last = sum((length - 1) * stride for length, stride in zip(array.shape, array.stride(), strict=True))
             if (last + 1) * array.itemsize > size:
-                return print_of(array.detach().contiguous())
+                return fingerprint(array.detach().contiguous())
             size = (last + 1) * array.itemsize
         return array.shape, array.stride(), array.dtype, xxhash.xxh3_64_intdigest(blobs.view_at(array.data_ptr(), size))
     if array.nbytes <= _SMALL_ARRAY_BYTES:

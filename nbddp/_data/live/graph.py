@@ -45,7 +45,7 @@ _PLAIN_STDLIB = (types.SimpleNamespace, collections.UserDict, collections.UserLi
 _LOOKING = fail_soft("look inside a part of the dataset, so changes to that part may be missed")
 
 
-class How(enum.Enum):
+class HolderKind(enum.Enum):
     """How an object holds others."""
 
     VARS = enum.auto()
@@ -60,34 +60,36 @@ class Holder:
     """An object whose contents can change. It is `live` if the dataset holds it, not its classes or their globals."""
 
     obj: Any
-    how: How
+    how: HolderKind
     live: bool
     names: tuple[str, ...] = ()
 
     def read(self) -> Any:
         """A shallow copy of its contents: a list for ITEMS, and else a dict."""
         obj = self.obj
-        if self.how is How.ITEMS:
+        if self.how is HolderKind.ITEMS:
             return list(self.views()[0])
-        if self.how is How.MAPPING:
+        if self.how is HolderKind.MAPPING:
             return dict(objects.container_type(obj).items(obj))
-        if self.how is How.VARS:
+        if self.how is HolderKind.VARS:
             is_class = issubclass(type(obj), type)
             return classes.Contents(obj).attributes() if is_class else dict(objects.items(objects.variables(obj)))
         found = {}
         for name in self.names:
             with contextlib.suppress(AttributeError, KeyError, ValueError):
-                found[name] = vars(obj)[name] if self.how is How.GLOBALS else object.__getattribute__(obj, name)
+                found[name] = vars(obj)[name] if self.how is HolderKind.GLOBALS else object.__getattribute__(obj, name)
         return found
 
     def views(self) -> list[Any]:
         """Its keys and values, or its items, as collections that follow it. Empty if it is read by `names`."""
-        if self.how is How.VARS:
+        if self.how is HolderKind.VARS:
             return [dict.values(objects.variables(self.obj))]  # type: ignore[arg-type]
         base = objects.container_type(self.obj)
-        if self.how is How.MAPPING:
+        if self.how is HolderKind.MAPPING:
             return [base.keys(self.obj), base.values(self.obj)]
-        return [self.obj if type(self.obj) is base else _BaseView(base, self.obj)] if self.how is How.ITEMS else []
+        return (
+            [self.obj if type(self.obj) is base else _BaseView(base, self.obj)] if self.how is HolderKind.ITEMS else []
+        )
 
 
 @dataclass
@@ -180,7 +182,7 @@ class _Walk:
                     self._visit(obj, path)
         for module, names in self._globals.items():
             self._graph.places[id(module)] = ((("module", module.__name__),), module)
-            self._graph.holders.append(Holder(module, How.GLOBALS, False, tuple(sorted(names))))
+            self._graph.holders.append(Holder(module, HolderKind.GLOBALS, False, tuple(sorted(names))))
         return self._graph
 
     def _visit(self, obj: Any, path: Path) -> None:
@@ -198,7 +200,7 @@ class _Walk:
         elif kind is types.FunctionType:
             self._visit_function(obj, path)
         elif kind is types.CellType:
-            self._hold(Holder(obj, How.FIELDS, self._live, ("cell_contents",)), path, "attr")
+            self._hold(Holder(obj, HolderKind.FIELDS, self._live, ("cell_contents",)), path, "attr")
         elif links := objects.links(obj):
             self._queue.extend((value, (*path, step)) for step, value in links)
         elif issubclass(kind, Dataset):
@@ -236,7 +238,7 @@ class _Walk:
         if base in (None, frozenset):
             return
         is_dict, size = issubclass(base, dict), base.__len__(obj)
-        holder = Holder(obj, How.MAPPING if is_dict else How.ITEMS, self._live)
+        holder = Holder(obj, HolderKind.MAPPING if is_dict else HolderKind.ITEMS, self._live)
         if base is not tuple:
             (self._graph.holders if size <= _MOST_COMPARED else self._graph.long).append(holder)
         if not size or base is set:
@@ -258,9 +260,9 @@ class _Walk:
         kind = type(obj)
         self._note_class(kind, path)
         if kind.__dictoffset__:
-            self._hold(Holder(obj, How.VARS, self._live), path, "var")
+            self._hold(Holder(obj, HolderKind.VARS, self._live), path, "var")
         if slots := tuple(objects.slots(kind)):
-            self._hold(Holder(obj, How.FIELDS, self._live, slots), path, "attr")
+            self._hold(Holder(obj, HolderKind.FIELDS, self._live, slots), path, "attr")
 
     def _note_class(self, kind: type, path: Path) -> None:
         if id(kind) not in self._kinds:
@@ -270,7 +272,7 @@ class _Walk:
     def _visit_class(self, cls: type, path: Path) -> None:
         if not _is_users(sys.modules.get(notebook.module_of(cls))) or issubclass(cls, enum.Enum):
             return
-        holder = Holder(cls, How.VARS, False)
+        holder = Holder(cls, HolderKind.VARS, False)
         self._graph.holders.append(holder)
         for name, value in sorted(holder.read().items()):
             # A dataset's __init__ never runs again, and the globals that it read are often reused, as `x` is.
@@ -286,8 +288,8 @@ class _Walk:
             self._queue.append((function.__closure__, (*path, ("attr", "__closure__"))))
         if own:
             fields = ("__code__", "__defaults__", "__kwdefaults__")
-            self._hold(Holder(function, How.FIELDS, False, fields), path, "attr")
-            self._hold(Holder(function, How.VARS, False), path, "var")
+            self._hold(Holder(function, HolderKind.FIELDS, False, fields), path, "attr")
+            self._hold(Holder(function, HolderKind.VARS, False), path, "var")
             uses = bytecode.uses(function.__code__)
             self._note_globals(module, uses.reads, uses.attributes, set())
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..._introspect import notebook
-from .graph import How
+from .graph import HolderKind
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Patch:
     """Assign and delete these keys of `target`. Without `how`, `values` is all of its new contents."""
 
     target: Any
-    how: How | None
+    how: HolderKind | None
     values: Any
     deleted: tuple[Any, ...] = ()
 
@@ -27,14 +27,14 @@ class Patch:
         target = self.target
         if self.how is None:
             _refill(target, self.values)
-        elif self.how is How.FIELDS or isinstance(target, type):
+        elif self.how is HolderKind.FIELDS or isinstance(target, type):
             base: Any = type if isinstance(target, type) else object
             for name in self.deleted:
                 base.__delattr__(target, name)
             for name, value in self.values.items():
                 base.__setattr__(target, name, value)
         else:
-            contents = target if self.how is How.MAPPING else vars(target)
+            contents = target if self.how is HolderKind.MAPPING else vars(target)
             for key in self.deleted:
                 contents.pop(key, None)
             for key, value in self.values.items():
@@ -54,7 +54,7 @@ def without_private(patches: Iterable[Patch]) -> list[Patch]:
     kept = []
     for patch in patches:
         getstate = getattr(type(patch.target), "__getstate__", None)
-        if patch.how is How.VARS and isinstance(getstate, types.FunctionType):
+        if patch.how is HolderKind.VARS and isinstance(getstate, types.FunctionType):
             state = getstate(patch.target)
             if isinstance(state, dict):
                 values = {key: new for key, new in patch.values.items() if new is None or state.get(key) is not None}

@@ -28,7 +28,7 @@ _numbers = itertools.count()
 
 
 @dataclass(frozen=True)
-class Sealed:
+class PackedBatch:
     """A pickle, and the start and size of each of its buffers in `file`."""
 
     pickled: bytes
@@ -37,7 +37,7 @@ class Sealed:
 
 
 @dataclass(frozen=True)
-class Arrived:
+class ReceivedBatch:
     """A batch that no longer needs its file."""
 
     pickled: bytes
@@ -47,42 +47,42 @@ class Arrived:
         return pickle.loads(self.pickled, buffers=self.buffers)
 
 
-def seal(value: object, folders: Sequence[Path] = ()) -> Sealed:
+def pack_batch(value: object, folders: Sequence[Path] = ()) -> PackedBatch:
     """Large buffers go to the first of `folders` that has room, or else through the pipe."""
     large: list[memoryview] = []
     stream = io.BytesIO()
     _BatchPickler(stream, 5, buffer_callback=blobs.set_aside(large, _LARGE) if folders else None).dump(value)
     if not large:
-        return Sealed(stream.getvalue())
+        return PackedBatch(stream.getvalue())
     try:
         path = blobs.write(large, (folder / f"batch{os.getpid()}-{next(_numbers)}" for folder in folders))
     except OSError:
-        return seal(value)
+        return pack_batch(value)
     spans = blobs.spans(large)
-    return Sealed(stream.getvalue(), blobs.File(str(path), sum(spans[-1]), ""), spans)
+    return PackedBatch(stream.getvalue(), blobs.File(str(path), sum(spans[-1]), ""), spans)
 
 
 def pickle_plain(value: object) -> bytes | None:
     """None if it needs notebook code. Stock pickle would copy a whole tensor of indices with each of its elements."""
     try:
-        pickled = seal(value).pickled
+        pickled = pack_batch(value).pickled
     except (pickle.PicklingError, AttributeError):
         return None
     return None if b"__main__" in pickled or classes.__name__.encode() in pickled else pickled
 
 
-def receive(sealed: Sealed) -> Arrived:
-    if sealed.file is None:
-        return Arrived(sealed.pickled)
+def receive(packed: PackedBatch) -> ReceivedBatch:
+    if packed.file is None:
+        return ReceivedBatch(packed.pickled)
     memory = None
     # Windows cannot delete a file that is mapped, and any process may have only so many mappings.
     with contextlib.suppress(OSError):
-        memory = None if sys.platform == "win32" else blobs.load(sealed.file)
+        memory = None if sys.platform == "win32" else blobs.load(packed.file)
     if memory is None:
-        memory = memoryview(bytearray(Path(sealed.file.path).read_bytes()))
+        memory = memoryview(bytearray(Path(packed.file.path).read_bytes()))
     with contextlib.suppress(OSError):
-        os.unlink(sealed.file.path)
-    return Arrived(sealed.pickled, [memory[start : start + size] for start, size in sealed.spans])
+        os.unlink(packed.file.path)
+    return ReceivedBatch(packed.pickled, [memory[start : start + size] for start, size in packed.spans])
 
 
 class _BatchPickler(Reducers, pickle.Pickler):

@@ -295,7 +295,7 @@ class Pool:
         else:
             self._finish(task, batch_transfer.receive(outcome).load)
 
-    def _pin(self, task: Task, arrived: batch_transfer.Arrived) -> Any:
+    def _pin(self, task: Task, arrived: batch_transfer.ReceivedBatch) -> Any:
         # A new thread starts on device 0, and would take memory there.
         torch.accelerator.set_device_index(self._settings.pin_device)
         return None if task.cancelled else torch_workers.pin_memory(arrived.load())

@@ -114,7 +114,7 @@ class _Worker:
         torch_workers.swap_worker_info(info)
 
     def _run(self, request: m.RunJob, reader: reading.Reader) -> None:
-        outcome: batch_transfer.Sealed | m.WorkerFailure | None
+        outcome: batch_transfer.PackedBatch | m.WorkerFailure | None
         doing = "loading the indices"
         try:
             job = pickle.loads(request.job) if isinstance(request.job, bytes) else worker_payload.load(request.job)
@@ -123,7 +123,7 @@ class _Worker:
             doing = ""
             result = reader.do(job)
             doing = "sending the batch"
-            outcome = batch_transfer.seal(result, self._spec.scratch.folders)
+            outcome = batch_transfer.pack_batch(result, self._spec.scratch.folders)
         except _Dropped:
             outcome = None
         except Exception as error:

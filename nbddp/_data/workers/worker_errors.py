@@ -42,12 +42,12 @@ def trimmed(error: Exception) -> Exception:
 def describe(error: Exception, doing: str) -> WorkerFailure:
     """In the worker."""
     text = "".join(traceback.format_exception(trimmed(error)))
-    headline, sealed = type(error).__name__, None
+    headline, packed = type(error).__name__, None
     with ignoring_own_errors():  # The exception's own code may fail at either step.
-        sealed = batch_transfer.seal(error)
+        packed = batch_transfer.pack_batch(error)
     with ignoring_own_errors():
         headline += f": {error}"
-    return WorkerFailure(sealed, headline, text, doing)
+    return WorkerFailure(packed, headline, text, doing)
 
 
 def rebuild(failure: WorkerFailure, worker: int) -> Exception:

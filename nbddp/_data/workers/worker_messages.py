@@ -17,7 +17,7 @@ from typing import Any
 from ..._process.temp_folders import TempFolders
 from ..._serialization.environment.kernel_state import Changes
 from ..._serialization.payload import Payload
-from .batch_transfer import Sealed
+from .batch_transfer import PackedBatch
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Update:
 class WorkerFailure:
     """An exception in a worker."""
 
-    exception: Sealed | None
+    exception: PackedBatch | None
     headline: str
     traceback: str
     doing: str
@@ -82,7 +82,7 @@ class JobDone:
     """No `outcome` means that the job was dropped, for a CancelJob or an Update."""
 
     urgent: bool
-    outcome: Sealed | WorkerFailure | None
+    outcome: PackedBatch | WorkerFailure | None
 
 
 def send(pipe: Any, message: object) -> None:

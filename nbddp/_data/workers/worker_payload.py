@@ -12,7 +12,14 @@ from typing import Any
 from ..._introspect import notebook
 from ..._serialization import blobs, classes, explain
 from ..._serialization.payload import Payload, pack, unpack
-from ..._serialization.pickler import Hasher, Needs, Serialized, Style, made_by_multiprocessing, serialize
+from ..._serialization.pickler import (
+    Dependencies,
+    Hasher,
+    PickleOptions,
+    Serialized,
+    made_by_multiprocessing,
+    serialize,
+)
 
 Refer = Callable[[Any], object]
 
@@ -77,24 +84,24 @@ def _bind(name: str, value: object) -> None:
 
 def pack_value(value: object, refer: Refer | None = None, *, lenient: bool = False) -> Payload:
     """`refer` gives a reference for what the workers have already. Raises Unpicklable."""
-    style = Style(refer=refer)
+    options = PickleOptions(refer=refer)
     # What must load before the value, in order.
     first: list[object] = []
     seen: set[str] = set()
     writes: set[str] = set()
     problems: list[_UnpicklableGlobal] = []
 
-    def follow(needs: Needs) -> None:
-        writes.update(needs.writes)
-        for key in (*needs.classes, *needs.reads, *sorted(needs.names)):
+    def follow(dependencies: Dependencies) -> None:
+        writes.update(dependencies.writes)
+        for key in (*dependencies.classes, *dependencies.reads, *sorted(dependencies.names)):
             needed = classes.value_of(key)
             if key in seen or needed is notebook.MISSING:
                 continue
             seen.add(key)
             try:
-                follow(serialize(needed, style).needs)
+                follow(serialize(needed, options).dependencies)
             except explain.Unpicklable as problem:
-                problems.append(_UnpicklableGlobal(problem, key, needs.reads.get(key)))
+                problems.append(_UnpicklableGlobal(problem, key, dependencies.reads.get(key)))
             else:
                 first.append(needed if classes.is_key(key) else _Binding(key, needed))
 
@@ -104,13 +111,13 @@ def pack_value(value: object, refer: Refer | None = None, *, lenient: bool = Fal
         return not (lenient and makes_its_own) or made_by_multiprocessing(problem.culprit)
 
     try:
-        follow(serialize(value, style).needs)
+        follow(serialize(value, options).dependencies)
         if any(map(is_fatal, problems)):
             raise next(filter(is_fatal, problems))
     finally:
         # Their tracebacks lead back here and on to the loader, whose workers would last until a collection.
         problems.clear()
-    found: Serialized = serialize((first, value), style)
-    found.anchors = {}
+    found: Serialized = serialize((first, value), options)
+    found.shareable = {}
     entry, held = pack("", "", found, Hasher())
-    return _PayloadWithFiles(**vars(Payload.of([entry], [found.needs])), held=held)
+    return _PayloadWithFiles(**vars(Payload.of([entry], [found.dependencies])), held=held)

@@ -61,7 +61,7 @@ class Run:
         return bool(self._doctor.evidence)
 
     @property
-    def blind(self) -> tuple[str, ...]:
+    def failures(self) -> tuple[str, ...]:
         """A line for each thing that the doctor could not examine."""
         lines = [line for each in self._doctor.evidence.values() for line in each.failures]
         guards = (self._guard, *self._doctor.guards.values())

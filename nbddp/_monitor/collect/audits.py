@@ -12,7 +12,7 @@ from torch.utils import data
 
 from ..._compat import torch_training
 from ..._data import lengths, samplers, splitting
-from ..._data.epoch_plans import Share
+from ..._data.epoch_plans import Shard
 from ..._data.live import graph
 from ..._introspect import objects
 from ..._introspect.notebook import module_of
@@ -39,7 +39,7 @@ class Auditor:
         dataset, key = loader.dataset, record.totals.key
         root, subsets = _unwrap(dataset)
         size = key.size if root is dataset else lengths.of_map(root)
-        sampler, confined = _describe_sampler(loader, key.size, stats.share, record.totals.own)
+        sampler, confined = _describe_sampler(loader, key.size, stats.shard, record.totals.own)
         describe = functools.partial(_describe_dataset, dataset, loader.worker_init_fn, root, size, seen.has_peers)
         self._describe_dataset = functools.cache(describe)
         if record.is_due_for_costly_checks():
@@ -132,17 +132,17 @@ def _describe_dataset(dataset: Any, worker_init_fn: Any, root: Any, size: int, c
         return DatasetProfile(id(dataset), iterable, size)
     parts = graph.walk({"dataset": root})
     digest, whole = digests.of_dataset(parts) if compare else (None, None)
-    asks = splitting.asks(dataset, worker_init_fn)
+    queries = splitting.queries(dataset, worker_init_fn)
     generators = tuple(name for name, _ in generator_checks.held_by(parts))
-    by_rank = asks.rank or asks.world_size
-    return DatasetProfile(id(dataset), iterable, size, digest, whole, by_rank, asks.worker, generators)
+    by_rank = queries.rank or queries.world_size
+    return DatasetProfile(id(dataset), iterable, size, digest, whole, by_rank, queries.worker, generators)
 
 
-def _describe_sampler(loader: Any, size: int, share: Share, own: bool) -> tuple[SamplerProfile, Any]:
+def _describe_sampler(loader: Any, size: int, shard: Shard, own: bool) -> tuple[SamplerProfile, Any]:
     """Also the indices that the sampler is confined to, or None."""
     layers = [] if is_iterable(loader.dataset) else samplers.nested(samplers.outermost(loader))
     splits = [(_splitter(each), *found) for each in layers if (found := _part_of(each))]
-    splits += [("nbddp", share.rank, share.world_size)] if share.world_size > 1 else []
+    splits += [("nbddp", shard.rank, shard.world_size)] if shard.world_size > 1 else []
     part, parts = 0, 1
     for _, own_part, own_parts in splits:
         part, parts = part * own_parts + own_part, parts * own_parts

@@ -21,7 +21,7 @@ def begin_epoch(loader: Any, iterator: Any, own: bool) -> None:
         with fail_soft("find the length of a loader"):
             from . import stock_loader
 
-            length = iterator.tally.total if own else stock_loader.length(loader)
+            length = iterator.stats.total if own else stock_loader.length(loader)
             vars(iterator)["_nbddp_count"] = 0, 0 if stock_loader.is_iterable(loader.dataset) else length or 0
 
 

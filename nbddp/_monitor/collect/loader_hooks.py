@@ -28,7 +28,7 @@ def watch_own_loader(module: Any) -> None:
     """For good: with no one watching, the wrappers only pass calls on."""
     from ..._data import iterators
 
-    kind: Any = iterators.Pass
+    kind: Any = iterators.EpochIterator
     module.DataLoader.__iter__ = _iter(module.DataLoader.__iter__, lambda each: isinstance(each, kind), own=True)
     kind.__next__ = _next(kind.__next__)
 

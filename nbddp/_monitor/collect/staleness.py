@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from ..._data.live import changes, graph
-from ..._data.live.graph import How
+from ..._data.live.graph import HolderKind
 from ..._introspect import bytecode, objects
 from ..._introspect.notebook import MISSING, module_of
 
@@ -22,9 +22,9 @@ _SMALL_BYTES, _MOST_ARRAYS = 2**16, 16
 class Staleness:
     def __init__(self, dataset: object, collate_fn: object) -> None:
         self._checks, self._due = 0, 0.0
-        self._outline = changes.Outline({"dataset": dataset, "collate_fn": collate_fn})
-        small = [array for array, live in self._outline.graph.arrays if live and array.nbytes <= _SMALL_BYTES]
-        self._arrays = [(array, changes.print_of(array)) for array in small[:_MOST_ARRAYS]]
+        self._snapshot = changes.DatasetSnapshot({"dataset": dataset, "collate_fn": collate_fn})
+        small = [array for array, live in self._snapshot.graph.arrays if live and array.nbytes <= _SMALL_BYTES]
+        self._arrays = [(array, changes.fingerprint(array)) for array in small[:_MOST_ARRAYS]]
 
     def find(self, thoroughly: bool) -> str | None:
         """What has changed, in words. `thoroughly` includes the globals that its code reads."""
@@ -32,25 +32,25 @@ class Staleness:
         self._checks += 1
         if not (thoroughly or self._checks <= _ALWAYS_CHECKED or started > self._due):
             return None
-        found = self._compare(self._outline, thoroughly)
+        found = self._compare(self._snapshot, thoroughly)
         self._due = started + (time.monotonic() - started) / _TIME_SHARE
         return found
 
-    def _compare(self, outline: changes.Outline, thoroughly: bool) -> str | None:
-        places = outline.graph.places
-        suspects = [places[id(array)][0] for array, before in self._arrays if changes.print_of(array) != before]
-        differences = outline.differences() if thoroughly or not outline.looks_same() else []
+    def _compare(self, snapshot: changes.DatasetSnapshot, thoroughly: bool) -> str | None:
+        places = snapshot.graph.places
+        suspects = [places[id(array)][0] for array, before in self._arrays if changes.fingerprint(array) != before]
+        differences = snapshot.differences() if thoroughly or not snapshot.looks_same() else []
         if not suspects and not differences:
             return None
-        reading = _BatchCode(outline.graph)
+        reading = _BatchCode(snapshot.graph)
         for holder, old, new in differences:
             path = places[id(holder.obj)][0]
-            if holder.how in (How.ITEMS, How.MAPPING):
+            if holder.how in (HolderKind.ITEMS, HolderKind.MAPPING):
                 suspects += [path] if _is_edit(old, new, reading) else []
                 continue
             for name in (name for name in old if not changes.is_same(old[name], new.get(name, MISSING))):
                 # A loop's variables take the place of globals all the time, but settings are plain values.
-                if holder.how is not How.GLOBALS or objects.is_atom(old[name]):
+                if holder.how is not HolderKind.GLOBALS or objects.is_atom(old[name]):
                     suspects.append((*path, ("var", name)))
         return next((f"`{graph.in_words(path)}`" for path in suspects if reading.depends_on(path)), None)
 

@@ -15,7 +15,7 @@ from torch.utils import data
 
 from ..._compat import torch_loader
 from ..._data import lengths, samplers
-from ..._data.epoch_plans import Share
+from ..._data.epoch_plans import Shard
 from ..._data.workers import worker_errors
 from ..._fail_soft import fail_soft
 from ..._process import crashes, temp_folders
@@ -72,7 +72,7 @@ def prepare(loader: Any, record: LoaderRecord, doctor: bool) -> Callable[[Any], 
 class StockStats:
     """The counterpart of nbddp.DataLoader's EpochStats. It lives on a stock iterator, through all of its epochs."""
 
-    share, padded = Share(), 0
+    shard, padded = Shard(), 0
 
     def __init__(self, iterator: Any) -> None:
         iterator._nbddp_stats = self
@@ -143,7 +143,7 @@ class StockStats:
         return {number: process for number, process in enumerate(processes) if process.exitcode}
 
 
-def mend() -> None:
+def restart_failed_workers() -> None:
     """After a fault, let loaders whose persistent workers died start new ones."""
     for stats in list(_with_workers):
         with fail_soft("replace a loader's dead workers"):

@@ -36,7 +36,7 @@ def prepare(seen: Observation, loader: Any, own: bool) -> Callable[[Any], None]:
     begin_stats = None if own else stock_loader.prepare(loader, record, seen.doctor)
 
     def attach(iterator: Any) -> None:
-        stats = begin_stats(iterator) if begin_stats else iterator.tally
+        stats = begin_stats(iterator) if begin_stats else iterator.stats
         totals = record.totals
         totals.workers, totals.own = int(loader.num_workers), own
         totals.persistent = bool(loader.persistent_workers) and not own

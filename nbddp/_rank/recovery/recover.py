@@ -66,7 +66,7 @@ class Recovery:
         lines = replicas.make_equal(self.raised, job.unreduced)
         self._build_reducers()
         with fail_soft("restart a loader's persistent workers"):
-            stock_loader.mend()
+            stock_loader.restart_failed_workers()
         gpu.wait()
         gpu.free_cache()
         # The old groups' threads and buckets leave holes in glibc's heaps, which would add up over many faults.

@@ -45,7 +45,7 @@ class ModuleFile:
 
 
 # The files of one top-level module or package.
-Source = tuple[ModuleFile, ...]
+ModuleFiles = tuple[ModuleFile, ...]
 
 
 class _NotCopyable(Exception):
@@ -78,11 +78,11 @@ class Collector:
         self._named.update(*map(imported_by, texts))
         return len(self._named) > before
 
-    def collect(self) -> dict[str, Source]:
+    def collect(self) -> dict[str, ModuleFiles]:
         wanted = self._named | {name.partition(".")[0] for name in user_modules.imported_files()}
         for folder in own_folders():
             wanted.update(entry.name[:-3] for entry in _entries(folder) if entry.name.endswith(".py"))
-        found: dict[str, Source] = {}
+        found: dict[str, ModuleFiles] = {}
         seen = {"__main__", "nbddp", *self.unfit}
         while wanted := wanted - seen:
             seen.add(name := wanted.pop())
@@ -101,7 +101,7 @@ def _imports_of(file: ModuleFile) -> set[str]:
     return imported_by(Path(file.path).read_text(errors="replace"))
 
 
-def _files_of(name: str) -> Source:
+def _files_of(name: str) -> ModuleFiles:
     files: dict[str, ModuleFile] = {}
     for file in _candidates(name):
         files.setdefault(file.relative, file)

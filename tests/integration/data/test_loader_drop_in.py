@@ -241,7 +241,7 @@ def test_large_batches_are_writable_keep_their_layout_and_hold_no_descriptor(col
 def test_a_batch_goes_to_disk_or_through_the_pipe_when_shared_memory_has_no_room(tmp_path):
     batch = torch.rand(100_000)
     for folders in ([tmp_path / "full", tmp_path], [tmp_path / "full"]):
-        assert torch.equal(batch_transfer.receive(batch_transfer.seal(batch, folders)).load(), batch)
+        assert torch.equal(batch_transfer.receive(batch_transfer.pack_batch(batch, folders)).load(), batch)
     assert not os.listdir(tmp_path)
 
 

@@ -58,7 +58,7 @@ def test_a_sampler_or_an_iterable_dataset_may_hold_them_too():
 @pytest.mark.parametrize("options", WORKERS)
 def test_a_fault_in_following_changes_costs_one_line(options, monkeypatch, capsys):
     monkeypatch.setattr(_log, "_warned", set())
-    monkeypatch.setattr(changes.Outline, "differences", refuse)
+    monkeypatch.setattr(changes.DatasetSnapshot, "differences", refuse)
     dataset = Calls(lambda self, index: self.level, 2, level=0)
     batches = iter(DataLoader(dataset, **options))
     assert next(batches) == 0

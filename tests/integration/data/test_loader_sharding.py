@@ -94,7 +94,7 @@ def test_padding_happens_only_where_it_must_and_is_reported():
     def padded(size, batch_size, **options):
         def work(rank):
             batches = iter(DataLoader(Numbers(size), batch_size, **options))
-            return len(list(batches)), batches.tally.padded
+            return len(list(batches)), batches.stats.padded
 
         return on_ranks(3, work)
 

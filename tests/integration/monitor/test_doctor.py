@@ -238,7 +238,7 @@ def test_observing_changes_no_weight_no_random_state_and_no_count(clinic):
         def unwatched_jobs():
             from nbddp._monitor import current
             from nbddp._monitor.collect import hooks
-            hooks.uninstall(); current.host = None
+            hooks.uninstall(); current.get_observation = None
             return jobs()
         unwatched = nbddp.launch(unwatched_jobs)
     """)

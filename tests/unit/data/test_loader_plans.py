@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from nbddp._data import epoch_plans
-from nbddp._data.epoch_plans import Share
+from nbddp._data.epoch_plans import Shard
 
 worlds = st.one_of(st.integers(1, 9), st.sampled_from([16, 63, 64, 255, 1000, 1024]))
 batch_sizes = st.one_of(st.integers(1, 5), st.sampled_from([32, 100]))
@@ -23,7 +23,7 @@ def shapes(draw):
 
 def dealt(size, batch_size, world, *, drop_last=False, pad=False):
     return [
-        list(epoch_plans.deal(range(size), batch_size, drop_last, Share(rank, world, pad))) for rank in range(world)
+        list(epoch_plans.deal(range(size), batch_size, drop_last, Shard(rank, world, pad))) for rank in range(world)
     ]
 
 
@@ -38,7 +38,7 @@ def items(ranks):
 def test_exact_reads_each_sample_once_in_equal_steps(shape):
     size, batch_size, world = shape
     ranks = dealt(*shape)
-    steps = epoch_plans.count(size, batch_size, False, Share(0, world))
+    steps = epoch_plans.count(size, batch_size, False, Shard(0, world))
     assert {len(batches) for batches in ranks} == {steps}
     assert all(1 <= len(batch.items) <= batch_size for batches in ranks for batch in batches)
     assert all(len(batch.items) == batch_size for batches in ranks for batch in batches[:-2])
@@ -52,7 +52,7 @@ def test_exact_reads_each_sample_once_in_equal_steps(shape):
 def test_drop_last_leaves_whole_steps(shape):
     size, batch_size, world = shape
     ranks = dealt(*shape, drop_last=True)
-    assert {len(batches) for batches in ranks} == {epoch_plans.count(size, batch_size, True, Share(0, world))}
+    assert {len(batches) for batches in ranks} == {epoch_plans.count(size, batch_size, True, Shard(0, world))}
     assert items(ranks) == list(range(size - size % (batch_size * world)))
     assert all(len(batch.items) == batch_size for batches in ranks for batch in batches)
 
@@ -60,10 +60,10 @@ def test_drop_last_leaves_whole_steps(shape):
 @given(shapes(), st.booleans(), st.integers(0, 1023))
 def test_pad_is_the_distributed_sampler(shape, drop_last, rank):
     size, batch_size, world = shape
-    share = Share(rank % world, world, pad=True)
-    stock = BatchSampler(DistributedSampler(range(size), world, share.rank, shuffle=False), batch_size, drop_last)
-    assert [batch.items for batch in epoch_plans.deal(range(size), batch_size, drop_last, share)] == list(stock)
-    assert epoch_plans.count(size, batch_size, drop_last, share) == len(stock)
+    shard = Shard(rank % world, world, pad=True)
+    stock = BatchSampler(DistributedSampler(range(size), world, shard.rank, shuffle=False), batch_size, drop_last)
+    assert [batch.items for batch in epoch_plans.deal(range(size), batch_size, drop_last, shard)] == list(stock)
+    assert epoch_plans.count(size, batch_size, drop_last, shard) == len(stock)
 
 
 @given(st.integers(0, 300), batch_sizes, st.booleans())
@@ -81,7 +81,7 @@ def test_one_sample_over_evens_out_the_last_two_steps():
 @given(st.lists(st.integers(1, 6), max_size=40), st.one_of(st.integers(1, 9), st.just(64)), st.booleans())
 def test_ready_made_batches_are_cut_but_never_merged(sizes, world, pad):
     batches = [[(number, at) for at in range(size)] for number, size in enumerate(sizes)]
-    ranks = [list(epoch_plans.deal_batches(batches, Share(rank, world, pad))) for rank in range(world)]
+    ranks = [list(epoch_plans.deal_batches(batches, Shard(rank, world, pad))) for rank in range(world)]
     assert {len(own) for own in ranks} == {-(-len(batches) // world)}
     assert all(len({number for number, _ in batch.items}) == 1 for own in ranks for batch in own)
     once = collections.Counter(item for own in ranks for batch in own if not batch.repeats for item in batch.items)
@@ -91,8 +91,8 @@ def test_ready_made_batches_are_cut_but_never_merged(sizes, world, pad):
 
 
 def test_an_endless_order_is_dealt_lazily():
-    assert next(epoch_plans.deal(itertools.count(), 2, False, Share(1, 2))).items == [1, 3]
-    assert next(epoch_plans.deal_batches(([n] for n in itertools.count()), Share(1, 2))).items == [1]
+    assert next(epoch_plans.deal(itertools.count(), 2, False, Shard(1, 2))).items == [1, 3]
+    assert next(epoch_plans.deal_batches(([n] for n in itertools.count()), Shard(1, 2))).items == [1]
 
 
 @given(st.integers(1, 500))

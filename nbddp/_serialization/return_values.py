@@ -11,14 +11,14 @@ from typing import Any
 
 from . import classes, explain
 from .payload import Payload, pack_inline, unpack
-from .pickler import Serialized, Style, serialize
+from .pickler import PickleOptions, Serialized, serialize
 
 
 def serialize_result(
     value: object, name: str, shared_names: frozenset[str] = frozenset(), *, with_data: bool = True
 ) -> Serialized:
     try:
-        return serialize(value, Style(returning=True, shared_names=shared_names, with_data=with_data))
+        return serialize(value, PickleOptions(returning=True, shared_names=shared_names, with_data=with_data))
     except explain.Unpicklable as problem:
         raise explain.send_error(problem, name, to="kernel") from None
 
@@ -26,15 +26,15 @@ def serialize_result(
 def pack_result(result: Serialized, shared_names: frozenset[str] = frozenset()) -> tuple[Payload, set[str]]:
     """A payload of the value and of the classes that were defined here, and the names that their code uses."""
     values = dict(_with_classes("", result, shared_names, set()))
-    needs = [each.needs for each in values.values()]
-    payload = Payload.of(map(pack_inline, values, values.values()), needs)
-    return payload, {name for each in needs for name in (*each.reads, *each.names)}
+    dependencies = [each.dependencies for each in values.values()]
+    payload = Payload.of(map(pack_inline, values, values.values()), dependencies)
+    return payload, {name for each in dependencies for name in (*each.reads, *each.names)}
 
 
 def _with_classes(
     key: str, value: Serialized, shared_names: frozenset[str], seen: set[str]
 ) -> Iterator[tuple[str, Serialized]]:
-    for class_key, cls in value.needs.classes.items():
+    for class_key, cls in value.dependencies.classes.items():
         if class_key not in seen and classes.defined_here(class_key):
             seen.add(class_key)
             attributes = serialize_result(classes.Contents(cls), cls.__qualname__, shared_names)
