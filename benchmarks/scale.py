@@ -148,10 +148,9 @@ class Simulation:
                     each = m.Done(serial, collectives=self.collectives) if isinstance(each, m.Done) else each
                     if not isinstance(each, m.Position):
                         self.timetable.enter(delay, 0, connection.post, (each,))
-            case m.Request(serial, m.Inspect()):
-                connection.post(
-                    m.Done(serial, m.Inspection(frozenset(), {}, frozenset()), collectives=self.collectives)
-                )
+            case m.Request(serial, m.Inspect(compare=compare)):
+                unchanged = m.Inspection(changes={key: {} for key in compare})
+                connection.post(m.Done(serial, unchanged, collectives=self.collectives))
             case m.Request(serial, job) if not isinstance(job, m.Settle):
                 connection.post(m.Done(serial, [], collectives=self.collectives))
             case m.Stop():

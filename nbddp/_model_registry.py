@@ -23,12 +23,15 @@ class WrappedModel:
         self.wrapper = weakref.ref(ddp)
         self.module = weakref.ref(ddp.module, lambda _, forget=models.pop: forget(address, None))  # type: ignore[misc]
         self.class_name = type(ddp.module).__name__
-        # The parameters and the buffers that the wrapper synchronizes.
+        self.list_tensors(ddp)
+        # Recovery's record of its steps in this cell.
+        self.history: Any = None
+
+    def list_tensors(self, ddp: Any) -> None:
+        """The parameters and the buffers that the wrapper synchronizes."""
         self.weights = torch_training.ddp_parameters(ddp)
         self.buffer_names = torch_training.ddp_buffer_names(ddp)
         self.names = {id(weight): name for name, weight in ddp.module.named_parameters()}
-        # Recovery's record of its steps in this cell.
-        self.history: Any = None
 
 
 # By the id of the model inside the wrapper. A model that is wrapped again gets a new entry.

@@ -14,7 +14,8 @@ class Reference:
         self.edited = None
         self.ranks = dict.fromkeys(RANKS)
         self.set_at = dict.fromkeys(RANKS, 0)
-        self.theirs = set()
+        # The ranks whose value is their own work, and those of them whose value is not the kernel's to edit.
+        self.theirs, self.diverged = set(), set()
 
     def step(self, kind, ranks):
         """Returns what the user is told: "replaced", "kept", or both."""
@@ -29,22 +30,25 @@ class Reference:
             for rank in ranks:
                 self.ranks[rank], self.set_at[rank] = [self.clock], self.clock
             self.theirs |= ranks
+            self.diverged |= ranks
         elif kind == "pull":
             if self.ranks[0] is not None:
-                self.kernel, self.edited = list(self.ranks[0]), False
+                self.kernel, self.edited, self.diverged = list(self.ranks[0]), False, set()
                 self.set_at.update({rank: self.clock for rank in RANKS if self.ranks[rank] is not None})
         else:
             stale = {rank for rank in RANKS if kind == "push" or self.set_at[rank] < self.assigned_at}
-            if self.edited and self.theirs - stale:
+            if self.edited and self.diverged - stale:
                 told.add("kept")
             elif self.edited:
-                stale = set(RANKS)
+                self.ranks.update({rank: list(self.kernel) for rank in set(RANKS) - stale})
             told |= {"replaced"} if any(self.ranks[rank] != self.kernel for rank in stale & self.theirs) else set()
             for rank in stale:
                 self.ranks[rank], self.set_at[rank] = list(self.kernel), self.clock
             self.theirs -= stale
+            self.diverged -= stale
             self.edited = False if stale or self.edited else self.edited
             for rank in ranks if kind == "rank edits" else ():
                 self.ranks[rank].append(self.clock)
                 self.theirs.add(rank)
+                self.diverged.add(rank)
         return told

@@ -69,6 +69,12 @@ def ddp_parameters(ddp: Any) -> list[Any]:
     return list(ddp._module_parameters)
 
 
+@DDP.or_else(None)
+def list_parameters_again(ddp: Any) -> None:
+    named = ddp.module.named_parameters()
+    ddp._module_parameters = [weight for name, weight in named if name not in ddp.parameters_to_ignore]
+
+
 @DDP.or_else(False)
 def is_joined(ddp: Any) -> bool:
     """Whether Join has been set up for it."""

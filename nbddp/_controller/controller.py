@@ -36,10 +36,13 @@ from .launch.placement import Placement
 from .outcome import Outcome
 from .request import PendingRequest, RequestOptions
 from .states import GroupState
-from .variables import pull
+from .variables import pull, stale_copies
 from .variables.name_rules import Ranks, check_name
+from .variables.stale_copies import StaleCheck
 from .variables.sync import VariableSync
 from .view import View
+
+_STALE_CHECK_SECONDS = 10.0
 
 
 class Controller:
@@ -112,7 +115,7 @@ class Controller:
             self.variables.send(shown, pushed=values)
 
     def pull(
-        self, names: Sequence[str], rank: int | None, *, bind: bool, timeout: float | None = None
+        self, names: Sequence[str], rank: int | None, *, bind: bool, timeout: float | None = None, epoch: object = None
     ) -> dict[str, Any]:
         for name in names:
             check_name(name)
@@ -122,7 +125,28 @@ class Controller:
             # Sharded values need the process group. But a recovery that keeps failing must not block the pull.
             if not self.group.trouble:
                 self._recover(shown)
-            return pull.VariablePull(self.group, self.variables, self.ask, shown).run(names, rank, bind)
+            pulling = pull.VariablePull(self.group, self.variables, self.ask, shown, epoch)
+            if bind and self._is_ready() and (first := pulling.to_send_first(names)).names:
+                self._prepare(shown)
+                self.variables.send(shown, reads=first, epoch=epoch)
+            return pulling.run(names, rank, bind)
+
+    def stale_check(self, cell: str) -> StaleCheck | None:
+        """Before an ordinary cell. None if it uses nothing that the ranks can have changed."""
+        return stale_copies.check_for(self.variables.table, plain_python(cell))
+
+    def finish_stale_check(self, check: StaleCheck) -> None:
+        """After that cell. Ranks that cannot answer at once are left alone."""
+
+        def inspect(job: m.Inspect) -> dict[int, m.Inspection]:
+            jobs = dict.fromkeys(self.variables.table.everyone, job)
+            outcome = self.submit(jobs, RequestOptions(independent=True)).result(_STALE_CHECK_SECONDS)
+            return {rank: done.value for rank, done in outcome.done.items() if done.value}
+
+        if self._is_ready() and not self._lock.locked():
+            with self._command() as shown:
+                for line in check.lines(inspect):
+                    shown.note(line)
 
     def held_by(self, rank: int, names: Iterable[str]) -> list[str]:
         """Those of the names that the rank has been sent or has assigned."""
@@ -183,6 +207,9 @@ class Controller:
             except node.NodeUnreachable as trouble:
                 health.require_ready(self.group)
                 raise NbddpError(str(trouble)) from None
+
+    def _is_ready(self) -> bool:
+        return self.group.is_whole and self.group.state is GroupState.READY
 
     def _wait(self, future: Future[Outcome], shown: View) -> Outcome:
         return self.group.updates.wait(future, shown, self.group.interrupt)

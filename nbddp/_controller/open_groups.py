@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,8 +14,8 @@ _open: weakref.WeakKeyDictionary[VariableTable, Callable[[], object]] = weakref.
 add = _open.__setitem__
 
 
-def notice(assigned: Collection[str]) -> None:
-    """Kernel code has run. The names in `assigned` count as new even if they have the same value."""
+def notice(assigned: Mapping[str, bool]) -> None:
+    """Kernel code has run. `assigned` has the names that it assigned, even if they have the same value."""
     for table in list(_open):
         table.notice(assigned)
 

@@ -11,18 +11,16 @@ import ast
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-_noted: set[str] = set()
+_noted: dict[str, bool] = {}
 
 
-def note(*names: str) -> None:
-    _noted.update(names)
+def note(assigned: dict[str, bool]) -> None:
+    _noted.update({name: reads_itself and _noted.get(name, True) for name, reads_itself in assigned.items()})
 
 
-def take() -> set[str]:
-    """The names that were assigned since the last call."""
-    taken = set(_noted)
-    _noted.difference_update(taken)
-    return taken
+def take() -> dict[str, bool]:
+    """The names that were assigned since the last call, each with whether that was only from its own old value."""
+    return {name: _noted.pop(name) for name in list(_noted)}
 
 
 class Marker:
@@ -46,29 +44,32 @@ def _mark_inside(node: ast.AST, names: Container[str]) -> None:
             continue
         marked: list[Any] = []
         if field == "body" and isinstance(node, ast.For | ast.AsyncFor):
-            marked += _call([node.target], names, node)
+            marked += _call(_names([node.target], ast.Store), names, node, node.iter)
         for child in children:
             marked.append(child)
             if isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
                 _mark_inside(child, names)
             if isinstance(child, ast.Assign):
-                marked += _call(child.targets, names, child)
+                marked += _call(_names(child.targets, ast.Store), names, child, child.value)
             elif isinstance(child, ast.AugAssign | ast.AnnAssign) and child.value:
-                marked += _call([child.target], names, child)
+                read = child.target if isinstance(child, ast.AugAssign) else child.value
+                marked += _call(_names([child.target], ast.Store), names, child, read)
+            elif isinstance(child, ast.Import | ast.ImportFrom) and getattr(child, "module", "") != "__future__":
+                marked += _call([each.asname or each.name.partition(".")[0] for each in child.names], names, child)
         children[:] = marked
 
 
-def _call(targets: Iterable[ast.expr], names: Container[str], at: ast.stmt) -> list[ast.stmt]:
-    found = [
-        node.id
-        for target in targets
-        for node in ast.walk(target)
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id in names
-    ]
+def _names(nodes: Iterable[ast.AST], context: type = ast.expr_context) -> list[str]:
+    found = (node for each in nodes for node in ast.walk(each))
+    return [node.id for node in found if isinstance(node, ast.Name) and isinstance(node.ctx, context)]
+
+
+def _call(assigned: list[str], names: Container[str], at: ast.stmt, *read: ast.expr) -> list[ast.stmt]:
+    found = {name: name in _names(read) for name in assigned if name in names}
     if not found:
         return []
     # Not an expression statement, which IPython would take for the cell's result.
-    statement = ast.parse(f"if __import__({__name__!r}, fromlist='*').note(*{found!r}): pass").body[0]
+    statement = ast.parse(f"if __import__({__name__!r}, fromlist='*').note({found!r}): pass").body[0]
     for node in ast.walk(statement):
         ast.copy_location(node, at)
     return [statement]

@@ -36,7 +36,7 @@ class Reads:
 def find_reads(source: str) -> Reads:
     """`source` is plain Python: IPython's syntax has been turned into calls. Invalid code reads nothing."""
     finder = _ReadFinder()
-    finder.block(_parse(source))
+    finder.block(parse(source))
     finder.reads.doubtful |= finder.indirect & finder.reads.binds
     finder.reads.doubtful -= finder.certain
     return finder.reads
@@ -227,14 +227,12 @@ class _ReadFinder(ast.NodeVisitor):
             return
         if call.attr.endswith("_magic") and texts[0] in _CODE_MAGICS:
             line, *body = texts[1:]
-            statements = (
-                _parse(re.sub(r"^(\s*-[nrplsTD]\s*\S+|\s*-\S+)*\s*", "", line)) if texts[0] != "capture" else []
-            )
-            statements += [node for text in body for node in _parse(plain_python(text))]
+            statements = parse(re.sub(r"^(\s*-[nrplsTD]\s*\S+|\s*-\S+)*\s*", "", line)) if texts[0] != "capture" else []
+            statements += [node for text in body for node in parse(plain_python(text))]
             self._paths(statements, *([[]] if texts[0] == "timeit" else []))
             return
         for expression in _expansions(texts[1] if call.attr.endswith("_magic") else texts[0]):
-            for inner in (inner for tree in _parse(expression) for inner in ast.walk(tree)):
+            for inner in (inner for tree in parse(expression) for inner in ast.walk(tree)):
                 if isinstance(inner, ast.Name):
                     self._read(inner.id, doubtful=True)
 
@@ -260,7 +258,7 @@ def _expansions(command: str) -> list[str]:
     return found
 
 
-def _parse(source: str) -> list[ast.stmt]:
+def parse(source: str) -> list[ast.stmt]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The ranks will give them.

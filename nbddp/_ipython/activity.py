@@ -17,7 +17,10 @@ class Activity:
     """`on_cell_end` hears whether the cell ran without an error."""
 
     def __init__(self, shell: Any, on_cell_end: Callable[[bool], None]) -> None:
-        self._shell = shell
+        self._shell, self._end_run = shell, on_cell_end
+        # Around each cell that has code of its own.
+        self.before_cell: Callable[[str], None] = lambda _: None
+        self.after_cell: Callable[[], None] = lambda: None
         self._epoch = 0
         self._quiet = False
         self._number: int | None = None
@@ -26,7 +29,7 @@ class Activity:
             "pre_execute": self._on_execute,
             "pre_run_cell": self._on_cell,
             "post_execute": self._on_end,
-            "post_run_cell": lambda result: on_cell_end(result is not None and result.success),
+            "post_run_cell": self._on_cell_end,
         }
         shell.ast_transformers.append(self._marker)
         for event, callback in self._events.items():
@@ -57,6 +60,12 @@ class Activity:
         self._quiet = bool(_ONLY_A_MAGIC.fullmatch(info.raw_cell or ""))
         self._epoch -= self._quiet
         self._number = len(self._shell.history_manager.input_hist_raw) if info.store_history else None
+        if not self._quiet:
+            self.before_cell(info.raw_cell or "")
+
+    def _on_cell_end(self, result: Any) -> None:
+        self.after_cell()
+        self._end_run(result is not None and result.success)
 
     def _on_end(self) -> None:
         self._quiet = False

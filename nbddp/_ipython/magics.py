@@ -16,6 +16,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from .._controller import view
 from .._controller.stop_button import debounced, interrupt
 from .._controller.variables.name_rules import check_name
+from .._fail_soft import fail_soft
 from .._introspect import notebook
 from .._wording import listing
 from ..errors import NbddpError, OptionError, RankError
@@ -24,6 +25,7 @@ from .activity import Activity
 
 if TYPE_CHECKING:
     from .._controller.controller import Controller
+    from .._controller.variables.stale_copies import StaleCheck
 
 
 @magics_class
@@ -36,6 +38,8 @@ class DdpMagics(Magics):
         self._options: dict[str, Any] = dict.fromkeys(options.START_OPTIONS)
         # Whether a start with those was interrupted or failed. A cell must then not start other ranks.
         self._is_start_unfinished = False
+        self._stale_check: tuple[Controller, StaleCheck] | None = None
+        activity.before_cell, activity.after_cell = self._before_cell, self._after_cell
 
     @no_var_expand
     @cell_magic("ddp")  # type: ignore[arg-type]
@@ -94,7 +98,7 @@ class DdpMagics(Magics):
             there = group.held_by(source, given.outputs)
             for names in (there, [name for name in given.outputs if name not in there]):
                 if names:
-                    group.pull(names, source, bind=True, timeout=given.timeout)
+                    group.pull(names, source, bind=True, timeout=given.timeout, epoch=self._activity.epoch())
 
     @no_var_expand
     @line_magic("ddp")  # type: ignore[arg-type]
@@ -150,6 +154,18 @@ class DdpMagics(Magics):
                 self._existing().push(values)
             else:
                 self._existing().pull(given.names, None if given.all else given.rank or 0, bind=True)
+
+    def _before_cell(self, cell: str) -> None:
+        self._stale_check = None
+        with fail_soft("tell whether the kernel's variables are out of date"):
+            if self._group and (check := self._group.stale_check(cell)):
+                self._stale_check = self._group, check
+
+    def _after_cell(self) -> None:
+        pending, self._stale_check = self._stale_check, None
+        with contextlib.suppress(KeyboardInterrupt), fail_soft("tell whether the kernel's variables are out of date"):
+            if pending and pending[0] is self._group:
+                pending[0].finish_stale_check(pending[1])
 
     def stop(self) -> None:
         if self._group:

@@ -33,8 +33,8 @@ if TYPE_CHECKING:
     from .._serialization.object_ids import ObjectId
     from .._serialization.payload import Payload
 
-# The key under which a function and its arguments are delivered. No variable can have it.
-CALL = "<call>"
+# The keys under which a function and its arguments, and edits in place, are delivered. No variable can have them.
+CALL, EDITS = "<call>", "<edits>"
 
 # --- Starting ---
 
@@ -138,30 +138,65 @@ class Follow:
 
 
 @dataclass(frozen=True)
-class Inspect:
-    """Answer with an Inspection of these keys and objects."""
+class Compare:
+    """Which parts of these objects has the rank changed? Only for some of them is that asked of their data too."""
 
-    keys: tuple[str, ...]
     object_ids: tuple[ObjectId, ...]
+    with_data: frozenset[ObjectId]
+    # Look no further after the first change, or after so many in data.
+    any_will_do: bool = False
+    most_written: int | None = None
+
+
+class Split(NamedTuple):
+    """Give an object id to the container at that path in its owner."""
+
+    owner: ObjectId
+    path: tuple[tuple[str, Any], ...]
+    object_id: ObjectId
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Make the splits, and answer with an Inspection."""
+
+    splits: tuple[Split, ...] = ()
+    names: tuple[str, ...] = ()
+    object_ids: tuple[ObjectId, ...] = ()
+    compare: dict[str, Compare] = field(default_factory=dict)
+    reach: tuple[str, ...] = ()
+
+
+# For each changed part a mark: None if it is gone, bytes for a number or a string, LAZILY_MADE, or else a hash.
+PartChanges = dict["ObjectId", dict[tuple[tuple[str, Any], ...], object]]
+# A new attribute that looks like a cache or a handle.
+LAZILY_MADE = "lazily made"
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """Which keys were changed since their delivery, their digests, and which objects are gone."""
-
-    changed: frozenset[str]
-    digests: dict[str, str]
-    missing: frozenset[ObjectId]
+    # For those of `names` that the rank has: a summary of the value, and its ids or those of the model in it.
+    summaries: dict[str, str] = field(default_factory=dict)
+    bound: dict[str, frozenset[ObjectId]] = field(default_factory=dict)
+    # Those of `object_ids` that it no longer has.
+    missing: frozenset[ObjectId] = frozenset()
+    changes: dict[str, PartChanges] = field(default_factory=dict)
+    # The shared objects that the values under `reach` hold.
+    reached: frozenset[ObjectId] = frozenset()
 
 
 @dataclass(frozen=True)
 class Deliver:
-    """Load and bind the payload's values, and unbind `drop`, until a Settle says whether that stands."""
+    """Bind the payload's values, make its edits, and unbind `drop`, until a Settle says whether that stands."""
 
     payload: Payload
     drop: tuple[str, ...]
     # All the keys that the request involves, sent now or not.
     needed: tuple[str, ...]
+    # The objects that take the place of earlier ones, and their ids.
+    aliases: dict[ObjectId, ObjectId]
+    # Names whose values are overwritten in place, so that a wrapper under such a name can stay.
+    in_place: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -195,10 +230,13 @@ class Fetch:
     """Answer with Fetched. With `carry` off, only note the objects so that they can be referred to later."""
 
     names: tuple[str, ...]
-    version: str | None
     carry: bool
     # Functions under these names are the same in the kernel, and go back by name.
     shared_names: frozenset[str]
+    # If the kernel's copies are to be shared objects: the start of their ids, and those of all that still are.
+    version: str | None = None
+    live_versions: frozenset[str] = frozenset()
+    compare: dict[str, Compare] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -208,8 +246,11 @@ class Fetched:
     payload: Payload | None
     absent: frozenset[str]
     reads: frozenset[str]
-    # Equal on ranks whose values have the same structure.
-    shape: str
+    # Of the objects' ids. It is equal on ranks whose values have the same structure.
+    version: str
+    # The keys of `compare` with changes, and the earlier ids of objects that had some.
+    changed: frozenset[str]
+    twins: dict[ObjectId, frozenset[ObjectId]]
 
 
 @dataclass(frozen=True)

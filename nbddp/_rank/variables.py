@@ -1,94 +1,72 @@
-"""A rank's variables: receive them, send them back, and know which have changed."""
+"""A rank's variables: receive them and edits to them, send them back, and know what has changed."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
-import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import xxhash
 
-from .._compat import torch_training
 from .._fail_soft import fail_soft
 from .._introspect import assignments, notebook
 from .._introspect.notebook import MISSING
-from .._protocol.messages import CALL, Deliver, Fetch, Fetched, Inspect, Inspection
-from .._serialization import blobs, classes, in_place_update, object_ids, return_values, tensors
-from .._serialization.explain import Unpicklable
-from .._serialization.object_ids import Handle, ObjectTable
-from .._serialization.payload import unpack
-from .._serialization.pickler import Hasher, PickleOptions, serialize
-from .orphaned_optimizers import find_orphans
+from .._protocol.messages import Deliver, Fetch, Fetched, Inspect, Inspection, Split
+from .._serialization import classes, object_ids, return_values, tensors
+from .._serialization.merging import edits, paths
+from .._serialization.merging.parts import PartReader
+from .._serialization.merging.shared_objects import ObjectTable, SharedObject
+from .._serialization.merging.summaries import summary
+from .._serialization.object_ids import Handle, ObjectId
+from .._serialization.pickler import Hasher
+from . import comparison
+from .delivery import Delivery
 
 _BUILTIN_CONTAINERS = frozenset(map(id, (list, dict, set, tuple)))
-
-
-class _Fingerprint(NamedTuple):
-    # None for a value that is missing, or that was not hashed.
-    digest: str | None = None
-    gpu_bytes: int = 0
 
 
 class Variables:
     def __init__(self) -> None:
         self._objects = ObjectTable()
-        # Each value as it arrived. The kernel's own digest would differ, in the order of sets for one.
-        self._arrived_as: dict[str, _Fingerprint] = {}
         # Objects that the kernel has been told exist, until its send refers to them.
         self._promised: list[Any] = []
+        self._delivery: Delivery | None = None
         self.call: Any = None
 
     def inspect(self, job: Inspect) -> Inspection:
-        cache = Hasher()
-        arrived = {key: self._arrived_as.get(key, _Fingerprint()) for key in job.keys}
-        # With more on the GPU than it came with, a value has changed. A small one may yet equal the kernel's new one.
-        now = {key: _fingerprint(key, cache, max(arrived[key].gpu_bytes, blobs.LARGE)) for key in job.keys}
-        digests = {key: each.digest for key, each in now.items() if each.digest}
-        changed = frozenset(key for key in job.keys if key not in digests or digests[key] != arrived[key].digest)
-        found = {object_id: self._objects.get(object_id) for object_id in job.object_ids}
-        self._promised += found.values()
-        return Inspection(changed, digests, frozenset(each for each in found if found[each] is MISSING))
+        objects = self._objects
+        objects.follow_buffers()
+        for split in job.splits:
+            self._split_off(split)
+        found = {object_id: objects.get(object_id) for object_id in job.object_ids}
+        self._promised += [each.handle.get() for each in found.values() if each]
+        values = {name: value for name in job.names if (value := classes.value_of(name)) is not MISSING}
+        places = objects.places_in(classes.find(name) or notebook.lookup(name) for name in job.reach)
+        return Inspection(
+            summaries={name: summary(value) for name, value in values.items()},
+            bound={name: _ids(objects.find(tensors.unwrapped(value))) for name, value in values.items()},
+            missing=frozenset(object_id for object_id, each in found.items() if not (each and each.base)),
+            changes={key: comparison.changes(objects, compare) for key, compare in job.compare.items()},
+            reached=frozenset().union(*(_ids(shared) for shared, _ in places)),
+        )
 
     def deliver(self, job: Deliver) -> list[str]:
         """Returns lines for the user."""
         importlib.invalidate_caches()
-        job.payload.prepare()
-        for name in job.drop:
-            in_place_update.assign(notebook.namespace(), name, MISSING)
-        # Storages can be referred to only within one send, while this holds them.
-        alive: list[Any] = []
-        cache = Hasher()
-        for entry in job.payload.entries:
-            if classes.defined_here(entry.key):
-                continue
-            with tensors.keeping_host_copies(cache.host_copies):
-                value, loaded = unpack(entry, self._objects.get)
-            alive += loaded
-            self._objects.add(entry.version, loaded)
-            for obj in loaded:
-                if issubclass(type(obj), torch.optim.lr_scheduler.LRScheduler):
-                    torch_training.link_scheduler(obj)
-            if entry.key == CALL:
-                self.call = value
-            elif not classes.is_key(entry.key):
-                # At once, since loading the next value may run code that reads this one.
-                in_place_update.assign(notebook.namespace(), entry.key, value)
-        cache.trust_mappings()
-        keys = {entry.key for entry in job.payload.entries} - {CALL}
-        for key in keys:
-            in_place_update.assign(self._arrived_as, key, _fingerprint(key, cache))
-        with fail_soft("check that optimizers still belong to their models"):
-            return list(find_orphans(job.needed, keys))
-        return []
+        self._delivery = Delivery(job, self._objects)
+        lines = self._delivery.load()
+        self.call = self._delivery.call
+        return lines
 
     def settle(self, keep: bool) -> None:
         """The kernel has said whether the last send reached all ranks."""
-        in_place_update.settle(keep)
+        delivery, self._delivery = self._delivery, None
+        if delivery:
+            delivery.keep() if keep else delivery.undo()
         if not keep:
             self.call = None
+        del delivery
         self.tidy()
 
     def tidy(self) -> None:
@@ -99,21 +77,50 @@ class Variables:
         values = {name: value for name in job.names if (value := notebook.lookup(name)) is not MISSING}
         result = return_values.serialize_result(values, "", job.shared_names, with_data=job.carry)
         # In the kernel, a wrapper loads as the model inside it, which has an object id of its own.
-        kept = {
-            id(obj): (position, obj) for position, obj in result.shareable.values() if tensors.unwrapped(obj) is obj
-        }
-        if job.version:
-            self._objects.add(job.version, (obj for _, obj in kept.values()))
-        shape = xxhash.xxh3_64_hexdigest(" ".join(type(obj).__name__ for _, obj in kept.values()).encode())
-        result.shareable = kept
+        result.shareable = {at: each for at, each in result.shareable.items() if tensors.unwrapped(each[1]) is each[1]}
+        kept = [obj for _, obj in result.shareable.values()]
+        # Ranks whose values have different structures give their objects different ids.
+        shape = xxhash.xxh3_64_hexdigest(" ".join(type(obj).__name__ for obj in kept).encode())
+        version, changed, twins = f"{job.version}:{shape}", frozenset[str](), {}
         payload, reads = return_values.pack_result(result, job.shared_names) if job.carry else (None, set())
-        return Fetched(payload, frozenset(job.names) - values.keys(), frozenset(reads), shape)
+        with fail_soft("note what was pulled"):
+            if job.version:
+                self._objects.follow_buffers()
+                changed = frozenset(key for key, each in job.compare.items() if comparison.changes(self._objects, each))
+                twins = self._note_pulled(job, version, values, kept)
+        return Fetched(payload, frozenset(job.names) - values.keys(), frozenset(reads), version, changed, twins)
+
+    def _note_pulled(
+        self, job: Fetch, version: str, values: dict[str, Any], kept: list[Any]
+    ) -> dict[ObjectId, frozenset[ObjectId]]:
+        objects = self._objects
+        objects.prune(keep=lambda shared: shared.object_id[0] in job.live_versions)
+        added = [objects.add((version, at), obj) for at, obj in enumerate(kept) if not object_ids.is_storage(obj)]
+        roots = [objects.root_for(f"{version}:{name}", tensors.unwrapped(value)) for name, value in values.items()]
+
+        def find(obj: object) -> SharedObject | None:
+            """A container that has only an earlier id is inline in the kernel's new copy."""
+            shared = objects.find(obj)
+            return None if shared and shared.handle.is_strong and shared.object_id[0] != version else shared
+
+        # The model inside a wrapper is reached from no root.
+        inner = [each for each in added if tensors.is_model(each.handle.get())]
+        objects.track([*filter(None, roots), *inner], PartReader(find, Hasher(), on_device=True))
+        return {each.object_id: _ids(each) - {each.object_id} for each in added if each.twins and job.carry}
+
+    def _split_off(self, split: Split) -> None:
+        owner = self._objects.get(split.owner)
+        if owner and owner.base and not self._objects.get(split.object_id):
+            with contextlib.suppress(Exception):  # This rank has taken it out. The kernel learns that it is missing.
+                obj = edits.value_at(owner.handle.get(), split.path)
+                if owner.base.inline.get(id(obj)) == split.path and paths.label(split.path) != paths.CONTENTS:
+                    self._objects.split_off(owner, split.path, obj, split.object_id)
 
     @contextlib.contextmanager
     def noting_assignments(self, assigned: dict[str, bool]) -> Iterator[None]:
         """Add to `assigned` the names that are bound, rebound or deleted meanwhile, and whether each may hold code."""
-        # Holding a list would keep its tensors alive past `del`. If a new list then takes the old one's
-        # address, the name still counts as changed by its digest.
+        # Holding a list would keep its tensors alive past `del`. A new list may then take the old one's address,
+        # but where that matters, its assignment is marked.
         before = {
             name: id(value) if id(type(value)) in _BUILTIN_CONTAINERS else Handle(value)
             for name, value in _variables().items()
@@ -126,31 +133,19 @@ class Variables:
                 after = _variables()
                 names = before.keys() ^ after.keys()
                 names |= {name for name in before.keys() & after.keys() if not _is_same(before[name], after[name])}
-                names |= {name for name in assignments.take() if object_ids.is_immutable(after.get(name))}
+                names |= object_ids.assigned_again(assignments.take())
                 for name in names:
                     assigned[name] = name in after and object_ids.may_hold_code(after[name])
                     if issubclass(type(value := after.get(name, MISSING)), type) and notebook.own_name(value):
                         classes.key_of(value)  # Now, so that all ranks give it the key of this cell.
 
 
+def _ids(shared: SharedObject | None) -> frozenset[ObjectId]:
+    return frozenset(each.object_id for each in (shared, *shared.twins)) if shared else frozenset()
+
+
 def _variables() -> dict[str, Any]:
     return {name: value for name, value in list(notebook.namespace().items()) if type(name) is str}
-
-
-def _fingerprint(key: str, cache: Hasher, most_gpu_bytes: float = math.inf) -> _Fingerprint:
-    gpu_bytes = 0
-
-    def to_host(storage: Any) -> Any:
-        nonlocal gpu_bytes
-        gpu_bytes += storage.nbytes()
-        if gpu_bytes > most_gpu_bytes:
-            raise OverflowError("too much to copy to the host")
-        return cache.to_host(storage)
-
-    if (value := classes.value_of(key)) is not MISSING:
-        with contextlib.suppress(Unpicklable):
-            return _Fingerprint(cache.of_serialized(serialize(value, PickleOptions(to_host=to_host))), gpu_bytes)
-    return _Fingerprint()
 
 
 def _is_same(identity: Handle | int, value: object) -> bool:

@@ -27,6 +27,8 @@ from ..errors import SendError
 LARGE = 2**20
 _ALIGNMENT = 64
 _CHUNK = 2**26
+# The same on Linux and macOS. Python's mmap module lacks it.
+_MAP_FIXED = 0x10
 
 # Called now and then with the number of bytes handled since the last call.
 Progress = Callable[[int], None]
@@ -154,6 +156,24 @@ def load(file: File) -> memoryview:
         _mappings[start] = file
     weakref.finalize(memory, _unmap, start, file.size).atexit = False
     return memoryview(memory).cast("B")
+
+
+def remap(target: int, source: int, size: int) -> bool:
+    """If both addresses are whole mappings of that size, map the source's file at the target too.
+
+    All views of the target then have the new data, and its pages are still shared with other processes.
+    """
+    if any(address not in _mappings or _mappings[address].size != size for address in (target, source)):
+        return False
+    try:
+        with open(_mappings[source].path, "rb") as stream:
+            protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+            if _libc().mmap(target, size, protection, flags, stream.fileno(), 0) != target:
+                return False
+    except OSError:  # The sender has deleted it.
+        return False
+    _mappings[target] = _mappings[source]
+    return True
 
 
 def mappings() -> dict[int, File]:

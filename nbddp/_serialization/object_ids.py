@@ -17,7 +17,7 @@ import logging
 import sys
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 from .._introspect import notebook, objects
@@ -35,12 +35,16 @@ _SKIPPED_NAMES = frozenset(
 )
 _MOST_HELD = 10_000
 _name_of, _qualname_of = (vars(type)[name].__get__ for name in ("__name__", "__qualname__"))
-_allows_weak_references = vars(type)["__weakrefoffset__"].__get__
+allows_weak_references = vars(type)["__weakrefoffset__"].__get__
 
 
 def is_immutable(value: object) -> bool:
-    """Whether assigning this same object again still counts as a new assignment."""
-    return not issubclass(type(value), type | types.ModuleType) and not _is_mutable(type(value))
+    return not issubclass(type(value), type | types.ModuleType) and not is_mutable(type(value))
+
+
+def assigned_again(assigned: Mapping[str, bool]) -> set[str]:
+    """Those of `assignments.take()` that count. `model = model.cpu()` does not, as it only hands the model back."""
+    return {name for name, reads_itself in assigned.items() if not reads_itself or is_immutable(notebook.lookup(name))}
 
 
 def may_hold_code(value: object) -> bool:
@@ -59,7 +63,14 @@ class Handle:
     __slots__ = ("_strong", "_weak")
 
     def __init__(self, obj: object) -> None:
-        self._weak = weakref.ref(obj) if _allows_weak_references(type(obj)) else None
+        self.point_at(obj)
+
+    @property
+    def is_strong(self) -> bool:
+        return self._weak is None
+
+    def point_at(self, obj: object) -> None:
+        self._weak = weakref.ref(obj) if allows_weak_references(type(obj)) else None
         self._strong = obj if self._weak is None else notebook.MISSING
 
     def get(self) -> Any:
@@ -73,16 +84,17 @@ class Handle:
         """One whose object has gone refers to nothing, not even to MISSING."""
         return self._strong is obj if self._weak is None else obj is not None and self._weak() is obj
 
-    def release_if_unused(self) -> None:
+    def release_if_unused(self) -> bool:
         # One reference is ours, and one is the argument.
         if sys.getrefcount(self._strong) <= 2:
             self._strong = notebook.MISSING
+        return self._strong is notebook.MISSING
 
 
 def choose(memo: Memo, root: object) -> Memo:
     """The objects in a pickler's memo that get an object id."""
     probe = {0: (0, [])}  # type: ignore[var-annotated]
-    kinds = {kind for kind in {type(obj) for _, obj in memo.values()} if _is_mutable(kind)}
+    kinds = {kind for kind in {type(obj) for _, obj in memo.values()} if is_mutable(kind)}
     chosen = [(position, obj) for position, obj in memo.values() if type(obj) in kinds]
     chosen += [(-1, obj) for _, obj in probe.values()]
     counts = [sys.getrefcount(obj) for _, obj in chosen]
@@ -94,7 +106,7 @@ def choose(memo: Memo, root: object) -> Memo:
     for (position, obj), count in sorted(zip(chosen, counts, strict=False), key=lambda pair: pair[0][0]):
         if isinstance(obj, types.FunctionType) and notebook.importable(obj):
             continue
-        if not _allows_weak_references(type(obj)) and obj is not root:
+        if not allows_weak_references(type(obj)) and obj is not root:
             # A list or dict can only be held strongly. Holding a model's or an optimizer's inner ones
             # would keep its tensors in memory after `del model`.
             if held >= _MOST_HELD or not (count - borrowed[id(obj)] > unowned + 1 or _is_plain(obj)):
@@ -104,32 +116,12 @@ def choose(memo: Memo, root: object) -> Memo:
     return found
 
 
-class ObjectTable:
-    """The receiver's objects by object id. None of them outlives its last real use for long."""
-
-    def __init__(self) -> None:
-        # By version: all handles, and the strong ones among them.
-        self._handles: dict[str, tuple[list[Handle], list[Handle]]] = {}
-
-    def add(self, version: str, loaded: Iterable[object]) -> None:
-        handles = list(map(Handle, loaded))
-        self._handles[version] = handles, [handle for handle in handles if handle._weak is None]
-
-    def get(self, object_id: ObjectId) -> Any:
-        version, position = object_id
-        handles = self._handles[version][0] if version in self._handles else []
-        return handles[position].get() if position < len(handles) else notebook.MISSING
-
-    def prune(self) -> None:
-        for version, (handles, strong) in list(self._handles.items()):
-            # Outer objects come first, so one loop frees nested ones too.
-            for handle in strong:
-                handle.release_if_unused()
-            if all(handle.get() is notebook.MISSING for handle in handles):
-                del self._handles[version]
+def has_default_reduce(kind: Any) -> bool:
+    return kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
 
 
-def _is_mutable(kind: type) -> bool:
+def is_mutable(kind: type) -> bool:
+    """Whether its instances have an identity worth keeping. Others are values, like a number or a path."""
     if id(kind) in _MUTABLE_BUILTINS:
         return True
     module = notebook.module_of(kind)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._introspect import bytecode, cell_sources
-from . import blobs, in_place_update
+from . import blobs
 from .pickler import Dependencies, Hasher, Serialized
 
 
@@ -115,7 +115,7 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, reference: Any) -> object:
         assert self.resolve
-        return reference if isinstance(reference, in_place_update.CONTAINERS) else self.resolve(reference)
+        return self.resolve(reference)
 
 
 def _positions(serialized: Serialized) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import enum
 import functools
 import io
@@ -19,7 +18,7 @@ import xxhash
 from .._compat import stdlib_multiprocessing
 from .._introspect import bytecode, notebook
 from .._introspect.cell_reads import FIXED_GPU
-from . import blobs, classes, functions, in_place_update, object_ids
+from . import blobs, classes, functions, object_ids
 from .explain import Unpicklable
 from .functions import Reduction
 from .reducers import Reducers
@@ -84,6 +83,9 @@ class Hasher:
         """Take the mapped files to be as they were written, without reading them."""
         self._digests |= {(address, file.size): (file.digest, None) for address, file in blobs.mappings().items()}
 
+    def has_copy(self, storage: Any) -> bool:
+        return id(storage) in self.host_copies
+
     def to_host(self, storage: Any) -> Any:
         if id(storage) not in self.host_copies:
             self.host_copies[id(storage)] = storage.cpu(), storage
@@ -115,8 +117,8 @@ class PickleOptions:
     with_data: bool = True
     # Gives a reference for an object that is not to be copied, else None.
     refer: Callable[[Any], object] | None = None
-    # Gives the id of the receiver's object that is to be updated in place with this one's contents, else None.
-    update: Callable[[Any], object_ids.ObjectId | None] | None = None
+    # For a pickle that is only hashed. It gives what stands in for an object, and is not asked about containers.
+    stand_in: Callable[[Any], object] | None = None
     progress: blobs.Progress = blobs.no_progress
     # Gives a storage on the CPU with the bytes of one that is on a GPU.
     to_host: Callable[[Any], Any] = operator.methodcaller("cpu")
@@ -134,7 +136,7 @@ def serialize(value: object, options: PickleOptions | None = None) -> Serialized
         raise
     except Exception as error:
         raise Unpicklable(value, pickler.latest) from error
-    memo, dependencies = pickler.memo.copy(), pickler.dependencies
+    memo, dependencies = {} if options.stand_in else pickler.memo.copy(), pickler.dependencies
     pickler.clear_memo()
     pickler.latest = None
     pickled = stream.getvalue()
@@ -142,6 +144,23 @@ def serialize(value: object, options: PickleOptions | None = None) -> Serialized
         dependencies.gpu_values = {obj for _, obj in memo.values() if type(obj) is str and FIXED_GPU.fullmatch(obj)}
         dependencies.gpu_values -= dependencies.gpu_literals
     return Serialized(value, pickled, buffers, object_ids.choose(memo, value), dependencies)
+
+
+def reducer(options: PickleOptions) -> Callable[[Any], Any]:
+    """A function that gives what `serialize` would reduce an object to: a name, or a tuple of at least five."""
+    pickler = _ValuePickler(io.BytesIO(), [], None, options)
+
+    def reduce(obj: Any) -> Any:
+        try:
+            found = pickler.reducer_override(obj)
+        finally:
+            pickler.latest = None
+        if found is NotImplemented:
+            by_type = pickler.dispatch_table.get(type(obj))
+            found = by_type(obj) if by_type else "" if type(obj) is FunctionType else obj.__reduce_ex__(5)
+        return (*found, None, None, None) if type(found) is tuple else found
+
+    return reduce
 
 
 def made_by_multiprocessing(obj: object) -> bool:
@@ -162,6 +181,8 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         self.options.progress(0)
+        if self.options.stand_in and (token := self.options.stand_in(obj)):
+            return str, (repr(token),)
         return self.reduce(obj) or cloudpickle.Pickler.reducer_override(self, obj)
 
     def reduce_class(self, cls: type) -> Reduction | None:
@@ -205,31 +226,9 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
 class _ReferringPickler(_ValuePickler):
     """Slower, since pickle calls persistent_id for every number and string too."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._updated_containers: dict[int, object_ids.ObjectId] = {}
-
     def persistent_id(self, obj: Any) -> object:
-        refer, update = self.options.refer, self.options.update
-        assert refer
-        if type(obj) is in_place_update.Existing:
-            return obj.object_id
-        reference = refer(obj)
-        if reference is not None or not update or type(obj) not in in_place_update.CONTAINERS:
-            return reference
-        if id(obj) not in self._updated_containers and (object_id := update(obj)):
-            self._updated_containers[id(obj)] = object_id
-            return in_place_update.container_reference(in_place_update.Existing(object_id), obj)
-        return self._updated_containers.get(id(obj))
-
-    def reducer_override(self, obj: Any) -> Any:
-        reduction = super().reducer_override(obj)
-        is_ordinary = reduction is NotImplemented and type(obj) not in self.dispatch_table
-        update = self.options.update if is_ordinary or _only_sets_state(reduction) else None
-        if update and in_place_update.is_possible(obj) and (object_id := update(obj)):
-            old = in_place_update.Existing(object_id)
-            return in_place_update.reduce_object(old, obj.__reduce_ex__(5) if is_ordinary else reduction)
-        return reduction
+        assert self.options.refer
+        return self.options.refer(obj)
 
 
 @functools.cache
@@ -238,8 +237,3 @@ def _torch_reducer() -> Callable[..., Reduction | None]:
     from .tensors import reduce_torch
 
     return reduce_torch
-
-
-def _only_sets_state(reduction: Any) -> bool:
-    """Whether it is an instance's ordinary reduction with a `state_setter` added, as an optimizer's is."""
-    return type(reduction) is tuple and len(reduction) == 6 and reduction[0] is copyreg.__newobj__  # type: ignore[attr-defined]

@@ -22,7 +22,7 @@ import xxhash
 
 from .. import _optimizer_state, distributed
 from .._compat import torch_compile, torch_tensors
-from . import blobs, in_place_update, receivers, torchscript
+from . import blobs, object_ids, receivers, torchscript
 from .functions import CallOnLoad, Reduction
 
 _USER_SHARED = "_nbddp_user_shared"
@@ -59,6 +59,10 @@ def reduce_torch(obj: Any, returning: bool, to_host: Callable[[Any], Any] | None
     return _reduce_module(obj, returning, to_host is not None) if isinstance(obj, torch.nn.Module) else None
 
 
+def is_model(obj: object) -> bool:
+    return issubclass(type(obj), torch.nn.Module)
+
+
 def unwrapped(obj: Any) -> Any:
     """The model inside DistributedDataParallel and torch.compile. It runs no code of any other object's."""
     is_ddp = issubclass(type(obj), torch.nn.parallel.DistributedDataParallel)
@@ -86,6 +90,12 @@ def shared_by_user(storage: torch.UntypedStorage) -> bool:
     if not torch_tensors.passed_between_processes(storage):
         setattr(storage, _USER_SHARED, True)
     return hasattr(storage, _USER_SHARED)
+
+
+def is_same_memory_for_receivers(storage: torch.UntypedStorage) -> bool:
+    if storage.device.type == "cpu" and storage.filename and os.path.exists(storage.filename):
+        return receivers.current().shares_file(os.path.abspath(storage.filename))
+    return bool(storage.nbytes()) and shared_by_user(storage) and receivers.current().shares_memory()
 
 
 def storage_from(memory: bytes | bytearray | memoryview, device: str = "cpu") -> torch.UntypedStorage:
@@ -173,7 +183,7 @@ def _load_graph_source(code: str, returning: bool) -> str:
 
 def _reduce_optimizer(optimizer: Any) -> Reduction | None:
     kind: Any = type(optimizer)
-    if not in_place_update.has_default_reduce(kind) or not _optimizer_state.has_state(optimizer):
+    if not object_ids.has_default_reduce(kind) or not _optimizer_state.has_state(optimizer):
         return None
     layout = tuple(_optimizer_state.layout_of(optimizer).items())
     # torch pickles three attributes. Without its flags, an Adagrad cannot step on a GPU.
@@ -205,12 +215,10 @@ def _generator(device: str, state: bytes) -> torch.Generator:
 def _reduce_storage(storage: torch.UntypedStorage, returning: bool, to_host: Callable[[Any], Any] | None) -> Reduction:
     if storage.device.type == "meta":
         return _meta_storage, (storage.nbytes(),)
-    if not returning and storage.device.type == "cpu":
+    if not returning and is_same_memory_for_receivers(storage):
         if storage.filename and os.path.exists(storage.filename):
-            if receivers.current().shares_file(path := os.path.abspath(storage.filename)):
-                return _open_file, (path, storage.nbytes())
-        elif storage.nbytes() and shared_by_user(storage) and receivers.current().shares_memory():
-            return _open_shared, (torch_tensors.shared_storage_handle(storage),)
+            return _open_file, (os.path.abspath(storage.filename), storage.nbytes())
+        return _open_shared, (torch_tensors.shared_storage_handle(storage),)
     device = "cpu" if returning else _name(storage.device)
     if not storage.nbytes() or not to_host:
         return storage_from, (b"", device)

@@ -220,7 +220,7 @@ def test_ranks_do_not_copy_a_model_to_the_host_to_learn_that_they_have_moved_it(
     notebook.run(f"{COUNT}\nmodel = torch.nn.Linear(1024, 512, bias=False)")
     notebook.run("%%ddp\nmodel.cuda();")
     notebook.run("model.eval()")
-    assert copied_by_ranks(notebook, "%%ddp\nassert model.training") == [0, 0]
+    assert copied_by_ranks(notebook, "%%ddp\nassert not model.training") == [0, 0]
 
 
 # --- Objects that pickle their own device ---

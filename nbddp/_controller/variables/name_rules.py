@@ -1,7 +1,6 @@
 """The rules for one name: whose value counts, and when the user is told. Pure.
 
-The latest assignment wins. A change in place in the kernel is followed, unless that would undo what
-the ranks have done.
+The latest assignment wins. Changes in place are for merge.py.
 """
 
 from __future__ import annotations
@@ -23,9 +22,8 @@ def check_name(name: object) -> None:
 @dataclass(frozen=True)
 class Decision:
     send: Ranks = NOBODY
-    # Ranks whose own work the send replaces, and ranks whose own work keeps a change from being sent.
+    # Ranks whose own work the send replaces.
     replaced: Ranks = NOBODY
-    kept: Ranks = NOBODY
 
 
 @dataclass(frozen=True)
@@ -55,17 +53,17 @@ class NameState:
     def dropped(self, ranks: Ranks) -> NameState:
         return replace(self, copies=self.copies - ranks)
 
-    def pulled(self, absent: Ranks) -> NameState:
-        """Pulling is no assignment. It only gives the kernel something for the ranks that have nothing."""
-        return replace(self, behind=absent - self.own)
+    def pulled(self, absent: Ranks, changed: Ranks) -> NameState:
+        """Pulling is no assignment. It only gives the kernel something for the ranks that have nothing.
 
-    def to_ask(self, edited: bool) -> Ranks:
+        What the ranks had `changed` remains their own work, though the kernel now has it too.
+        """
+        return NameState(self.everyone, absent - self.own, self.own | changed, self.copies - changed)
+
+    def to_ask(self) -> Ranks:
         """The ranks of which `decide` needs to know whether they changed their copy."""
-        return self.copies if edited else self.copies & self.behind
+        return self.copies & self.behind
 
-    def decide(self, edited: bool, changed: Ranks) -> Decision:
-        """For a name that is about to be read. It was `edited` in the kernel, and `changed` by these ranks."""
-        theirs = self.own | (changed & self.copies)
-        kept = theirs - self.behind if edited else NOBODY
-        send = self.everyone if edited and not kept else self.behind
-        return Decision(send, send & theirs, kept)
+    def decide(self, changed: Ranks) -> Decision:
+        """For a name that is about to be read, and whose copy these ranks have `changed`."""
+        return Decision(self.behind, self.behind & (self.own | (changed & self.copies)))

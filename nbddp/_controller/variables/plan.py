@@ -5,25 +5,28 @@ Names lead to values, values to their code, and code to more names.
 
 from __future__ import annotations
 
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from ..._introspect.cell_reads import Reads
 from ..._introspect.notebook import MISSING
-from ..._protocol.messages import CALL
+from ..._introspect.objects import Path
+from ..._protocol.messages import CALL, EDITS
 from ..._serialization import classes, explain, payload
 from ..._serialization.blobs import Blob
+from ..._serialization.merging import edits, paths
+from ..._serialization.merging.edits import Edit
+from ..._serialization.merging.shared_objects import SharedObject
 from ..._serialization.object_ids import ObjectId
 from ..._serialization.pickler import Dependencies, Hasher, PickleOptions, Serialized, serialize
 from ..._wording import size
 from ...errors import SendError
 from ..view import View
+from .edit_finder import EditFinder
 from .name_rules import NOBODY, Decision, Ranks
-from .records import ObjectIds, Record, VariableTable
+from .records import Record, VariableTable
 
 # Tells which of some object ids these ranks no longer have an object for.
 FindLost = Callable[[set[ObjectId], Ranks], set[ObjectId]]
@@ -34,20 +37,35 @@ class Item:
     """A key whose kernel value has been looked at."""
 
     record: Record
-    # None if it cannot be serialized, or is known not to have changed.
+    # None if it cannot be serialized, or is not to be sent.
     serialized: Serialized | None = None
-    digest: str = ""
     dependencies: Dependencies = field(default_factory=Dependencies)
+    # The shared objects in the kernel's value, nearest first, and whether any of them has edits.
+    objects: list[SharedObject] = field(default_factory=list)
+    edited: bool = False
+    # Whether it is known that nothing in the ranks' value has edits.
+    is_checked: bool = False
     # Why it cannot be serialized, and whether the request can do without it.
     error: SendError | None = None
     required: bool = False
-    edited: bool = False
     # Ranks that get it whatever the rules say.
     forced: Ranks = NOBODY
     decision: Decision = field(default_factory=Decision)
-    # Once it is packed. The ids include those of the objects that its entry only refers to.
-    blobs: list[Blob] = field(default_factory=list)
-    ids: ObjectIds = field(default_factory=dict)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether some rank has a value under this key that the request will use."""
+        state = self.record.state
+        return not self.forced and bool((state.own | state.copies) - state.behind)
+
+
+@dataclass
+class Packed:
+    entry: payload.Entry
+    blobs: list[Blob]
+    dependencies: Dependencies
+    # The objects that it brings.
+    brought: dict[ObjectId, Any]
 
 
 @dataclass(frozen=True)
@@ -63,22 +81,30 @@ class Plan:
     """`items` is in an order in which they can load: what a value needs comes before it."""
 
     def __init__(self, table: VariableTable, epoch: object, view: View) -> None:
-        self._table, self._epoch, self._progress = table, epoch, _SendProgress(view)
-        self._cache = Hasher(self._progress.add)
+        self._table, self.epoch, self._progress = table, epoch, _SendProgress(view)
+        self.hasher = Hasher(self._progress.add)
+        self.finder = EditFinder(table, self.hasher, epoch)
         self._looked_at: dict[str, Item] = {}
         self._visited: set[tuple[str, frozenset[str], bool]] = set()
         self._binds: set[str] = set()
-        # The objects that the items packed so far bring, and to which ranks.
+        # The objects that the entries packed so far bring, and to which ranks.
         self._brought: dict[int, tuple[ObjectId, Ranks]] = {}
         self.items: dict[str, Item] = {}
-        # The globals and classes that the request's code can reach.
+        # The globals and classes that the request's code can reach, and those of them that edits have brought in.
         self.reachable: set[str] = set()
+        self.needed_by_edits: set[str] = set()
+        # Shared objects that a push replaces with new copies.
+        self.copied_anew: set[SharedObject] = set()
+        # The ids of copies that take the place of objects which the ranks had lost, and the ids that those had.
+        self.aliases: dict[ObjectId, ObjectId] = {}
+        # Shared objects with an edit that cannot be serialized.
+        self.unsendable: dict[SharedObject, explain.Unpicklable] = {}
 
     def push(self, values: dict[str, Any], ranks: Ranks) -> None:
         own = [value for value in values.values() if issubclass(type(value), type) and classes.travels_by_value(value)]
         values = {classes.key_of(cls): classes.Contents(cls) for cls in own} | values
         for key, value in values.items():
-            self._looked_at[key] = self._digest(Item(self._table.record(key), forced=ranks), value, None)
+            self._looked_at[key] = self._take(Item(self._table.record(key), forced=ranks), value, None)
         for key in values:
             self._visit(_Use(key, frozenset(), True))
 
@@ -86,6 +112,23 @@ class Plan:
         self._binds |= reads.binds
         for name, assigned in reads.names.items():
             self._visit(_Use(name, assigned, name not in reads.doubtful))
+
+    def follow_edits(self, edited: Mapping[SharedObject, list[Path]]) -> None:
+        """Add the classes and globals that their new parts need. What cannot be sent is moved to `unsendable`."""
+        for shared, changed in list(edited.items()):
+            obj = shared.handle.get()
+            values = [edits.value_at(obj, path) for path in changed if paths.label(path) != paths.DATA]
+            try:
+                found = serialize(values, PickleOptions(with_data=False)).dependencies
+            except explain.Unpicklable as problem:
+                self.unsendable[shared] = problem
+                continue
+            self.needed_by_edits.update(keys := [*found.classes, *found.reads, *sorted(found.names)])
+            for key in keys:
+                self._visit(_Use(key, frozenset(self._binds), False)) if key not in self._binds else None
+        self.reachable |= self.needed_by_edits
+        for shared in self.unsendable:
+            self.finder.edits.pop(shared, None)
 
     def _visit(self, first: _Use) -> None:
         # A stack of our own, since chains of functions can be longer than Python's.
@@ -106,10 +149,6 @@ class Plan:
         item = self._looked_at[key] = self._looked_at.get(key) or self._look_at(key, use.reader)
         item.required |= use.required
         record = item.record
-        if item.serialized and (item.forced or item.edited or record.state.behind):
-            # The ranks' copies of shared objects will be used for them, so they must be up to date.
-            holders = self._table.holders(item.serialized) - {key}
-            yield from (_Use(holder, assigned, False) for holder in sorted(holders))
         self.reachable.update(item.dependencies.classes, item.dependencies.reads)
         yield from (_Use(class_key, assigned, use.required) for class_key in item.dependencies.classes)
         for name, reader in item.dependencies.reads.items():
@@ -123,90 +162,94 @@ class Plan:
 
     def _look_at(self, key: str, reader: str | None) -> Item:
         record = self._table.record(key)
-        item, value = Item(record, dependencies=record.dependencies), MISSING
+        is_checked = self.epoch is not None and record.checked == self.epoch
+        item = Item(record, dependencies=record.dependencies, is_checked=is_checked)
         if record.state.behind:
-            value = classes.value_of(key)
-        elif record.original and (self._epoch is None or record.checked != self._epoch):
-            value = record.original.get()
-        if value is not MISSING:
-            self._digest(item, value, reader)
-            item.edited = record.digest is not None and (not item.serialized or item.digest != record.digest)
+            return self._take(item, classes.value_of(key), reader)
+        if record.root and not is_checked and record.is_followed():
+            self._progress.begin(key)
+            item.objects = self.finder.scan([record.root])
+            item.edited = not self.finder.edits.keys().isdisjoint(item.objects)
+            if item.edited and (outline := self._serialize(item, classes.value_of(key), reader, with_data=False)):
+                item.dependencies = outline.dependencies
         return item
 
-    def _digest(self, item: Item, value: object, reader: str | None) -> Item:
+    def _take(self, item: Item, value: object, reader: str | None) -> Item:
+        """For a value that is to be sent."""
+        if whole := self._serialize(item, value, reader):
+            item.serialized, item.dependencies = whole, whole.dependencies
+            item.objects = self.finder.scan_value(value, (obj for _, obj in whole.shareable.values()))
+            item.edited = item.record.is_followed() and not self.finder.edits.keys().isdisjoint(item.objects)
+        return item
+
+    def _serialize(self, item: Item, value: object, reader: str | None, with_data: bool = True) -> Serialized | None:
         key = item.record.key
+        self._progress.begin(key)
         try:
-            item.serialized = self._serialize(key, value)
+            found = serialize(value, self._options(with_data=with_data))
         except explain.Unpicklable as problem:
             name = "" if key == CALL else classes.name_in(key)
             item.error = explain.send_error(problem, name, to="ranks", reader=reader)
-        else:
-            item.digest, item.dependencies = self._cache.of_serialized(item.serialized), item.serialized.dependencies
-            # A global that some function assigns may well be one for the ranks to make.
-            self._binds |= item.dependencies.writes
-        return item
+            return None
+        # A global that some function assigns may well be one for the ranks to make.
+        self._binds |= found.dependencies.writes
+        return found
 
-    def _serialize(self, key: str, value: object, refer: Any = None, update: Any = None) -> Serialized:
-        self._progress.begin(key)
-        return serialize(
-            value, PickleOptions(refer=refer, update=update, progress=self._progress.add, to_host=self._cache.to_host)
-        )
+    def _options(self, **more: Any) -> PickleOptions:
+        return PickleOptions(progress=self._progress.add, to_host=self.hasher.to_host, **more)
 
     # --- Packing, once each item has its decision ---
 
-    def pack(self, item: Item, version: str, find_lost: FindLost) -> payload.Entry:
-        key, whole, ranks = item.record.key, item.serialized, item.decision.send
-        assert whole
+    def pack(self, key: str, item: Item, find_lost: FindLost) -> Packed:
+        assert item.serialized
+        is_alone = not item.objects and self._brought.keys().isdisjoint(item.serialized.shareable)
+        return self._pack(
+            key, item.serialized.value, item.decision.send, find_lost, item.serialized if is_alone else None
+        )
+
+    def pack_edits(self, found: list[Edit], find_lost: FindLost) -> Packed:
+        # An object that is replaced is sent itself, and not as a reference to the old one.
+        replaced = [edit.value for edit in found if paths.label(edit.path) in (paths.ARGUMENTS, paths.STATE)]
+        return self._pack(EDITS, found, self._table.everyone, find_lost, copied=set(map(id, replaced)))
+
+    def _pack(
+        self,
+        key: str,
+        value: object,
+        ranks: Ranks,
+        find_lost: FindLost,
+        whole: Serialized | None = None,
+        copied: set[int] | None = None,
+    ) -> Packed:
         self._progress.begin(key)
-        # The ranks' objects that the entry can refer to, and those that it can update in place.
-        shared = self._table.shared_objects(whole)
-        usable = {holder for holder in self._table.holders(whole) if self._may_refer(whole, item.record, holder)}
-        known = {at: each.object_id for at, each in shared.items() if not usable.isdisjoint(each.holders)}
-        earlier = {at: got[0] for at in whole.shareable if (got := self._brought.get(at)) and ranks <= got[1]}
-        known |= earlier
-        old = {}
-        # Nothing of the ranks' is lost by an in-place update: an edit is only sent if they have not changed theirs.
-        if item.edited and not item.forced and not item.record.state.behind:
-            old = {at: each.object_id for at, each in shared.items() if key in each.holders and at not in known}
-        confirmed = set(earlier.values())
-        # Serialize again with those references, until the ranks have every object that was referred to.
-        while True:
-            referred: ObjectIds = {}
-            updated: ObjectIds = {}
-            refer, update = partial(_look_up, known, referred), partial(_look_up, old, updated) if old else None
-            serialized = self._serialize(key, whole.value, refer, update) if known or old else whole
-            unsure = {*referred.values(), *updated.values()} - confirmed
-            if not unsure or not (lost := find_lost(unsure, ranks)):
-                break
-            confirmed |= unsure - lost
-            known, old = ({at: each for at, each in ids.items() if each not in lost} for ids in (known, old))
-        brought = {at: (version, position) for position, at in enumerate(serialized.shareable) if at in whole.shareable}
-        brought |= updated
-        self._brought |= {at: (object_id, ranks) for at, object_id in brought.items() if key != CALL}
-        item.ids = known | brought
-        entry, item.blobs = payload.pack(key, version, serialized, self._cache)
-        return entry
+        find, version = self._table.objects.find, self._table.new_version()
+        lost: set[ObjectId] = set()
+        unsure: set[ObjectId] = set()
 
-    def _may_refer(self, whole: Serialized, record: Record, holder: str) -> bool:
-        """Whether the ranks' objects in `holder` can be used for those that it shares with this value."""
-        other = self.items.get(holder)
-        if not other or other.decision.send or other.error or (other.edited and not other.record.is_followed()):
-            return False
-        if not record.is_copy_of(whole.value):
-            return True
-        # This value is to replace the ranks', so its own parts must go, even if another value holds
-        # them too. A model's weights are its own, and not its optimizer's.
-        theirs = other.record
-        if id(whole.value) in theirs.members:
-            return False
-        is_model = "torch" in sys.modules and issubclass(type(whole.value), sys.modules["torch"].nn.Module)
-        return not is_model or (theirs.original is not None and id(theirs.original.get()) in whole.shareable)
+        def refer(obj: object) -> ObjectId | None:
+            if (earlier := self._brought.get(id(obj))) and ranks <= earlier[1]:
+                return earlier[0]
+            if not (shared := find(obj)) or shared in self.copied_anew or shared.object_id in lost:
+                return None
+            if issubclass(type(obj), type) or (copied and id(obj) in copied):
+                return None
+            unsure.add(shared.object_id)
+            return shared.object_id
 
-
-def _look_up(ids: ObjectIds, used: ObjectIds, obj: object) -> ObjectId | None:
-    if object_id := ids.get(id(obj)):
-        used[id(obj)] = object_id
-    return object_id
+        # Serialize again until the ranks have every object that was referred to.
+        confirmed: set[ObjectId] = set()
+        while whole is None:
+            unsure.clear()
+            whole = serialize(value, self._options(refer=refer))
+            if (asked := unsure - confirmed) and (missing := find_lost(asked, ranks)):
+                lost, confirmed, whole = lost | missing, confirmed | asked, None
+        brought = {(version, position): obj for position, (_, obj) in enumerate(whole.shareable.values())}
+        for object_id, obj in brought.items() if key != CALL else ():
+            if (old := find(obj)) and old not in self.copied_anew:
+                self.aliases[object_id] = old.object_id
+            self._brought[id(obj)] = object_id, ranks
+        entry, held = payload.pack(key, version, whole, self.hasher)
+        return Packed(entry, held, whole.dependencies, brought)
 
 
 class _SendProgress:
@@ -218,7 +261,7 @@ class _SendProgress:
         self._what, self._bytes = "", 0
 
     def begin(self, key: str) -> None:
-        self._what, self._bytes = "the arguments" if key == CALL else f"`{classes.name_in(key)}`", 0
+        self._what, self._bytes = {CALL: "the arguments", EDITS: "changes"}.get(key, f"`{classes.name_in(key)}`"), 0
 
     def add(self, nbytes: int) -> None:
         self._bytes += nbytes

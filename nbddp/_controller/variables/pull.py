@@ -5,12 +5,18 @@ from __future__ import annotations
 import builtins
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..._introspect import notebook
+from ..._introspect.cell_reads import Reads
 from ..._protocol.messages import Done, Fetch, Fetched
-from ..._serialization import return_values
+from ..._serialization import object_ids, return_values
+from ..._serialization.explain import Unpicklable
+from ..._serialization.merging.parts import PartReader
+from ..._serialization.merging.shared_objects import closure
+from ..._serialization.object_ids import Handle
+from ..._serialization.pickler import Hasher, PickleOptions, serialize
 from ..._wording import listing
 from ...errors import NbddpError, SendError
 from .. import error_report, health
@@ -18,7 +24,9 @@ from ..outcome import Outcome
 from ..rank_group import RankGroup
 from ..states import GroupState
 from ..view import View
-from .sync import VariableSync
+from .edit_finder import EditFinder
+from .merge import own_objects
+from .sync import VariableSync, any_change
 
 
 @dataclass
@@ -29,6 +37,7 @@ class VariablePull:
     sync: VariableSync
     ask: Callable[..., dict[int, Done]]
     view: View
+    epoch: object
 
     def run(self, names: Sequence[str], rank: int | None, bind: bool) -> dict[str, Any]:
         """That rank's values, or lists by rank. With `bind`, they also become the kernel's variables."""
@@ -45,6 +54,18 @@ class VariablePull:
             self.view.note(f"Also pulled {listing(brought)}, which code that was defined in the ranks needs.")
         return values
 
+    def to_send_first(self, names: Sequence[str]) -> Reads:
+        """Those that the user was told to pull, or that the ranks have only the shared objects of."""
+        table, found = self.sync.table, Reads()
+        table.notice()
+        for name in names:
+            record, value = table.records.get(name), notebook.lookup(name)
+            is_unsent = not (record and record.state.own | record.state.copies)
+            if (record and record.told) or (is_unsent and table.objects.places_in([value], deep=False)):
+                found.names[name] = frozenset()
+                found.doubtful.add(name)
+        return found
+
     def _kernel_lacks(self, name: str) -> bool:
         record = self.sync.table.records.get(name)
         if record is None or not (record.state.own or record.state.copies):
@@ -57,19 +78,22 @@ class VariablePull:
     def _fetch(
         self, names: Sequence[str], rank: int | None, *, bind: bool, required: bool
     ) -> tuple[dict[str, Any], set[str]]:
-        group, sync = self.group, self.sync
+        group, table = self.group, self.sync.table
         everyone = range(len(group.ranks))
         givers = everyone if rank is None else [rank]
         for each in givers:
             health.require_reachable(group, each)
-        sync.table.notice()
+        table.notice()
         is_whole = group.is_whole and group.state is GroupState.READY
-        version = sync.new_version() if bind and rank is not None and is_whole else None
-        shared = sync.table.shared_names()
+        job = Fetch(tuple(names), False, table.shared_names())
+        if bind and rank is not None and is_whole:
+            roots = closure(record.root for record in table.records.values() if record.root)
+            live = frozenset(each.object_id[0] for each in roots).union(table.objects.live_versions())
+            copies = [record for name in names if (record := table.records.get(name)) and record.state.copies]
+            compare = {record.key: any_change(record) for record in copies}
+            job = replace(job, version=table.new_version(), live_versions=live, compare=compare)
         # The others walk through their values too: sharded tensors need them, and later sends refer to them.
-        jobs = {
-            each: Fetch(tuple(names), version, each in givers, shared) for each in (everyone if is_whole else givers)
-        }
+        jobs = {each: replace(job, carry=each in givers) for each in (everyone if is_whole else givers)}
         what = listing(f"`{name}`" for name in names)
         answers = self.ask(jobs, self.view, independent=True, doing=f"Pulling {what}")
         fetched: dict[int, Fetched] = {each: done.value for each, done in answers.items() if done.value}
@@ -81,18 +105,60 @@ class VariablePull:
                 elsewhere = f" Rank {have[0]} has: use `--rank {have[0]}`." if have else ""
                 raise NbddpError(f"rank {each} has no variable `{name}`.{elsewhere}")
         loaded = [_load(fetched[each], what) for each in givers]
-        if rank is None:
-            values: dict[str, Any] = {name: [each[name] for each, _ in loaded] for name in names}
-            absent, object_ids = {}, {}
-        else:
-            values, objects = loaded[0]
-            absent = {name: frozenset(each for each in fetched if name in fetched[each].absent) for name in values}
-            alike = len(fetched) == len(answers) and len({each.shape for each in fetched.values()}) == 1
-            object_ids = {id(obj): (version, at) for at, obj in enumerate(objects)} if alike and version else {}
+        values = {name: [each[name] for each, _ in loaded] for name in names} if rank is None else loaded[0][0]
         if bind:
             with group.updates.uninterrupted():
-                sync.pulled(values, object_ids, absent)
+                self._bind(values)
+                if rank is None:  # A list by rank is a copy of no rank's value.
+                    for record in map(table.record, values):
+                        record.state, record.root = record.state.ranks_assigned(table.everyone), None
+                else:
+                    self._share(values, loaded[0][1], fetched, rank)
         return values, {name for each in givers for name in fetched[each].reads}
+
+    def _bind(self, values: dict[str, Any]) -> None:
+        """Without that counting as an assignment. Edits to the kernel's old values are dropped with them."""
+        table = self.sync.table
+        table.notice()
+        finder, replaced = EditFinder(table, Hasher(), self.sync.own_epoch(self.epoch)), []
+        for record in map(table.record, values):
+            held = finder.scan([record.root]) if record.root and record.is_followed() else []
+            edited = [each for each in held and own_objects(table, held, without=values) if each in finder.edits]
+            finder.accept(edited)
+            if edited or (record.state.behind == table.everyone and record.state.own | record.state.copies):
+                replaced.append(f"`{record.key}`")
+        for name, value in values.items():
+            notebook.namespace()[name] = value
+            self.sync.reassigned_since_pull.discard(name)
+            table.rebind(table.record(name), value, outdated=False)
+        table.exchanges += 1
+        if replaced:
+            self.view.note(f"The pull replaced {listing(replaced)}, which the kernel had changed after the ranks.")
+
+    def _share(self, values: dict[str, Any], loaded: list[Any], fetched: dict[int, Fetched], rank: int) -> None:
+        """What was pulled is the base of later edits."""
+        table, objects, version = self.sync.table, self.sync.table.objects, fetched[rank].version
+        kept = [(at, obj) for at, obj in enumerate(loaded) if not object_ids.is_storage(obj)]
+        added = [objects.add((version, at), obj) for at, obj in kept if not objects.find(obj)]
+        for name, value in values.items():
+            record = table.record(name)
+            absent = frozenset(each for each in fetched if name in fetched[each].absent)
+            record.state = record.state.pulled(absent, frozenset(n for n in fetched if name in fetched[n].changed))
+            record.root = objects.root_for(f"{version}:{name}", value)
+            with contextlib.suppress(Unpicklable):
+                record.dependencies = serialize(value, PickleOptions(with_data=False)).dependencies
+                record.original = Handle(value)
+                table.classes.update(record.dependencies.classes)
+        roots = filter(None, (table.records[name].root for name in values))
+        objects.track(roots, PartReader(objects.find, Hasher(), counts_writes=True))
+        for shared in added:
+            shared.verified = table.runs
+            if shared.base is None:
+                objects.remove(shared)
+                continue
+            shared.twins = list(filter(None, map(objects.get, fetched[rank].twins.get(shared.object_id, ()))))
+            for twin in shared.twins:
+                twin.twins.append(shared)
 
 
 def _load(fetched: Fetched, what: str) -> tuple[dict[str, Any], list[Any]]:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..._fail_soft import fail_soft
 from ..._introspect import notebook
 from ..._introspect.notebook import MISSING
-from ..._protocol.messages import CALL
+from ..._introspect.objects import Path
+from ..._protocol.messages import CALL, Split
 from ..._serialization import classes, object_ids
 from ..._serialization.blobs import Blob
-from ..._serialization.object_ids import Handle, ObjectId
-from ..._serialization.pickler import Dependencies, Serialized
-from .name_rules import NOBODY, NameState
-
-# By the `id` of the kernel's object.
-ObjectIds = dict[int, ObjectId]
+from ..._serialization.merging.shared_objects import ObjectTable, SharedObject
+from ..._serialization.object_ids import Handle
+from ..._serialization.pickler import Dependencies
+from .name_rules import NOBODY, NameState, Ranks
 
 
 @dataclass
@@ -30,17 +30,21 @@ class Record:
     # The kernel's object that the ranks' value is a copy of, or the other way round. Not the binding's,
     # if it was given to `Group.push`.
     original: Handle | None = None
-    digest: str | None = None
+    # What the ranks last got or gave under this key, unless that was a number or the like. It outlasts the original.
+    root: SharedObject | None = None
     dependencies: Dependencies = field(default_factory=Dependencies)
-    # The `id` of each object in it that has an object id.
-    members: set[int] = field(default_factory=set)
     blobs: list[Blob] = field(default_factory=list)
-    # The epoch in which the digest was last found to hold.
+    # The epoch in which all that the ranks' value holds was last brought up to date.
     checked: object = None
     # Globals and classes that code held by the ranks' value may read.
     carried: frozenset[str] = frozenset()
     # The kernel's name no longer has the original, so ranks that have not changed their copy can drop it.
     outdated: bool = False
+    # The ranks that have assigned it since the kernel last did, or pulled it, and how often any has.
+    newer: Ranks = NOBODY
+    assignments: int = 0
+    # What the user was last told that the ranks have changed, if the kernel's value has not been replaced since.
+    told: object = None
 
     def is_followed(self) -> bool:
         """Whether the ranks' value stems from the kernel's present one, so that changes to it matter."""
@@ -51,25 +55,26 @@ class Record:
         return self.original is not None and self.original.refers_to(value)
 
 
-@dataclass
-class SharedObject:
-    """An object of the kernel's that the ranks have a copy of, and the keys of the values that hold it."""
-
-    handle: Handle
-    object_id: ObjectId
-    holders: set[str]
-
-
 class VariableTable:
     def __init__(self, size: int) -> None:
         self.everyone = frozenset(range(size))
-        self.records: dict[str, Record] = {}
-        self._shared: dict[int, SharedObject] = {}
-        # Instances can come back long after the notebook has redefined their class.
-        self.classes: dict[str, type] = {}
+        self._versions = itertools.count()
+        # Go up whenever the ranks' objects may have changed, and whenever values were sent or pulled.
+        self.runs = self.exchanges = 0
+        self.clear()
 
     def clear(self) -> None:
-        self.records, self._shared, self.classes = {}, {}, {}
+        self.records: dict[str, Record] = {}
+        self.objects = ObjectTable()
+        # Instances can come back long after the notebook has redefined their class.
+        self.classes: dict[str, type] = {}
+        # Those that the ranks have yet to make.
+        self.splits: list[Split] = []
+        # Of the last edits that were sent.
+        self.edit_blobs: list[Blob] = []
+
+    def new_version(self) -> str:
+        return str(next(self._versions))
 
     def record(self, key: str) -> Record:
         """A call's arguments are sent once, so their record is not kept."""
@@ -81,30 +86,36 @@ class VariableTable:
                 self.records[key] = record
         return record
 
-    def notice(self, assigned: Iterable[str] = ()) -> None:
-        """Catch up with the kernel's assignments. Those `assigned` count even if they left the same number."""
+    def notice(self, assigned: Mapping[str, bool] | None = None) -> None:
+        """Catch up with the kernel's assignments. `assigned` is as from `assignments.take`."""
         with fail_soft("tell which variables the kernel assigned"):
-            again = {name for name in assigned if object_ids.is_immutable(notebook.lookup(name))}
+            again = object_ids.assigned_again(assigned or {})
             for name, record in self.records.items():
                 value = notebook.lookup(name)
                 if not classes.is_key(name) and (name in again or not record.binding.refers_to(value)):
                     state = record.state
                     record.state = state.kernel_deleted() if value is MISSING else state.kernel_assigned()
                     self.rebind(record, value, outdated=bool(state.copies))
+            self.objects.prune()
 
     def rebind(self, record: Record, value: object, *, outdated: bool) -> None:
-        record.binding, record.outdated = Handle(value), outdated
-        self._forget_original(record)
+        record.binding, record.outdated, record.newer = Handle(value), outdated, NOBODY
+        record.original = record.checked = record.told = None
+        record.dependencies = Dependencies()
+
+    def split_off(self, owner: SharedObject, path: Path, obj: object) -> SharedObject:
+        shared = self.objects.split_off(owner, path, obj, (self.new_version(), 0))
+        self.splits.append(Split(owner.object_id, path, shared.object_id))
+        return shared
 
     def contested_in_kernel(self) -> set[str]:
-        """Names for which it matters if the kernel assigns the same immutable value again."""
-        assigned_in_ranks = (name for name, record in self.records.items() if record.state.own)
-        return {name for name in assigned_in_ranks if object_ids.is_immutable(notebook.lookup(name))}
+        """Names for which it matters if the kernel assigns the same object again."""
+        return {name for name, record in self.records.items() if record.state.own}
 
     def contested_in_ranks(self, names: Iterable[str]) -> frozenset[str]:
-        """Of these, the names for which it matters if a rank assigns the same immutable value again."""
-        states = {name: self.records[name].state for name in names if name in self.records}
-        return frozenset(name for name, each in states.items() if each.behind or each.own != self.everyone)
+        """Of these, the names for which it matters if a rank assigns the same object again."""
+        records = [self.records[name] for name in names if name in self.records]
+        return frozenset(each.key for each in records if each.state.behind or each.newer != self.everyone)
 
     def shared_names(self) -> frozenset[str]:
         """Names that mean the same on all ranks as in the kernel."""
@@ -113,33 +124,3 @@ class VariableTable:
             for name, record in self.records.items()
             if record.state.copies == self.everyone and not record.state.behind and record.is_followed()
         )
-
-    def shared_objects(self, serialized: Serialized) -> dict[int, SharedObject]:
-        """Those of a value's objects that the ranks have, by `id`."""
-        found = {at: self._shared[at] for at in serialized.shareable.keys() & self._shared.keys()}
-        return {at: shared for at, shared in found.items() if shared.handle.refers_to(serialized.shareable[at][1])}
-
-    def holders(self, serialized: Serialized) -> set[str]:
-        """The keys whose values have objects in common with this one."""
-        return {key for shared in self.shared_objects(serialized).values() for key in shared.holders}
-
-    def set_original(self, record: Record, serialized: Serialized, digest: str, ids: ObjectIds) -> None:
-        """The ranks now have this value, and know its objects by these object ids."""
-        self._forget_original(record)
-        known = self.shared_objects(serialized)
-        record.original = Handle(serialized.value)
-        record.digest, record.dependencies, record.outdated = digest, serialized.dependencies, False
-        for at, (_, obj) in serialized.shareable.items():
-            if at in ids and not object_ids.is_storage(obj):
-                if at not in known or known[at].object_id != ids[at]:
-                    self._shared[at] = SharedObject(Handle(obj), ids[at], set())
-                self._shared[at].holders.add(record.key)
-                record.members.add(at)
-
-    def _forget_original(self, record: Record) -> None:
-        for at in record.members & self._shared.keys():
-            self._shared[at].holders.discard(record.key)
-            if not self._shared[at].holders:
-                del self._shared[at]
-        record.original = record.digest = record.checked = None
-        record.members, record.dependencies = set(), Dependencies()

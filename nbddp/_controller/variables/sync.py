@@ -1,6 +1,7 @@
 """Keep the ranks' variables in step with the notebook's.
 
-    plan.py finds what is needed ─> name_rules.py decides ─> plan.py packs ─> records.py remembers
+    plan.py finds what is needed ─┬─> name_rules.py decides on whole values ─┬─> plan.py packs ─> records.py remembers
+                                  └─> merge.py decides on edits in place ────┘
 
 Nothing is remembered until every rank has loaded its share, so a send that fails or is interrupted
 changes nothing.
@@ -8,9 +9,8 @@ changes nothing.
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from types import FunctionType
 from typing import Any, Protocol
@@ -18,19 +18,21 @@ from typing import Any, Protocol
 from ... import _log
 from ..._introspect import bytecode, cell_sources, notebook
 from ..._introspect.cell_reads import Reads
-from ..._protocol.messages import CALL, Deliver, Done, Inspect, Inspection, Request, Settle
-from ..._serialization import classes, object_ids
-from ..._serialization.explain import Unpicklable
-from ..._serialization.object_ids import ObjectId
-from ..._serialization.payload import Entry, Payload
-from ..._serialization.pickler import Hasher, serialize
+from ..._protocol.messages import CALL, EDITS, Compare, Deliver, Done, Inspect, Inspection, Request, Settle
+from ..._serialization import classes, explain, object_ids
+from ..._serialization.merging import paths
+from ..._serialization.merging.shared_objects import SharedObject, closure
+from ..._serialization.merging.summaries import summary
+from ..._serialization.object_ids import Handle, ObjectId
+from ..._serialization.payload import Payload
 from ..._wording import listing, name_ranks
 from ...errors import SendError
 from ..rank_group import RankGroup
 from ..view import View
+from .merge import Merge, variables_holding
 from .name_rules import Decision, Ranks
-from .plan import Item, Plan
-from .records import ObjectIds, VariableTable
+from .plan import Item, Packed, Plan
+from .records import Record, VariableTable
 
 _SMALL = 2**10
 
@@ -47,16 +49,17 @@ class VariableSync:
     def __init__(self, size: int, gpus: int, sender: Sender) -> None:
         self.table = VariableTable(size)
         self._gpus, self._sender = gpus, sender
-        self._versions = itertools.count()
         self._warned: set[str] = set()
         self._imported: set[str] = set()
+        # Goes up when a push has replaced objects, so that the other values that hold them count as edited.
+        self._pushes = 0
         # Why names that a request could do without were not sent.
         self.unsent: dict[str, str] = {}
         # Names of classes that came from the ranks, and that the ranks have defined again.
         self.reassigned_since_pull: set[str] = set()
 
-    def new_version(self) -> str:
-        return str(next(self._versions))
+    def own_epoch(self, epoch: object) -> object:
+        return None if epoch is None else (epoch, self._pushes)
 
     def send(
         self,
@@ -71,46 +74,54 @@ class VariableSync:
 
         A value is not compared twice in one `epoch`. Returns the keys that the code involved can reach.
         """
+        if pushed and reads and reads.names:
+            # Apart, since the values that the cell reads may hold objects that the push replaces.
+            return self.send(view, pushed=pushed, ranks=ranks) | self.send(view, reads=reads, epoch=epoch)
         self.table.notice()
-        reads, plan = reads or Reads(), Plan(self.table, epoch, view)
+        reads, plan = reads or Reads(), Plan(self.table, self.own_epoch(epoch), view)
         plan.push(pushed or {}, ranks or self.table.everyone)
         plan.read(reads)
-        items = plan.items
-        drops = self._decide(items, view)
+        inspect = functools.partial(self._inspect, view)
+        items, merge = plan.items, Merge(self.table, plan, plan.finder, inspect)
+        merge.follow_holders()
+        merge.decide_pushes()
+        drops = self._decide(plan, view)
+        edits = merge.decide()
 
         def find_lost(ids: set[ObjectId], among: Ranks) -> set[ObjectId]:
-            answers = self._inspect(dict.fromkeys(among, Inspect((), tuple(ids))), view)
-            return {object_id for answer in answers.values() for object_id in answer.missing}
+            return {
+                each for answer in inspect(Inspect(object_ids=tuple(ids)), among).values() for each in answer.missing
+            }
 
-        to_send = {key: item for key, item in items.items() if item.decision.send}
-        entries = [plan.pack(item, self.new_version(), find_lost) for item in to_send.values()]
-        if entries or drops:
-            _log.debug("sending %s, dropping %s", list(to_send), list(drops))
-        jobs = self._sender.group.hosts.supply(self._jobs(items, entries, drops, reads), view)
+        packed = {key: plan.pack(key, item, find_lost) for key, item in items.items() if item.decision.send}
+        packed |= {EDITS: plan.pack_edits(edits, find_lost)} if edits else {}
+        if packed or drops:
+            _log.debug("sending %s, dropping %s", list(packed), list(drops))
+        job = Deliver(Payload(()), (), tuple(items), plan.aliases, tuple(merge.pushed_in_place))
+        jobs = self._sender.group.hosts.supply(self._jobs(job, items, packed, drops, reads), view)
         with self._sender.group.updates.uninterrupted():
             remarks = self._deliver(jobs, view) if jobs else []
             self._imported.update(*(job.payload.imports for job in jobs.values()))
-            self._remember(items, to_send, drops, epoch)
+            lines = [*self._conflicts(items, merge), *self._fixed_gpus(items, packed, reads), *remarks]
+            self._remember(plan, merge, packed, drops)
             view.status("")
-            for line in (*self._conflicts(items), *self._fixed_gpus(to_send, reads), *remarks):
+            for line in lines:
                 view.note(line)
         return frozenset(plan.reachable)
 
     def about_to_run(self, reads: Reads, reachable: frozenset[str]) -> None:
         """A value that is only read may be handed a function too, as in `hooks.append(lambda: ...)`."""
+        self.table.runs += 1
         everything = reachable.union(*reads.deferred.values())
-        for name in reads.names.keys() & self.table.records.keys() if everything else ():
-            value = notebook.lookup(name)
-            if object_ids.may_hold_code(value) and not issubclass(type(value), type | FunctionType):
-                record = self.table.records[name]
-                record.carried = _union(record.carried, everything)
+        self._carry(everything, reads.names.keys() & self.table.records.keys())
 
     def assigned(self, rank: int, names: Mapping[str, bool], reads: Reads, reachable: frozenset[str]) -> None:
         """Note what a rank has assigned, and which globals those values may go on to read."""
         everything = reachable.union(*reads.deferred.values())
         for name, may_hold_code in names.items():
             record = self.table.record(name)
-            record.state = record.state.ranks_assigned(frozenset([rank]))
+            record.state, record.newer = record.state.ranks_assigned(frozenset([rank])), record.newer | {rank}
+            record.assignments += 1
             if may_hold_code:
                 own = reachable | reads.deferred[name] if name in reads.deferred else everything
                 record.carried = _union(record.carried, own)
@@ -119,27 +130,22 @@ class VariableSync:
             if classes.was_received(notebook.lookup(name)):
                 self.reassigned_since_pull.add(name)
 
-    def pulled(self, values: Mapping[str, object], ids: ObjectIds, absent: Mapping[str, Ranks]) -> None:
-        """Bind values from the ranks in the kernel, without that counting as an assignment."""
-        self.table.notice()
-        cache = Hasher()
-        for name, value in values.items():
-            record = self.table.record(name)
-            notebook.namespace()[name] = value
-            self.reassigned_since_pull.discard(name)
-            self.table.rebind(record, value, outdated=False)
-            if name not in absent:  # A list by rank is a copy of no rank's value.
-                record.state = record.state.ranks_assigned(self.table.everyone)
-                continue
-            record.state = record.state.pulled(absent[name])
-            with suppress(Unpicklable):
-                serialized = serialize(value)
-                self.table.set_original(record, serialized, cache.of_serialized(serialized), ids)
-                self.table.classes.update(serialized.dependencies.classes)
+    def _carry(self, keys: frozenset[str], names: Iterable[str]) -> None:
+        for name in names if keys else ():
+            value = notebook.lookup(name)
+            if object_ids.may_hold_code(value) and not issubclass(type(value), type | FunctionType):
+                record = self.table.records[name]
+                record.carried = _union(record.carried, keys)
 
-    def _inspect(self, jobs: Mapping[int, Inspect], view: View) -> dict[int, Inspection]:
-        answers = self._sender.ask(jobs, view, doing="Comparing values with the ranks'") if jobs else {}
-        return {rank: done.value for rank, done in answers.items()}
+    def _inspect(self, view: View, job: Inspect, ranks: Ranks) -> dict[int, Inspection]:
+        splits = self.table.splits[:]
+        jobs = dict.fromkeys(self.table.everyone if splits and ranks else (), Inspect(splits=tuple(splits)))
+        jobs |= dict.fromkeys(ranks, replace(job, splits=tuple(splits)))
+        if not jobs:
+            return {}
+        answers = self._sender.ask(jobs, view, doing="Comparing values with the ranks'")
+        del self.table.splits[: len(splits)]
+        return {rank: answers[rank].value for rank in ranks}
 
     def _deliver(self, jobs: Mapping[int, Deliver], view: View) -> list[str]:
         """Returns the ranks' lines for the user. Unless it reaches all ranks, each undoes its part."""
@@ -151,36 +157,48 @@ class VariableSync:
             for rank in jobs:
                 self._sender.group.ranks[rank].post(Request(0, Settle(keep=answers is not None)))
 
-    def _decide(self, items: Mapping[str, Item], view: View) -> dict[str, Ranks]:
+    def _decide(self, plan: Plan, view: View) -> dict[str, Ranks]:
         """Set each item's decision. Returns which ranks are to drop which outdated copies."""
-        records = self.table.records
+        records, items = self.table.records, plan.items
         states = {
             key: item.record.state.kernel_assigned() if item.forced else item.record.state
             for key, item in items.items()
             if key != CALL and (item.serialized or item.error)
         }
-        edited = {key for key in states if items[key].edited and records[key].is_followed()}
         # A small outdated copy can wait until it is read, and until then it can still be pulled.
         outdated = {key for key, record in records.items() if record.outdated and (record.blobs or key in items)}
         outdated -= states.keys()
-        ask = {key: state.to_ask(key in edited) for key, state in states.items()}
-        ask |= {key: records[key].state.copies for key in outdated}
-        for key, state in states.items():
-            # Replacing a value with an equal one, as a repeated import does, loses nothing. Small ones are compared.
-            if (serialized := items[key].serialized) and len(serialized.pickled) < _SMALL and not serialized.buffers:
-                ask[key] |= state.own & state.behind
-        keys = {rank: tuple(key for key in ask if rank in ask[key]) for rank in self.table.everyone}
-        answers = self._inspect({rank: Inspect(own, ()) for rank, own in keys.items() if own}, view)
-        changed = {key: frozenset(rank for rank in ask[key] if key in answers[rank].changed) for key in ask}
+        # A new value that holds the old one loses nothing of the ranks'.
+        lost = [key for key in states if items[key].forced or records[key].root not in items[key].objects]
+        ask = {key: states[key].to_ask() for key in lost} | {key: records[key].state.copies for key in outdated}
+        ask = {key: ranks for key, ranks in ask.items() if ranks and records[key].root}
+        # Nor does replacing a value with an equal one, as a repeated import does. Small ones are compared.
+        small = {
+            key: summary(whole.value)
+            for key, state in states.items()
+            if (whole := items[key].serialized) and len(whole.pickled) < _SMALL and not whole.buffers
+            if key in ask or state.own & state.behind
+        }
+        job = Inspect(names=tuple(small), compare={key: any_change(records[key]) for key in ask})
+        answers = self._inspect(view, job, self.table.everyone if ask or small else frozenset())
+        changed = {key: frozenset(rank for rank in ask[key] if answers[rank].changes[key]) for key in ask}
         for key, item in items.items():
-            decision = states[key].decide(key in edited, changed[key]) if key in states else Decision(item.forced)
-            if item.error and decision.send:
+            decision = states[key].decide(changed.get(key, frozenset())) if key in states else Decision(item.forced)
+            if item.error:
                 self._refuse(key, item.error, item.required, view)
                 continue
             self.unsent.pop(key, None)
-            equal = {rank for rank in ask.get(key, ()) if answers[rank].digests.get(key) == item.digest}
+            equal = {rank for rank, each in answers.items() if small.get(key) and each.summaries.get(key) == small[key]}
             item.decision = replace(decision, replaced=decision.replaced - equal)
-        return {key: ask[key] - changed[key] for key in outdated}
+        explained = {each for item in items.values() if item.error for each in item.objects}
+        for name in (
+            variables_holding(self.table, unsendable) if (unsendable := plan.unsendable.keys() - explained) else ()
+        ):
+            problem = explain.Unpicklable(classes.value_of(name), (first := plan.unsendable[unsendable.pop()]).culprit)
+            problem.__cause__ = first.__cause__
+            self._refuse(self.table.record(name).key, explain.send_error(problem, name, to="ranks"), False, view)
+            break
+        return {key: records[key].state.copies - changed.get(key, frozenset()) for key in outdated}
 
     def _refuse(self, key: str, error: SendError, required: bool, view: View) -> None:
         if required or classes.is_key(key):
@@ -191,70 +209,115 @@ class VariableSync:
         self.unsent[key] = str(error)
 
     def _jobs(
-        self, items: Mapping[str, Item], entries: list[Entry], drops: Mapping[str, Ranks], reads: Reads
+        self,
+        job: Deliver,
+        items: Mapping[str, Item],
+        packed: Mapping[str, Packed],
+        drops: Mapping[str, Ranks],
+        reads: Reads,
     ) -> dict[int, Deliver]:
         # Only the cells of what is sent now, but submodules for all the code that will run.
-        sources = cell_sources.collect({name for entry in entries for name in items[entry.key].dependencies.files})
-        modules = {name for item in items.values() for name in item.dependencies.modules}
-        attributes = reads.attributes.union(*(item.dependencies.attributes for item in items.values()))
+        sources = cell_sources.collect({name for each in packed.values() for name in each.dependencies.files})
+        dependencies = [each.dependencies for each in items.values()] + [each.dependencies for each in packed.values()]
+        modules = {name for each in dependencies for name in each.modules}
+        attributes = reads.attributes.union(*(each.attributes for each in dependencies))
         imports = tuple(name for name in bytecode.submodules(modules, attributes) if name not in self._imported)
         jobs = {}
         for rank in self.table.everyone:
-            own = tuple(entry for entry in entries if rank in items[entry.key].decision.send)
+            own = tuple(each.entry for key, each in packed.items() if key == EDITS or rank in items[key].decision.send)
             drop = tuple(key for key, ranks in drops.items() if rank in ranks)
             if own or drop or imports:
-                jobs[rank] = Deliver(Payload(own, sources, imports), drop, tuple(items))
+                jobs[rank] = replace(job, payload=Payload(own, sources, imports), drop=drop)
         return jobs
 
-    def _remember(
-        self, items: Mapping[str, Item], sent: Mapping[str, Item], drops: Mapping[str, Ranks], epoch: object
-    ) -> None:
-        table, records = self.table, self.table.records
-        for item in items.values():
-            if item.serialized and item.record.is_followed():
-                item.record.digest, item.record.checked = item.digest, epoch
-        for key, item in sent.items():
-            assert item.serialized
-            table.classes.update(item.dependencies.classes)
-            if key == CALL:
-                continue
-            if (record := item.record).is_copy_of(item.serialized.value):
-                # Other values in the ranks still hold the objects that this one has replaced. They count as edited.
-                for at, shared in table.shared_objects(item.serialized).items():
-                    for holder in shared.holders.difference(sent) if shared.object_id != item.ids.get(at) else ():
-                        records[holder].digest, records[holder].checked = "", None
-            table.set_original(record, item.serialized, item.digest, item.ids)
-            record.state, record.blobs, record.checked = record.state.sent(item.decision.send), item.blobs, epoch
-            if not record.state.own:
-                record.carried = frozenset()
+    def _remember(self, plan: Plan, merge: Merge, packed: Mapping[str, Packed], drops: Mapping[str, Ranks]) -> None:
+        table, objects, finder = self.table, self.table.objects, plan.finder
+        for shared in plan.copied_anew:
+            objects.remove(shared)
+        added, roots = [], {}
+        for key, each in packed.items():
+            table.classes.update(each.dependencies.classes)
+            for object_id, obj in each.brought.items() if key != CALL else ():
+                if object_id in plan.aliases and (again := objects.find(obj)):
+                    again.base = None
+                    added.append(again)
+                elif not object_ids.is_storage(obj) and not objects.find(obj):
+                    added.append(objects.add(object_id, obj))
+        for key, item in plan.items.items():
+            if key in packed and key != CALL:
+                assert item.serialized
+                record, value = item.record, item.serialized.value
+                record.original, record.outdated, record.blobs = Handle(value), False, packed[key].blobs
+                record.root = roots[key] = objects.root_for(packed[key].entry.version, value)
+                record.state, record.newer = record.state.sent(item.decision.send), record.newer - item.decision.send
+                record.carried = record.carried if record.state.own else frozenset()
+        self._release_overwritten(plan, merge, packed)
+        merge.remember()
+        # In this order, so that what a variable of the kernel's holds is followed even if `Group.push` has sent it too.
+        followed = [root for key, root in roots.items() if root and table.records[key].is_followed()]
+        held = closure([*followed, *finder.edits])
+        for shared in (*held, *objects.track(held, finder.reader)):
+            shared.is_followed = True
+        for shared in objects.track(filter(None, roots.values()), finder.reader):
+            shared.is_followed = False
+        for shared in added:
+            shared.verified, shared.checked = table.runs, plan.epoch
+            objects.remove(shared) if shared.base is None else None
+        for shared in finder.readings.keys() - plan.unsendable.keys():
+            shared.checked = plan.epoch
+        for item in plan.items.values():
+            if not item.error:
+                item.record.checked = plan.epoch
+                item.record.dependencies = item.dependencies
         for key, ranks in drops.items():
-            record = records[key]
+            record = table.records[key]
             record.state, record.blobs, record.outdated = record.state.dropped(ranks), [], False
+        self._carry(frozenset(plan.needed_by_edits), table.records)
+        self._pushes += bool(plan.copied_anew)
+        table.exchanges += bool(packed)
+        # An edit that came through one twin is a change of the ranks' to the others.
+        table.runs += any(shared.twins for shared in finder.edits)
 
-    def _conflicts(self, items: Mapping[str, Item]) -> Iterator[str]:
+    def _release_overwritten(self, plan: Plan, merge: Merge, packed: Mapping[str, Packed]) -> None:
+        """Delete the files of arrays that edits have overwritten."""
+        if packed:
+            self.table.edit_blobs = packed[EDITS].blobs if EDITS in packed else []
+        written: list[SharedObject] = [each for each in plan.finder.edits if each not in merge.refused]
+        digests = {getattr(each.base and each.base.parts.get((paths.DATA,)), "digest", None) for each in written}
+        for record in self.table.records.values() if written else ():
+            if record.key not in packed:
+                record.blobs = [blob for blob in record.blobs if blob.file.digest not in digests]
+
+    def _conflicts(self, items: Mapping[str, Item], merge: Merge) -> Iterator[str]:
         def whose(ranks: Ranks) -> str:
             return "the ranks" if ranks == self.table.everyone else name_ranks(ranks)
 
         for key, item in items.items():
-            name, replaced, kept = classes.name_in(key), item.decision.replaced, item.decision.kept
-            if replaced:
+            if replaced := item.decision.replaced:
+                name = classes.name_in(key)
                 yield f"The kernel's `{name}` replaced the one that {whose(replaced)} had assigned or changed."
-            if kept:
-                yield (
-                    f"`{name}` changed in the kernel and also in {whose(kept)}; the ranks keep theirs. "
-                    f"`%ddp push {name}` replaces it."
-                )
+        for holder, kept in merge.conflicts():
+            name = classes.name_in(holder or "")
+            what, cure = (f"`{name}`", f" `%ddp push {name}` replaces it.") if name else ("An object", "")
+            yield f"{what} changed in the kernel and also in {whose(kept)}; the ranks keep theirs.{cure}"
 
-    def _fixed_gpus(self, sent: Mapping[str, Item], reads: Reads) -> Iterator[str]:
+    def _fixed_gpus(self, items: Mapping[str, Item], packed: Mapping[str, Packed], reads: Reads) -> Iterator[str]:
         fixed = {"This cell": reads.gpu_literals} if self._gpus > 1 else {}
-        for key, item in sent.items():
-            where = "An argument" if key == CALL else f"`{classes.name_in(key)}`"
-            fixed[where] = item.dependencies.gpu_values | (item.dependencies.gpu_literals if self._gpus > 1 else set())
+        for key, item in items.items():
+            where, needs = "An argument" if key == CALL else f"`{classes.name_in(key)}`", item.dependencies
+            if key in packed or item.edited:
+                fixed[where] = needs.gpu_values | (needs.gpu_literals if self._gpus > 1 else set())
         for where, strings in fixed.items():
             if strings and len(self.table.everyone) > 1 and where not in self._warned:
                 self._warned.add(where)
                 quoted = listing(f'"{text}"' for text in sorted(strings))
                 yield f'{where} has {quoted}, which is the same GPU on every rank. Use nbddp.device() or "cuda".'
+
+
+def any_change(record: Record) -> Compare:
+    """Asks whether a rank has changed what it last got or gave under that key."""
+    ids = tuple(each.object_id for each in closure(filter(None, [record.root])))
+    return Compare(ids, frozenset(ids), any_will_do=True)
 
 
 def _union(old: frozenset[str], new: frozenset[str]) -> frozenset[str]:

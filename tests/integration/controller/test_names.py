@@ -105,10 +105,10 @@ def test_a_change_in_place_is_followed_unless_the_ranks_changed_theirs(notebook)
     notebook.run("%%ddp -n 2\nconfig, table;")
     notebook.run("config['lr'] = 0.01\ntable[-1] = 1")
     assert notebook.by_rank("(config, int(table[-1]))") == [({"lr": 0.01}, 1)] * 2
-    notebook.run("%%ddp\nconfig['seen'] = True\ntable[0] = 5")
+    notebook.run("%%ddp\nconfig['lr'] = 0.02\nconfig['seen'] = True\ntable[0] = 5")
     notebook.run("config['lr'] = 0.5\ntable[-1] = 2")
     result = notebook.run("%%ddp\nprint(config['lr'], table[-1])")
-    assert (result.lines[0], result.notes) == ("0.01 1.0", [KEPT.format("config"), KEPT.format("table")])
+    assert (result.lines[0], result.notes) == ("0.02 1.0", [KEPT.format("config"), KEPT.format("table")])
     assert notebook.run("%%ddp\nconfig;").notes == []
     notebook.run("%ddp push config")
     assert notebook.by_rank("config") == [{"lr": 0.5}] * 2
@@ -178,7 +178,7 @@ def test_pushing_a_model_replaces_weights_that_its_optimizer_holds_too(notebook)
     assert notebook.by_rank(UPDATES_MODEL) == [True]
     notebook.run("%%ddp\nmodel.weight.sum().backward(); optimizer.step()")
     notebook.run("%ddp push model")
-    assert notebook.run("%%ddp\noptimizer;").notes == [KEPT.format("optimizer")]
+    assert notebook.run(f"%%ddp\nassert {UPDATES_MODEL}").notes == []
 
 
 def test_a_change_in_place_reaches_the_objects_that_the_ranks_have_built_on(notebook):

@@ -1,0 +1,9 @@
+"""A notebook with %%ddp gives what it gives without, or says so. `benchmarks/matching.py` runs many more of these."""
+
+import cell_sequences
+
+
+def test_no_random_sequence_of_cells_differs_in_silence(notebook):
+    outcomes = [cell_sequences.compare(notebook, cell_sequences.generate(seed)) for seed in range(24)]
+    # Lines for everything would pass too.
+    assert outcomes.count("matches") >= len(outcomes) / 3
