@@ -130,7 +130,7 @@ def role(process, ranks):
     if is_spare(process):
         return "spare"
     command = " ".join(process.cmdline())
-    return next((name for name in ("fork_server", "reaper") if f"_process.{name}" in command), "other")
+    return next((name for name in ("fork_server", "orphan_reaper") if f"_process.{name}" in command), "other")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,12 @@ PATIENCE = 120
 LONGEST_RUN = 1800
 # By the GPUs that they see.
 SHARED_KERNELS = {}
-_HELPERS = ("nbddp._process.reaper", "nbddp._process.fork_server", "resource_tracker", "multiprocessing.forkserver")
+_HELPERS = (
+    "nbddp._process.orphan_reaper",
+    "nbddp._process.fork_server",
+    "resource_tracker",
+    "multiprocessing.forkserver",
+)
 
 os.environ[MARK] = uuid.uuid4().hex
 # Under `python -m tests.simulated_gpu`, torch finds its backend beside the preloaded library.

@@ -1,7 +1,7 @@
 """What `Group` and the magics do with a group: run code, and push and pull values.
 
     a cell's thread ── submit ──> event loop ── request.py ══ rank_handle.py ══ ranks
-          │                            └─ after a fault: recovery.py
+          │                            └─ after a fault: recovery_request.py
           └─ waits on the future <── updates.py: output and statuses
 
 Each command is a few requests in a row: follow the kernel's environment, compare and send variables, run, pull.
@@ -29,7 +29,7 @@ from .._protocol import messages as m
 from .._serialization import receivers, return_values
 from .._serialization.environment import kernel_state
 from ..errors import NbddpError, OptionError
-from . import error_report, health, open_groups, recovery, stop_button, view
+from . import error_report, health, open_groups, recovery_request, stop_button, view
 from .launch import node, start
 from .launch.host_options import HostOptions
 from .launch.placement import Placement
@@ -144,7 +144,7 @@ class Controller:
         async def run() -> Outcome:
             outcome = await PendingRequest(self.group, jobs, options).run()
             if outcome.stopped and self._lasting:
-                outcome.aftermath = await recovery.after_fault(self.group, outcome)
+                outcome.aftermath = await recovery_request.after_fault(self.group, outcome)
             return outcome
 
         return event_loop.submit(run())
@@ -190,7 +190,7 @@ class Controller:
     def _recover(self, shown: View) -> None:
         if self.group.state is GroupState.FAULTED:
             with self.uninterrupted():
-                for line in self._wait(event_loop.submit(recovery.recover(self.group)), shown).aftermath:
+                for line in self._wait(event_loop.submit(recovery_request.recover(self.group)), shown).aftermath:
                     shown.note(line)
 
     def _prepare(self, shown: View, code: str = "") -> None:

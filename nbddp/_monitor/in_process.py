@@ -46,6 +46,8 @@ class LocalMonitor:
         with contextlib.suppress(DoctorWarning):
             if run:
                 self._guard(run.end, ok)
+        if run:
+            run.stop_drawing()
         self._guard = Guard("watch this run")
 
     def _observation(self) -> Observation | None:
@@ -105,6 +107,10 @@ class LocalRun:
             self._run.conclude()
             self._close_view()
         self._warn()
+
+    def stop_drawing(self) -> None:
+        """If `end` has failed, the view's thread would go on for ever."""
+        self._view = None
 
     def _open_view(self) -> None:
         with self._lock:

@@ -16,7 +16,7 @@ from ..errors import NbddpError
 from .fork_hooks import in_each_fork
 
 if TYPE_CHECKING:
-    from .reaper import Reaper
+    from .orphan_reaper import Reaper
 
 _SHARED_MEMORY = Path("/dev/shm")
 
@@ -60,7 +60,7 @@ def current() -> TempFolders:
 
 def reaper() -> Reaper:
     """The reaper of this process's folders and ranks, started on first use."""
-    from .reaper import Reaper
+    from .orphan_reaper import Reaper
 
     global _folders, _reaper
     with _lock:

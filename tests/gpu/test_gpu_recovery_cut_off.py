@@ -6,11 +6,11 @@ from cut_recoveries import STEPS, assert_trains_on, fail_and_cut, set_up
 pytestmark = pytest.mark.gpu(3)
 
 
-@pytest.mark.parametrize(("how", "first"), [("error", 0), ("interrupt", 1)])
-def test_one_rank_raises_at_each_step(notebook, how, first):
+def test_one_rank_raises_at_each_step(notebook):
+    """An error and an interrupt in turns. On the CPU, each step gets both."""
     groups = set_up(notebook)
-    for number, step in enumerate(STEPS, first):
-        fail_and_cut(notebook, step, how, rank=number % 3)
+    for number, step in enumerate(STEPS):
+        fail_and_cut(notebook, step, ("error", "interrupt")[number % 2], rank=number % 3)
         assert_trains_on(notebook, groups, step)
 
 

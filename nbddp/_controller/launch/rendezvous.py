@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._process import temp_folders
-from ..._process.reaper import Reaper
+from ..._process.orphan_reaper import Reaper
 from ..._protocol import node_messages as n
 from ..._protocol.connection import Connection
 from ..._protocol.messages import Text

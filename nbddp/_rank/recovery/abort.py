@@ -13,7 +13,7 @@ from .. import background, gpu
 from ..collectives import process_groups
 from ..collectives.process_groups import ProcessGroups
 from ..interrupts import Interrupter
-from . import replicas, spoiled
+from . import resync_replicas, spoiled
 from .queued_steps import BeforeAbort, QueuedSteps
 
 # For the main thread to finish the call that it is in, and so to launch nothing more.
@@ -105,5 +105,5 @@ class Releaser:
         except Exception:
             self._steps.spoil_all()
             raise
-        replicas.note_undone(undone)
+        resync_replicas.note_undone(undone)
         self.damage = Damage(undone=max(undone.values(), default=0), unprotected=not self._before.snapshot.is_whole)

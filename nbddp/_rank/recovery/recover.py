@@ -23,7 +23,7 @@ from ..._protocol.messages import Recover
 from .. import gpu
 from ..collectives.process_groups import ProcessGroups
 from ..output import silenced_stdout
-from . import replicas
+from . import resync_replicas
 from .rebuild_groups import GroupRebuild
 
 
@@ -35,11 +35,11 @@ class Recovery:
         self._request, self.raised = 0, False
         # The wrappers for which a recovery has failed to build a reducer.
         self._failed: weakref.WeakSet[Any] = weakref.WeakSet()
-        replicas.track()
+        resync_replicas.track()
 
     def begin(self, request: int) -> None:
         self._request, self.raised = request, False
-        replicas.restart_histories()
+        resync_replicas.restart_histories()
 
     def run(self, job: Recover) -> list[str]:
         """Returns lines for the user."""
@@ -63,7 +63,7 @@ class Recovery:
         if self._request != job.failed:
             self.begin(job.failed)
         _model_registry.restart_serials(job.generation)
-        lines = replicas.make_equal(self.raised, job.unreduced)
+        lines = resync_replicas.make_equal(self.raised, job.unreduced)
         self._build_reducers()
         with fail_soft("restart a loader's persistent workers"):
             stock_loader.restart_failed_workers()

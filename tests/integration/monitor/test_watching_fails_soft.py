@@ -5,7 +5,7 @@ import sys
 import uuid
 
 import pytest
-from harness import run_python, shown
+from harness import eventually, run_python, shown
 
 SETUP = """
 import pkgutil, time, unittest.mock, weakref
@@ -106,6 +106,7 @@ def test_an_error_at_any_entry_point_in_the_kernels_own_loop(kernel):
         assert_one_line(result, name)
         assert calls <= 2, name
     assert not kernel.run("job();").notes
+    assert eventually(lambda: "nbddp-view" not in kernel.value("str(__import__('threading').enumerate())"))
 
 
 def test_an_error_in_aggregating_or_drawing_hides_neither_result_nor_error(kernel):

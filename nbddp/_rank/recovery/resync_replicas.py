@@ -19,7 +19,7 @@ from ..._model_registry import WrappedModel, models
 from ..._monitor.collect import wrapped_models
 from ..._serialization import tensors
 from ..._step_hooks import step_hooks
-from . import resync, spoiled
+from . import choose_source_replica, spoiled
 from .training_state import TrainingState, digest
 
 _STEPS_REMEMBERED = 64
@@ -76,9 +76,9 @@ class _History:
             self.stepped_by.add(id(optimizer))
             self._samples.append((self.steps, [each.read() for each in self._sampled]))
 
-    def status(self, training: TrainingState, raised: bool) -> resync.ReplicaStatus:
+    def status(self, training: TrainingState, raised: bool) -> choose_source_replica.ReplicaStatus:
         sound = self.steps - self.undone
-        return resync.ReplicaStatus(
+        return choose_source_replica.ReplicaStatus(
             dist.get_rank(),
             self.steps,
             sound,
@@ -142,11 +142,11 @@ def make_equal(raised: bool, unreduced: bool) -> list[str]:
     lines = []
     for _, (model, training) in sorted(own.items()):
         if all(replicas := [everyone[rank].get(model.key) for rank in model.ranks]):
-            if source := resync.choose_source(replicas, unreduced):
+            if source := choose_source_replica.choose_source(replicas, unreduced):
                 _log.debug("copying a %s from rank %d", model.class_name, source.rank)
                 model.history.source = source.rank
                 training.copy_from(source.rank, groups[model.ranks])
-            lines += resync.explain(_name_of(model), replicas, source)
+            lines += choose_source_replica.explain(_name_of(model), replicas, source)
     return lines
 
 
