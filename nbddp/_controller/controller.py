@@ -28,7 +28,7 @@ from .._protocol import event_loop
 from .._protocol import messages as m
 from .._serialization import receivers, return_values
 from .._serialization.environment import kernel_state
-from ..errors import NbddpError, OptionError
+from ..errors import NbddpError, OptionError, RankError, SendError
 from . import error_report, health, open_groups, recovery_request, stop_button, view
 from .launch import node, start
 from .launch.host_options import HostOptions
@@ -127,8 +127,11 @@ class Controller:
                 self._recover(shown)
             pulling = pull.VariablePull(self.group, self.variables, self.ask, shown, epoch)
             if bind and self._is_ready() and (first := pulling.to_send_first(names)).names:
-                self._prepare(shown)
-                self.variables.send(shown, reads=first, epoch=epoch)
+                try:
+                    self._prepare(shown)
+                    self.variables.send(shown, reads=first, epoch=epoch)
+                except (RankError, SendError) as error:  # Nothing may keep a model in the ranks.
+                    shown.note(f"The kernel's changes could not be sent before the pull: {str(error).splitlines()[0]}")
             return pulling.run(names, rank, bind)
 
     def stale_check(self, cell: str) -> StaleCheck | None:

@@ -76,6 +76,7 @@ class PartReader:
 
     def _take_apart(self, obj: Any, at: Path) -> None:
         kind, parts = type(obj), self._reading.parts
+        objects.variables(obj)  # Some objects make their `__dict__` at its first use, and then pickle differently.
         if container := objects.container_type(obj):
             self._container(obj, container, at)
             if kind is not container or (kind is collections.OrderedDict and vars(obj)):

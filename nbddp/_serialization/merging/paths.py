@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ..._introspect.objects import Path, Step
@@ -36,14 +36,12 @@ def changed(base: Parts, now: Parts) -> list[Path]:
     # A move to another device may bring a new tensor, with a count of its own.
     if found.pop((WRITES,), False) is None and (DEVICE,) not in found:
         found[DATA,] = None
-    outer = {_extent(path): path for path in found}
-    return [path for path in found if not any(outer.get(path[:n], path) != path for n in range(len(path) + 1))]
+    return [path for path in found if found.keys().isdisjoint(_around(path))]
 
 
 def covers(outer: Path, inner: Path) -> bool:
     """Whether the part `inner` is `outer`, or is inside it."""
-    extent = _extent(outer)
-    return inner[: len(extent)] == extent
+    return outer == inner or outer in _around(inner)
 
 
 def overlaps(path: Path, others: Iterable[Path]) -> bool:
@@ -55,8 +53,16 @@ def label(path: Path) -> object:
     return path and (path[-1] if path[-1] in (CONTENTS, STATE, ARGUMENTS, DATA, DEVICE) else path[-1][1])
 
 
-def _extent(path: Path) -> Path:
-    return path[:-1] if path and path[-1] in (CONTENTS, STATE, ARGUMENTS) else path
+def _around(path: Path) -> Iterator[Path]:
+    """The parts that this one is inside of."""
+    for at, step in enumerate(path):
+        yield path[:at]
+        if step != ARGUMENTS:
+            yield (*path[:at], ARGUMENTS)
+        if step not in (ARGUMENTS, STATE):
+            yield (*path[:at], STATE)
+        if step[0] in ("item", "member"):
+            yield (*path[:at], CONTENTS)
 
 
 def _differs(old: object, new: object) -> bool:
