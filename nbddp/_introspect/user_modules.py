@@ -5,22 +5,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
-import site
 import sys
-import sysconfig
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from .. import _log
 from .._compat import ipython_autoreload
 from .._fail_soft import fail_soft
-from . import bytecode, notebook, objects
+from . import bytecode, installed, notebook, objects
 
 # The path and modification time of modules, by name.
 Files = dict[str, tuple[str, int | None]]
@@ -78,7 +76,7 @@ class Watcher:
 
 def is_own_file(path: str) -> bool:
     """Whether the file is the user's, rather than Python's, nbddp's or an installed package's."""
-    return not path.startswith(_foreign_prefixes())
+    return not (path.startswith("<") or installed.is_installed(path))
 
 
 def own_file(module: object) -> str | None:
@@ -92,6 +90,12 @@ def own_file(module: object) -> str | None:
 
 def reloads(names: list[str]) -> Reloads | None:
     return Reloads(tuple(names), ipython_autoreload.is_loaded(notebook.shell())) if names else None
+
+
+def own_modules() -> dict[str, ModuleType]:
+    """The user's modules and namespace packages in this process."""
+    found = ((name, sys.modules.get(name)) for name in _own_names(len(sys.modules)))
+    return {name: module for name, module in found if type(module) is ModuleType}
 
 
 def imported_files() -> Files:
@@ -130,16 +134,17 @@ def _plain_modules() -> dict[str, ModuleType]:
 @functools.lru_cache(maxsize=1)
 def _own_names(modules_imported: int) -> list[str]:
     """The argument is only the cache's key: looking at thousands of modules is too slow to do for each cell."""
-    return [name for name, module in _plain_modules().items() if not name.endswith("main__") and own_file(module)]
+    modules = _plain_modules().items()
+    return [name for name, each in modules if not name.endswith("main__") and (own_file(each) or _is_own_folder(each))]
 
 
-@functools.cache
-def _foreign_prefixes() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    # An environment can borrow another's packages, through a .pth file or PYTHONPATH.
-    searched = [folder for folder in sys.path if type(folder) is str]
-    folders += [folder for folder in searched if os.path.basename(folder) in ("site-packages", "dist-packages")]
-    return "<", *(os.path.join(folder, "") for folder in (*folders, str(Path(__file__).parents[1])))
+def _is_own_folder(module: ModuleType) -> bool:
+    """Whether it is a namespace package, with a folder of the user's."""
+    spec = vars(module).get("__spec__")
+    if type(spec) is ModuleSpec and spec.origin is None:
+        with contextlib.suppress(KeyError, AttributeError):  # Its path asks its parent, which may be gone.
+            return any(map(is_own_file, spec.submodule_search_locations or ()))
+    return False
 
 
 def _mtime(path: str) -> int | None:

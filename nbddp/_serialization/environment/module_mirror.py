@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..._introspect import user_modules
+from ..._introspect.user_modules import is_own_file
 from . import kernel_state
 
 _IMPORT = re.compile(
@@ -61,7 +62,7 @@ def imported_by(text: str) -> set[str]:
 def own_folders() -> list[str]:
     """The entries of `sys.path` that are the user's."""
     folders = (os.path.abspath(entry) for entry in map(str, sys.path) if entry or kernel_state.working_folder())
-    return list(dict.fromkeys(folder for folder in folders if _is_own(folder) and os.path.isdir(folder)))
+    return list(dict.fromkeys(folder for folder in folders if is_own_file(folder) and os.path.isdir(folder)))
 
 
 class Collector:
@@ -120,10 +121,11 @@ def _candidates(name: str) -> Iterable[ModuleFile]:
     except (ImportError, ValueError):
         return ()
     if spec and spec.submodule_search_locations is not None:
-        folders = filter(_is_own, spec.submodule_search_locations)
+        folders = filter(is_own_file, spec.submodule_search_locations)
         return (file for folder in folders for file in _walk(folder, name, 0))
     path = spec.origin if spec and spec.has_location else None
-    return _file(path, os.path.basename(path)) if path and _is_own(path) else ()
+    # A module that was loaded by hand need not have its file's name.
+    return _file(path, name + os.path.splitext(path)[1]) if path and is_own_file(path) else ()
 
 
 def _walk(folder: str, relative: str, levels_without_code: int) -> Iterator[ModuleFile]:
@@ -155,8 +157,3 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
             return sorted(itertools.islice(entries, _MOST_ENTRIES_IN_A_FOLDER), key=lambda entry: entry.name)
     except OSError:
         return []
-
-
-def _is_own(path: str) -> bool:
-    # A cluster's module system puts installed packages on PYTHONPATH.
-    return user_modules.is_own_file(os.path.join(path, "")) and not re.search(r"\b(site|dist)-packages\b", path)
