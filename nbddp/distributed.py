@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import numbers
 import os
 import sys
@@ -11,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from . import _optimizer_state
 from ._compat import torch_compile
+from ._introspect import notebook
+from ._process.fork_hooks import before_fork
 
 if TYPE_CHECKING:
     import torch
@@ -20,25 +23,31 @@ __all__ = ["device", "local_rank", "rank", "reduce", "world_size", "wrap"]
 # Set in ranks. Being in the environment, it reaches their workers under every start method.
 DEVICE_VARIABLE = "_NBDDP_DEVICE"
 
+# The values of torchrun's variables that say which rank of which run a process is.
+RankVariables = tuple[str | None, ...]
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "MASTER_PORT")
+
+# In a kernel's children: the values that came from the kernel. A child that sets others is a rank.
+_ignored: RankVariables | None = None
 _options_of: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def rank() -> int:
     """This process's rank, or that of the rank that it works for. 0 in the kernel."""
-    return int(sys.modules["torch.distributed"].get_rank() if has_group() else os.environ.get("RANK", 0))
+    return int(sys.modules["torch.distributed"].get_rank() if has_group() else rank_variable("RANK") or 0)
 
 
 def local_rank() -> int:
     """The rank among those on this machine. 0 in the kernel."""
     # mp.spawn sets no variables, and all of its processes are on one machine.
-    return int(os.environ.get("LOCAL_RANK", rank()))
+    return int(rank_variable("LOCAL_RANK") or rank())
 
 
 def world_size() -> int:
     """The number of ranks. 1 in the kernel."""
     if has_group():
         return int(sys.modules["torch.distributed"].get_world_size())
-    return int(os.environ.get("WORLD_SIZE", 1))
+    return int(rank_variable("WORLD_SIZE") or 1)
 
 
 def device() -> torch.device:
@@ -51,7 +60,7 @@ def device() -> torch.device:
     gpus = torch.cuda.device_count()
     if not gpus:
         return torch.device("cpu")
-    if "LOCAL_RANK" in os.environ or has_group():
+    if rank_variable("LOCAL_RANK") or has_group():
         return torch.device("cuda", local_rank() % gpus)
     return torch.device("cuda")
 
@@ -134,6 +143,29 @@ def visible_gpus(environment: Mapping[str, str], is_rocm: bool) -> tuple[str, st
 def has_group() -> bool:
     dist = sys.modules.get("torch.distributed")
     return bool(dist and dist.is_available() and dist.is_initialized())
+
+
+def rank_variable(name: str) -> str | None:
+    """One of torchrun's variables, unless it is stale."""
+    value = os.environ.get(name)
+    return None if value is None or stale_variables() else value
+
+
+def stale_variables() -> RankVariables | None:
+    """torchrun's variables, if they are only left over in a kernel: from a cluster's job, or from an earlier cell."""
+    if DEVICE_VARIABLE in os.environ or has_group():
+        return None
+    values = tuple(map(os.environ.get, _RANK_VARIABLES))
+    is_kernel = hasattr(notebook.shell(), "kernel") and multiprocessing.parent_process() is None
+    return values if any(values[:3]) and (is_kernel or values == _ignored) else None
+
+
+def ignore_variables(values: RankVariables | None) -> None:
+    global _ignored
+    _ignored = values
+
+
+before_fork(lambda: ignore_variables(stale_variables()))
 
 
 def _map_leaves(function: Callable[[tuple[Any, ...], Any], Any], value: Any, path: tuple[Any, ...] = ()) -> Any:

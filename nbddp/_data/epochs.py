@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import os
 import uuid
 import weakref
 from dataclasses import dataclass
@@ -160,7 +159,7 @@ def _follow_period() -> int:
     period: tuple[int, int]
     if cell_state.current:
         period = (cell_state.current.seed, cell_state.current.number)
-    elif "RANK" in os.environ or distributed.world_size() > 1:
+    elif distributed.rank_variable("RANK") or distributed.world_size() > 1:
         # A script's ranks often have torch seeds of their own.
         period = (0, 0)
     else:
