@@ -64,8 +64,13 @@ class ModuleMirror:
         self._sources: dict[str, ModuleFiles] = {}
         self._copied: set[str] = set()
 
-    def update(self, modules: dict[str, ModuleFiles | None], contents: dict[str, bytes], folders: list[str]) -> None:
-        """None removes a module. `contents` has the files that changed, and `folders` is the kernel's own path."""
+    def update(
+        self, modules: dict[str, ModuleFiles | None], contents: dict[str, bytes], folders: list[str]
+    ) -> set[str]:
+        """None removes a module. `contents` has the files that changed, and `folders` is the kernel's own path.
+
+        Returns the names of all the modules that it has copied so far.
+        """
         importlib.invalidate_caches()
         self._contents |= contents
         for name, source in modules.items():
@@ -88,6 +93,7 @@ class ModuleMirror:
                 for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
                     compiled.unlink(missing_ok=True)
             self._sources[name] = source
+        return self._copied
 
     def _is_here(self, name: str, source: ModuleFiles, path: list[str]) -> bool:
         """Whether an import finds files with the same paths and contents as in the kernel."""

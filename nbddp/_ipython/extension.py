@@ -10,7 +10,7 @@ from .._controller.launch import fork_client
 from .._monitor.in_process import LocalMonitor
 from .._multiprocessing import destination, pickling
 from .._process import temp_folders
-from .._serialization.environment import seeds
+from .._serialization.environment import module_settings, seeds
 from .activity import Activity
 from .dashboard.notebook_view import NotebookView
 from .magics import DdpMagics
@@ -30,6 +30,8 @@ def load_ipython_extension(shell: Any) -> None:
     shell.register_magics(magics)
     _loaded[shell] = magics, activity, local
     pickling.enable()
+    seeds.watch()
+    module_settings.listen()
     local.install()
     if hasattr(shell, "kernel"):
         view.factory = NotebookView
@@ -48,7 +50,8 @@ def unload_ipython_extension(shell: Any) -> None:
     open_groups.close_all()
     view.factory = view.View
     pickling.disable()
-    seeds.stop_counting()
+    seeds.stop_watching()
+    module_settings.stop_listening()
     fork_client.retire()
     # A child that is still starting has yet to load its modules.
     if not destination.has_children():

@@ -3,10 +3,24 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+
+# In ranks, whose PYTHONHASHSEED is often overwritten by a function that seeds everything.
+_HASH_SEED = "_NBDDP_HASH_SEED"
+
+
+def hash_seed() -> str:
+    """For all ranks and workers, which must agree on the order of a set of strings. A number of the user's is kept."""
+    seed = os.environ.get(_HASH_SEED) or os.environ.get("PYTHONHASHSEED", "")
+    return seed if seed.isascii() and seed.isdigit() and int(seed) < 2**32 else "0"
+
+
+def hash_environment() -> dict[str, str]:
+    return dict.fromkeys(("PYTHONHASHSEED", _HASH_SEED), hash_seed())
 
 
 def start_python(module: str, *args: str, **options: Any) -> subprocess.Popen[bytes]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import subprocess
 
 from .._protocol.channel import Channel
 from . import crashes, temp_folders
-from .interpreter import start_python
+from .interpreter import hash_seed, start_python
 
 
 class Service:
@@ -18,8 +19,9 @@ class Service:
         self._log = temp_folders.current().disk / f"{module.rpartition('.')[2]}.log"
         ours, theirs = socket.socketpair()
         with theirs, open(self._log, "wb") as log:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self.process = start_python(module, str(theirs.fileno()), *args, pass_fds=[theirs.fileno()], **streams)
+            environment = os.environ | {"PYTHONHASHSEED": hash_seed()}
+            options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "env": environment}
+            self.process = start_python(module, str(theirs.fileno()), *args, pass_fds=[theirs.fileno()], **options)
         self.leader, self.channel = self._reaper.watch(self.process.pid), Channel(ours)
 
     def last_words(self, name: str) -> str:

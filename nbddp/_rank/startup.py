@@ -25,13 +25,20 @@ from .._multiprocessing import pickling
 from .._process import temp_folders
 from .._protocol.channel import dial
 from .._protocol.messages import Hello, RankSpec
+from .._serialization.environment import module_settings
 from . import failures, output
 from .collectives import process_groups
 from .descriptor_reserve import DescriptorReserve
 from .server import Server
 
 # The last is what sockets encode host names with.
-_LATE_IMPORTS = ("nbddp._serialization.tensors", "nbddp._serialization.arrays", "numpy.random", "encodings.idna")
+_LATE_IMPORTS = (
+    "nbddp._serialization.tensors",
+    "nbddp._serialization.arrays",
+    "numpy.random",
+    "wrapt",
+    "encodings.idna",
+)
 
 
 def main() -> None:
@@ -77,6 +84,7 @@ def run(spec: RankSpec) -> None:
     if warning and os.environ["LOCAL_RANK"] == "0":
         print(warning, file=sys.stderr)
     pickling.enable()
+    module_settings.listen()
 
     channel = dial(spec.address, spec.key)
     port = process_groups.store_port() if spec.rank == 0 else None

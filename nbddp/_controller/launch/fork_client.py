@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 
 from ..._process.fork_hooks import in_each_fork
+from ..._process.interpreter import hash_seed
 from ..._process.process_tree import end_sessions
 from ..._process.service import Service
 from ..._protocol import event_loop
@@ -79,6 +80,7 @@ def warm() -> ForkClient:
     """Start a fork server if there is none that fits. Does not wait for its imports."""
     global _client
     frozen = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_IMPORT)}
+    frozen["PYTHONHASHSEED"] = hash_seed()
     # torch itself sets this one, to its default, when the kernel first imports torch._dynamo.
     if os.path.basename(frozen.get("TORCHINDUCTOR_CACHE_DIR", "")).startswith("torchinductor_"):
         del frozen["TORCHINDUCTOR_CACHE_DIR"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import multiprocessing
+import os
 import secrets
 import threading
 import uuid
@@ -12,13 +13,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..._process import machine, temp_folders
+from ..._process import interpreter, machine, temp_folders
 from ..._process.supervisor import Supervisor, spawn_rank
 from ..._protocol import event_loop
 from ..._protocol import messages as m
 from ..._protocol.channel import LOOPBACK
 from ..._protocol.connection import Connection, Listener
-from ..._serialization.environment import kernel_state
+from ..._serialization.environment import kernel_state, seeds
 from ..._serialization.receivers import Receivers
 from ..view import View
 from . import fork_client
@@ -54,6 +55,7 @@ class Hosts(abc.ABC):
         # Those of the kernel's variables that the ranks started with, and the names in which they never follow it.
         self.environment: dict[str, str] = {}
         self._own_variables: frozenset[str] = frozenset()
+        self._hashing, self._seeds = interpreter.hash_environment(), seeds.GroupSeeds()
 
     # --- Starting, in this order ---
 
@@ -84,7 +86,10 @@ class Hosts(abc.ABC):
 
     def capture(self) -> kernel_state.KernelState:
         """The kernel's state, as far as these ranks follow it."""
-        return kernel_state.capture(self._own_variables)
+        return kernel_state.capture(self._followed_variables(), self._seeds)
+
+    def _followed_variables(self) -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if name not in self._own_variables}
 
     def follow(self, changes: kernel_state.Changes, code: str, view: View) -> dict[int, m.Follow]:
         """The jobs, if any, that must be done before `code` runs."""
@@ -134,9 +139,10 @@ class LocalHost(Hosts):
         # "lo" on Linux and "lo0" on macOS. On Windows its name depends on the language.
         loopback = machine.interface_with(LOOPBACK)
         own = [own_environment(self.placement, rank, self._run_id, loopback) for rank in range(self.placement.size)]
-        self._own_variables = frozenset(own[0])
-        self.environment = self.capture().environment
+        self._own_variables = frozenset(own[0] | self._hashing)
+        self.environment = self._followed_variables()
         common = default_environment(self.placement, machine.usable_cpus(), self.environment) | self.environment
+        common |= self._hashing
         authkey = bytes(multiprocessing.current_process().authkey)
         start_rank = fork_client.warm().fork if self._forks else spawn_rank
         for rank, variables in enumerate(own):

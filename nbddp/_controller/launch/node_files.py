@@ -14,7 +14,7 @@ from typing import Any
 
 from ..._protocol.node_messages import NodeTask
 from ..._serialization import blobs, receivers
-from ..._serialization.environment import module_mirror
+from ..._serialization.environment import module_locations, module_mirror
 from ..._serialization.environment.kernel_state import Changes
 from ..._serialization.payload import Payload
 from ..._wording import size, some
@@ -100,6 +100,7 @@ class ModuleCache:
         self._folders = {node: node.resources.folder for node in nodes}
         self._nodes, self.collector = nodes, module_mirror.Collector()
         self._sent: dict[str, module_mirror.ModuleFiles] = {}
+        self._copied: dict[Node, set[str]] = {node: set() for node in nodes}
         # Whether copies have changed since the ranks were last told to look again.
         self.has_changed = False
         self._noted: set[str] = set()
@@ -119,7 +120,8 @@ class ModuleCache:
         self.has_changed = True
         try:
             contents = {file.path: Path(file.path).read_bytes() for file in files}
-            ask_each(self._nodes, NodeTask.UPDATE_MODULES, changed, contents, list(module_mirror.own_folders()))
+            folders = module_mirror.own_folders()
+            self._copied = ask_each(self._nodes, NodeTask.UPDATE_MODULES, changed, contents, folders)
         except (OSError, NodeError) as error:
             raise SendError(f"Your modules could not be copied to the nodes: {error}.") from None
         self._sent = now
@@ -143,10 +145,16 @@ class ModuleCache:
                 folder=changes.folder if has_folder.get(node) else None,
                 # A change of folder moves the kernel's relative entries.
                 path=None if changes.path is None and not changes.folder else _sys_path(node),
+                locations=None if changes.locations is None and not self.has_changed else self._locations(node),
                 mirror=node.resources.mirror if self.has_changed else None,
             )
             for node in self._nodes
         }
+
+    def _locations(self, node: Node) -> module_locations.Locations:
+        """Of the modules that the node has at the kernel's paths. Its mirror has the others."""
+        shared = self._sent.keys() - self._copied[node]
+        return {name: each for name, each in module_locations.capture().items() if name.partition(".")[0] in shared}
 
 
 def _sys_path(node: Node) -> tuple[str, ...]:

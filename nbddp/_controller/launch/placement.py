@@ -25,7 +25,7 @@ _FOR_NCCL = {
 }
 # Sent to other machines as settings of a run, also when they were made before Jupyter started.
 _ALWAYS = re.compile(
-    r"NBDDP_\w+|CUBLAS_WORKSPACE_CONFIG|CUDA_LAUNCH_BLOCKING|MPLBACKEND|NCCL_DEBUG|PYTHONHASHSEED|PYTORCH_\w*ALLOC_CONF"
+    r"NBDDP_\w+|CUBLAS_WORKSPACE_CONFIG|CUDA_LAUNCH_BLOCKING|MPLBACKEND|NCCL_DEBUG|PYTORCH_\w*ALLOC_CONF"
 )
 # Never sent, whoever has set them: they describe this machine or login. Importing OpenCV or torch._dynamo sets some.
 _NEVER = re.compile(

@@ -70,7 +70,7 @@ class RemoteHosts(Hosts):
         self._node_of = [each for each in nodes for _ in range(first.size)]
         for number, each in enumerate(nodes):
             each.ranks = range(number * first.size, (number + 1) * first.size)
-        self._own_variables = frozenset(own_environment(first, 0, self._run_id))
+        self._own_variables = frozenset(own_environment(first, 0, self._run_id) | self._hashing)
         self._modules, self._receivers = ModuleCache(nodes), NodeReceivers(nodes)
 
     def admit(self, connection: Connection, info: Mapping[str, Any]) -> None:
@@ -78,14 +78,14 @@ class RemoteHosts(Hosts):
 
     def start(self, on_process: OnProcess) -> None:
         master, interfaces = rendezvous.choose_master(list(self._nodes))
-        environment = self.capture().environment
+        environment = self._followed_variables()
         for number, (each, part) in enumerate(self._nodes.items()):
             defaults = default_environment(part, each.resources.cpus, environment)
             if interface := interfaces[each]:
                 # gloo would go by the host's name, which often stands for loopback. NCCL chooses well, but never that.
                 names = INTERFACE_VARIABLES if master[0].startswith("127.") else ["GLOO_SOCKET_IFNAME"]
                 defaults |= dict.fromkeys(names, interface)
-            own = tuple(rank_environment(part, local) for local in range(part.size))
+            own = tuple(rank_environment(part, local) | self._hashing for local in range(part.size))
             each.on_process = on_process
             each.post(n.Start(number, len(self._nodes), master, self._run_id, defaults, environment, own))
 
@@ -97,10 +97,9 @@ class RemoteHosts(Hosts):
     def node_of(self, rank: int) -> Node:
         return self._node_of[rank]
 
-    def capture(self) -> kernel_state.KernelState:
-        now = super().capture()
-        self.environment = forwarded(now.environment, self._at_start, self.environment)
-        return replace(now, environment=self.environment)
+    def _followed_variables(self) -> dict[str, str]:
+        self.environment = forwarded(super()._followed_variables(), self._at_start, self.environment)
+        return self.environment
 
     def follow(self, changes: kernel_state.Changes, code: str, view: View) -> dict[int, m.Follow]:
         self._modules.collector.hear([code])

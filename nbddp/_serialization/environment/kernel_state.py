@@ -1,26 +1,27 @@
-"""The kernel's state that is in no variable: environment, folder, torch's settings, seed, logging and modules.
+"""The kernel's state that is in no variable: environment, folder, torch's settings, seeds, logging and modules.
 
 Only changes are sent, so a setting made in the ranks stays until the kernel's own changes.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import operator
 import os
 import sys
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ... import distributed
 from ..._introspect import user_modules
-from . import logging_setup, seeds
+from . import logging_setup, module_locations, module_settings, seeds
+from .seeds import Seeds
 
 # A getter and a setter.
-_Setting = tuple[Callable[[], object], Callable[[Any], None]]
+_Setting = tuple[Callable[[], object], Callable[[Any], object]]
 # In the order in which they are set. The newer precision switches come last, since the older set them too.
 _BACKEND_SETTINGS = (
     "cudnn.enabled",
@@ -48,29 +49,53 @@ class KernelState:
     folder: str | None = None
     path: tuple[str, ...] | None = None
     torch: dict[str, object] = field(default_factory=dict)
-    # The seed, and how often one has been set: running `torch.manual_seed(0)` again is a change too.
-    seeding: tuple[int, int] | None = None
+    seeds: Seeds = field(default_factory=dict)
     logging: tuple[Any, ...] = ()
+    locations: module_locations.Locations | None = None
+    settings: module_settings.Settings = field(default_factory=dict, repr=False)
+    # Only for workers: torchrun's variables in a kernel that is no rank.
+    stale: distributed.RankVariables | None = None
     # Only in changes: the environment variables that were removed, and the modules that were reloaded.
     unset: frozenset[str] = frozenset()
     reloads: user_modules.Reloads | None = None
     # On another machine: the folder with the copies of the user's modules, if those have changed.
     mirror: str | None = None
 
+    @property
+    def seeding(self) -> tuple[int, int] | None:
+        """torch's, which is also the loaders'."""
+        return self.seeds.get("torch")
+
 
 Changes = KernelState
 
 
-def capture(without: frozenset[str]) -> KernelState:
-    """This process's state, less the environment variables that ranks have their own values of."""
-    environment = {name: value for name, value in os.environ.items() if name not in without}
-    settings = {name: _read(get) for name, (get, _) in _settings().items()}
-    return KernelState(environment, working_folder(), _path(), settings, seeds.current(), logging_setup.capture())
+def capture(environment: dict[str, str], group_seeds: seeds.GroupSeeds) -> KernelState:
+    """This process's state, for a group that follows these environment variables."""
+    return KernelState(
+        environment,
+        working_folder(),
+        _path(),
+        _read_settings(_settings()),
+        group_seeds.take(),
+        logging_setup.capture(),
+        module_locations.capture() or None,
+        module_settings.capture(for_ranks=True),
+    )
+
+
+def capture_for_children() -> KernelState:
+    """What a fork inherits, and multiprocessing does not give a fresh interpreter."""
+    locations, settings = module_locations.capture() or None, module_settings.capture()
+    return KernelState(locations=locations, settings=settings, stale=distributed.stale_variables())
 
 
 def capture_for_workers() -> KernelState:
     """What the stock loader's workers would pick up by starting anew."""
-    return KernelState(dict(os.environ), working_folder(), _path(), {"dtype": _settings()["dtype"][0]()})
+    dtype = {"dtype": _settings()["dtype"][0]()}
+    return replace(
+        capture_for_children(), environment=dict(os.environ), folder=working_folder(), path=_path(), torch=dtype
+    )
 
 
 def changes(old: KernelState, new: KernelState, reloads: user_modules.Reloads | None = None) -> Changes:
@@ -79,8 +104,11 @@ def changes(old: KernelState, new: KernelState, reloads: user_modules.Reloads | 
         new.folder if new.folder != old.folder else None,
         new.path if new.path != old.path else None,
         {name: value for name, value in new.torch.items() if value != old.torch.get(name) and value is not None},
-        new.seeding if new.seeding != old.seeding else None,
+        dict(new.seeds.items() - old.seeds.items()),
         tuple(setting for setting in new.logging if setting not in old.logging),
+        (new.locations or {}) if new.locations != old.locations else None,
+        dict(new.settings.items() - old.settings.items()) if new.settings != old.settings else {},
+        new.stale if new.stale != old.stale else None,
         frozenset(old.environment.keys() - new.environment.keys()),
         reloads,
     )
@@ -96,17 +124,22 @@ def follow(changes: Changes, rank: int) -> None:
         sys.path[:] = changes.path
         importlib.invalidate_caches()
     for name, setting in changes.torch.items():
-        get, put = _settings()[name]
-        if _read(get) != setting:
-            put(setting)
-    if changes.seeding:
-        seeds.derive(changes.seeding[0], rank)
+        # Read anew for each, since setting one can set others.
+        if _read_settings([name]) != {name: setting}:
+            _settings()[name][1](setting)
+    if changes.seeds:
+        seeds.derive(changes.seeds, rank)
+    if changes.stale:
+        distributed.ignore_variables(changes.stale)
     for each in changes.logging:
         logging_setup.follow(each)
+    if changes.locations is not None:
+        module_locations.follow(changes.locations)
     if changes.mirror:
         user_modules.relocate(changes.mirror)
     if changes.reloads:
         user_modules.reload(changes.reloads)
+    module_settings.follow(changes.settings, changes.reloads.names if changes.reloads else ())
 
 
 def working_folder() -> str | None:
@@ -121,12 +154,18 @@ def _path() -> tuple[str, ...]:
     return tuple(map(str, sys.path))
 
 
+def _read_settings(names: Iterable[str]) -> dict[str, object]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {name: _read(_settings()[name][0]) for name in names}
+
+
 def _read(get: Callable[[], object]) -> object:
     # Older versions lack some settings, and newer ones refuse the old getters once the new setters were used.
-    with contextlib.suppress(AttributeError, RuntimeError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    try:
         return get()
-    return None
+    except (AttributeError, RuntimeError):
+        return None
 
 
 @functools.cache
@@ -143,6 +182,11 @@ def _settings() -> dict[str, _Setting]:
         # A module keeps its hooks by number, and a new hook must not take the number of one that was sent.
         "hook id": (lambda: handles.next_id, lambda least: setattr(handles, "next_id", max(handles.next_id, least))),
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+        "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
+        "anomaly": (
+            lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+            lambda mode: torch.set_anomaly_enabled(*mode),
+        ),
         "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         "deterministic": (
             torch.get_deterministic_debug_mode,

@@ -174,6 +174,26 @@ def test_own_modules_reach_ranks_and_their_spawned_workers(cluster):
     assert cluster.by_rank("shapes.Square.word") == ["newer"] * 4
 
 
+def test_modules_that_the_path_does_not_lead_to_reach_the_nodes_with_their_settings(cluster):
+    (cluster.folder / "below").mkdir()
+    for name in ("beside.py", "below/file.py"):
+        (cluster.folder / name).write_text("SCALE = 1\ndef f():\n    return SCALE\n")
+    cluster.run(
+        """
+        import importlib.util, sys, beside
+        spec = importlib.util.spec_from_file_location("by_hand", "below/file.py")
+        by_hand = sys.modules["by_hand"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(by_hand)
+        beside.SCALE, by_hand.SCALE = 2, 3
+        os.chdir("below")
+        """
+    )
+    seen = cluster.by_rank("(beside.f(), by_hand.f(), hash('cat'))")
+    cluster.run("os.chdir('..')")
+    cluster.run("%%ddp\npass")
+    assert seen == [(2, 3, seen[0][2])] * 4
+
+
 def test_the_dashboard_groups_by_host_and_the_doctor_sees_all_nodes(cluster, network):
     result = cluster.run(
         """

@@ -77,7 +77,7 @@ def test_each_rank_has_its_own_reproducible_random_streams(notebook):
     assert len({value for run in (first, second) for rank in run for value in rank}) == 12
     notebook.run("manual_seed(0); torch.rand(3)")
     assert notebook.by_rank(draws) == first
-    notebook.run("%ddp restart")
+    notebook.run("%ddp restart\nmanual_seed(0)")
     assert notebook.by_rank(draws) == first
     notebook.run("manual_seed(1)")
     assert notebook.by_rank(draws) not in (first, second)
