@@ -22,6 +22,7 @@ from .._compat import stdlib_multiprocessing
 from .._introspect import notebook
 from .._process.fork_hooks import before_fork
 from .._serialization import classes, explain, functions, object_ids, return_values
+from .._serialization.environment import children
 from .._serialization.functions import Reduction
 from .._serialization.pickler import Dependencies, by_name
 from .._serialization.reducers import Reducers
@@ -46,6 +47,7 @@ def enable() -> None:
     if not _is_enabled:
         _is_enabled = True
         stdlib_multiprocessing.PICKLER.patch(stdlib_multiprocessing.DUMP, _with_our_reducers)
+        children.enable()
 
 
 def disable() -> None:
@@ -53,6 +55,7 @@ def disable() -> None:
     global _is_enabled
     _is_enabled = False
     stdlib_multiprocessing.PICKLER.unpatch()
+    children.disable()
     stdlib_multiprocessing.replace_forkserver_preload(_OUR_PRELOAD, _STOCK_PRELOAD)
 
 
