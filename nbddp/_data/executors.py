@@ -20,7 +20,7 @@ from .._fail_soft import fail_soft
 from .._introspect import notebook
 from .._multiprocessing import destination
 from .._serialization import classes
-from .._serialization.environment import kernel_state, seeds
+from .._serialization.environment import kernel_state
 from .._serialization.explain import Unpicklable
 from .._serialization.payload import Payload
 from . import random_streams, reading
@@ -77,8 +77,7 @@ class Executor:
                 snapshot.follow()
                 self._snapshot, reader.held = snapshot, snapshot.graph.generators
         try:
-            with seeds.uncounted():
-                return random_streams.isolated(reader.seeded_by(job), lambda: reader.do(job))
+            return random_streams.isolated(reader.seeded_by(job), lambda: reader.do(job))
         except Exception as error:
             worker_errors.add_note(error, f"Raised in the DataLoader while {reader.doing()}.")
             raise

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from .._serialization.environment import seeds
 from .cell_state import derive
 
 _T = TypeVar("_T")
@@ -37,7 +38,8 @@ def isolated(held: Held, work: Callable[[], _T]) -> _T:
     """Do `work`, and leave the generators as they were."""
     saved = _save(held)
     try:
-        return work()
+        with seeds.uncounted():
+            return work()
     finally:
         _restore(saved)
 
