@@ -12,6 +12,7 @@ import functools
 import io
 import operator
 import pickle
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ _NOT_SETTINGS = (
 )
 _PLAIN_PACKAGES = frozenset({"argparse", "collections", "datetime", "decimal", "fractions", "pathlib", "re", "types"})
 _MOST_BYTES, _MOST_BYTES_EACH_CELL = 2**24, 2**12
+_SPEC = (("attr", "__spec__"),)
 _FINDING = fail_soft("find the settings on modules")
 
 
@@ -49,14 +51,15 @@ class _Watched:
     cell: int = 0
     value: object = MISSING
     pickled: bytes | None = None
+    is_told: bool = False
 
 
 _watched: dict[Place, _Watched] = {}
 # The assignments whose variable is yet to be seen as a module, and the cell that last made each.
 _unresolved: dict[str, dict[Site, int]] = {}
-# The dotted names that cells have imported, by variable, and the modules among them that were read.
+# The dotted names that cells have imported, by variable, and the specs of the modules among them that were read.
 _imports: dict[str, str] = {}
-_read: set[str] = set()
+_read: dict[str, object] = {}
 _modules_seen = _cells = 0
 _is_listening = False
 # In a process that follows another: by module, the pickles of its settings.
@@ -195,18 +198,26 @@ def _place_of(name: str, path: objects.Path, has_run: bool) -> Place | None:
 
 def _read_own_modules() -> None:
     global _modules_seen
-    if _modules_seen == len(sys.modules):
+    reloaded = {name for name, spec in _read.items() if _value_at((name, _SPEC)) is not spec}
+    if _modules_seen == len(sys.modules) and not reloaded:
         return
     _modules_seen = len(sys.modules)
     named = {each for dotted in _imports.values() for each in (dotted, dotted.rpartition(".")[0])}
-    for name in named - _read:
+    for name in reloaded:
+        del _read[name]
+        # What was a constant may now be computed by each process.
+        _watched.update(
+            {at: _Watched(_value_at(at)) for at, each in _watched.items() if at[0] == name and not each.cell}
+        )
+    for name in named - _read.keys():
         if not (file := user_modules.own_file(sys.modules.get(name))) or not file.endswith(".py"):
             continue
-        _read.add(name)
+        _read[name] = _value_at((name, _SPEC))
         tree = setting_sites.parse(_source(file))
         for variable, default in setting_sites.defaults(tree).items():
-            if place := _place_of(name, (("attr", variable),), has_run=True):
-                _watched.setdefault(place, _Watched(default))
+            place = _place_of(name, (("attr", variable),), has_run=True)
+            if place and (place not in _watched or (name in reloaded and not _watched[place].cell)):
+                _watched[place] = _Watched(default)
         sites = setting_sites.find(tree)
         for site in sites.assignments:
             place = _place_of(sites.imports.get(site.root, ""), site.path, has_run=True)
@@ -255,9 +266,18 @@ def _pickled(place: Place, watched: _Watched, for_ranks: bool) -> bytes | None:
     if watched.pickled is None:
         # It may be a model, which must not be kept in memory.
         watched.value = MISSING
-        if for_ranks and watched.cell and user_modules.own_file(sys.modules.get(place[0])):
-            _log.warn_once(f"`{_in_words(place)}` is not plain data, so the ranks keep their own. Set it there too.")
+        if for_ranks and watched.cell and not watched.is_told:
+            watched.is_told = True
+            _tell_not_plain(place)
     return watched.pickled
+
+
+def _tell_not_plain(place: Place) -> None:
+    """Unless it is a library's, or a %%ddp cell assigns it too."""
+    assigns = re.compile(rf"\s*%%ddp\b(?s:.*)[.'\"]{re.escape(str(place[1][-1][1]))}\b['\"\]]* *[=,]")
+    cells = shell.history_manager.input_hist_raw if (shell := notebook.shell()) else ()
+    if user_modules.own_file(sys.modules.get(place[0])) and not any(map(assigns.match, cells)):
+        _log.warn_once(f"`{_in_words(place)}` is not plain data, so the ranks keep their own. Set it there too.")
 
 
 class _PlainPickler(pickle.Pickler):

@@ -208,11 +208,14 @@ def test_modules_their_settings_and_hashes_reach_ranks_and_workers(new_kernel, t
 
 
 def test_a_setting_outlives_a_reload_only_if_it_is_made_again(notebook):
-    write(notebook.folder, {"reloaded_settings.py": "SCALE = 1"})
+    write(notebook.folder, {"reloaded_settings.py": "SCALE = 1\nPLACE = 0"})
     notebook.run("import importlib, sys, reloaded_settings as mine\nmine.SCALE = 2")
     try:
         for code, scale in [("pass", 2), ("importlib.reload(mine); mine.SCALE = 2", 2), ("importlib.reload(mine)", 1)]:
             notebook.run(code)
             assert notebook.by_rank("mine.SCALE") == [scale] * 2
+        write(notebook.folder, {"reloaded_settings.py": "import nbddp\nSCALE, PLACE = 1, 10 + nbddp.rank()"})
+        notebook.run("importlib.reload(mine)")
+        assert notebook.by_rank("mine.PLACE") == [10, 11]
     finally:
         notebook.run("del sys.modules['reloaded_settings']")
