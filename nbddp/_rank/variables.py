@@ -16,7 +16,7 @@ from .._protocol.messages import Deliver, Fetch, Fetched, Inspect, Inspection, S
 from .._serialization import classes, object_ids, return_values, tensors
 from .._serialization.merging import edits, paths
 from .._serialization.merging.parts import PartReader
-from .._serialization.merging.shared_objects import ObjectTable, SharedObject
+from .._serialization.merging.shared_objects import ObjectTable, SharedObject, object_under
 from .._serialization.merging.summaries import summary
 from .._serialization.object_ids import Handle, ObjectId
 from .._serialization.pickler import Hasher
@@ -42,7 +42,7 @@ class Variables:
         found = {object_id: objects.get(object_id) for object_id in job.object_ids}
         self._promised += [each.handle.get() for each in found.values() if each]
         values = {name: value for name in job.names if (value := classes.value_of(name)) is not MISSING}
-        places = objects.places_in(classes.find(name) or notebook.lookup(name) for name in job.reach)
+        places = objects.places_in(map(object_under, job.reach))
         return Inspection(
             summaries={name: summary(value) for name, value in values.items()},
             bound={name: _ids(objects.find(tensors.unwrapped(value))) for name, value in values.items()},

@@ -16,7 +16,7 @@ from ..._protocol.messages import CALL, Compare, Inspect, Inspection
 from ..._serialization import classes
 from ..._serialization.merging import edits, paths
 from ..._serialization.merging.edits import Edit
-from ..._serialization.merging.shared_objects import SharedObject, closure
+from ..._serialization.merging.shared_objects import SharedObject, closure, object_under
 from ..._serialization.object_ids import ObjectId
 from ..._serialization.tensors import is_model
 from .edit_finder import EditFinder
@@ -207,8 +207,8 @@ def variables_holding(table: VariableTable, wanted: Iterable[SharedObject]) -> d
     """The kernel's variables and classes that hold any of these, each with all the shared objects that it holds."""
     found, wanted = dict[str, set[SharedObject]](), set(wanted)
     for name in [*filter(classes.is_key, table.records), *notebook.namespace()]:
-        if type(name) is str and name[:1] != "_" and not objects.is_atom(value := classes.value_of(name)):
-            places = table.objects.places_in([classes.find(name) or value])
+        if type(name) is str and name[:1] != "_" and not objects.is_atom(value := object_under(name)):
+            places = table.objects.places_in([value])
             if not wanted.isdisjoint(held := set(closure(shared for shared, path in places if not path))):
                 found.setdefault(name, held)
     return found

@@ -1,6 +1,6 @@
 """Keep the ranks' variables in step with the notebook's.
 
-    plan.py finds what is needed ─┬─> name_rules.py decides on whole values ─┬─> plan.py packs ─> records.py remembers
+    plan.py finds what is needed ─┬─> name_rules.py decides on whole values ─┬─> plan.py packs ─> delivered.py records
                                   └─> merge.py decides on edits in place ────┘
 
 Nothing is remembered until every rank has loaded its share, so a send that fails or is interrupted
@@ -20,15 +20,15 @@ from ..._introspect import bytecode, cell_sources, notebook
 from ..._introspect.cell_reads import Reads
 from ..._protocol.messages import CALL, EDITS, Compare, Deliver, Done, Inspect, Inspection, Request, Settle
 from ..._serialization import classes, explain, object_ids
-from ..._serialization.merging import paths
-from ..._serialization.merging.shared_objects import SharedObject, closure
+from ..._serialization.merging.shared_objects import closure
 from ..._serialization.merging.summaries import summary
-from ..._serialization.object_ids import Handle, ObjectId
+from ..._serialization.object_ids import ObjectId
 from ..._serialization.payload import Payload
 from ..._wording import listing, name_ranks
 from ...errors import SendError
 from ..rank_group import RankGroup
 from ..view import View
+from .delivered import record_delivery
 from .merge import Merge, variables_holding
 from .name_rules import Decision, Ranks
 from .plan import Item, Packed, Plan
@@ -103,7 +103,9 @@ class VariableSync:
             remarks = self._deliver(jobs, view) if jobs else []
             self._imported.update(*(job.payload.imports for job in jobs.values()))
             lines = [*self._conflicts(items, merge), *self._fixed_gpus(items, packed, reads), *remarks]
-            self._remember(plan, merge, packed, drops)
+            record_delivery(self.table, plan, merge, packed, drops)
+            self._carry(frozenset(plan.needed_by_edits), self.table.records)
+            self._pushes += bool(plan.copied_anew)
             view.status("")
             for line in lines:
                 view.note(line)
@@ -229,64 +231,6 @@ class VariableSync:
             if own or drop or imports:
                 jobs[rank] = replace(job, payload=Payload(own, sources, imports), drop=drop)
         return jobs
-
-    def _remember(self, plan: Plan, merge: Merge, packed: Mapping[str, Packed], drops: Mapping[str, Ranks]) -> None:
-        table, objects, finder = self.table, self.table.objects, plan.finder
-        for shared in plan.copied_anew:
-            objects.remove(shared)
-        added, roots = [], {}
-        for key, each in packed.items():
-            table.classes.update(each.dependencies.classes)
-            for object_id, obj in each.brought.items() if key != CALL else ():
-                if object_id in plan.aliases and (again := objects.find(obj)):
-                    again.base = None
-                    added.append(again)
-                elif not object_ids.is_storage(obj) and not objects.find(obj):
-                    added.append(objects.add(object_id, obj))
-        for key, item in plan.items.items():
-            if key in packed and key != CALL:
-                assert item.serialized
-                record, value = item.record, item.serialized.value
-                record.original, record.outdated, record.blobs = Handle(value), False, packed[key].blobs
-                record.root = roots[key] = objects.root_for(packed[key].entry.version, value)
-                record.state, record.newer = record.state.sent(item.decision.send), record.newer - item.decision.send
-                record.carried = record.carried if record.state.own else frozenset()
-        self._release_overwritten(plan, merge, packed)
-        merge.remember()
-        # In this order, so that what a variable of the kernel's holds is followed even if `Group.push` has sent it too.
-        followed = [root for key, root in roots.items() if root and table.records[key].is_followed()]
-        held = closure([*followed, *finder.edits])
-        for shared in (*held, *objects.track(held, finder.reader)):
-            shared.is_followed = True
-        for shared in objects.track(filter(None, roots.values()), finder.reader):
-            shared.is_followed = False
-        for shared in added:
-            shared.verified, shared.checked = table.runs, plan.epoch
-            objects.remove(shared) if shared.base is None else None
-        for shared in finder.readings.keys() - plan.unsendable.keys():
-            shared.checked = plan.epoch
-        for item in plan.items.values():
-            if not item.error:
-                item.record.checked = plan.epoch
-                item.record.dependencies = item.dependencies
-        for key, ranks in drops.items():
-            record = table.records[key]
-            record.state, record.blobs, record.outdated = record.state.dropped(ranks), [], False
-        self._carry(frozenset(plan.needed_by_edits), table.records)
-        self._pushes += bool(plan.copied_anew)
-        table.exchanges += bool(packed)
-        # An edit that came through one twin is a change of the ranks' to the others.
-        table.runs += any(shared.twins for shared in finder.edits)
-
-    def _release_overwritten(self, plan: Plan, merge: Merge, packed: Mapping[str, Packed]) -> None:
-        """Delete the files of arrays that edits have overwritten."""
-        if packed:
-            self.table.edit_blobs = packed[EDITS].blobs if EDITS in packed else []
-        written: list[SharedObject] = [each for each in plan.finder.edits if each not in merge.refused]
-        digests = {getattr(each.base and each.base.parts.get((paths.DATA,)), "digest", None) for each in written}
-        for record in self.table.records.values() if written else ():
-            if record.key not in packed:
-                record.blobs = [blob for blob in record.blobs if blob.file.digest not in digests]
 
     def _conflicts(self, items: Mapping[str, Item], merge: Merge) -> Iterator[str]:
         def whose(ranks: Ranks) -> str:

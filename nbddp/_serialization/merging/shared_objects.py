@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..._introspect import objects, reach
+from ..._introspect import notebook, objects, reach
 from ..._introspect.notebook import MISSING
 from ..._introspect.objects import Path
 from .. import classes, object_ids
@@ -128,16 +128,14 @@ class ObjectTable:
             reading.inline = inline | {at: part for at, part in reading.inline.items() if is_new(part)}
         shared.base = reading
         self._owners |= dict.fromkeys(reading.inline, shared)
-        if issubclass(type(module := shared.handle.get()), torch.nn.Module):
-            held = objects.variables(module).get("_buffers", {})
-            self._buffers += [(shared, name, each) for name in held if (each := self.find(held[name]))]
+        self._buffers += [(shared, name, each) for name, held in _buffers_of(shared) if (each := self.find(held))]
 
     def follow_buffers(self) -> None:
         """`Module.to` keeps its parameters, but replaces its buffers. Take each new one for the old."""
         alive = {(module, name): buffer for module, name, buffer in self._buffers if module.handle.get() is not MISSING}
         self._buffers = [(*key, buffer) for key, buffer in alive.items()]
         for module, name, buffer in self._buffers:
-            new = objects.variables(module.handle.get()).get("_buffers", {}).get(name)
+            new = dict(_buffers_of(module)).get(name)
             if buffer.handle.get() is MISSING and issubclass(type(new), torch.Tensor) and not self.find(new):
                 self.replace(buffer, new)
 
@@ -201,6 +199,16 @@ class ObjectTable:
             for each in alive:
                 each.twins = [twin for twin in each.twins if twin.object_id in self._by_id]
             self._sweep_at = 2 * len(alive)
+
+
+def object_under(key: str) -> object:
+    """A variable's value, or the class with that key."""
+    return classes.find(key) if classes.is_key(key) else notebook.lookup(key)
+
+
+def _buffers_of(shared: SharedObject) -> list[tuple[str, Any]]:
+    is_model = shared.is_a(torch.nn.Module)
+    return list(objects.items(objects.variables(shared.handle.get()).get("_buffers"))) if is_model else []
 
 
 def closure(roots: Iterable[SharedObject]) -> list[SharedObject]:
