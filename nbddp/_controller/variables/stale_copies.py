@@ -181,10 +181,14 @@ class StaleCheck:
                         yield 0, twin.object_id, path, None
 
     def _note_unchanged(self, compare: Mapping[str, Compare], answers: Mapping[int, Inspection]) -> None:
-        for name, asked in compare.items() if answers.keys() == self._table.everyone else ():
-            if not any(answer.changes[name] for answer in answers.values()):
-                for shared in filter(None, map(self._table.objects.get, asked.with_data)):
-                    shared.verified = self._table.runs
+        table = self._table
+        for name, asked in compare.items() if answers.keys() == table.everyone else ():
+            changed = {object_id for answer in answers.values() for object_id in answer.changes[name]}
+            # After a change, the ranks may have read no more data.
+            with_data = frozenset() if changed else asked.with_data
+            for shared in filter(None, map(table.objects.get, set(asked.object_ids) - changed)):
+                if shared.object_id in with_data or (shared.base and (paths.DATA,) not in shared.base.parts):
+                    shared.verified = table.runs
 
     def _line(self, stale: Mapping[str, set[int]], by_name: Mapping[str, list[_Found]]) -> str:
         ranks = set[int]().union(*stale.values())
