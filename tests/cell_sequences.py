@@ -112,11 +112,11 @@ def generate(seed):
 
 
 def compare(notebook, steps):
-    """Returns "matches", "says so" or "raises", or fails if a value differs with no line before it.
+    """Returns "matches", "cured" or "says so", or fails if a value differs with no line before it.
 
-    If a cell that only shows a value is told to pull, it does, and must then match.
+    If a cell that only shows a value is told to pull, it does. It must then match, which makes it "cured".
     """
-    plain = {"__name__": "plain"}
+    plain, outcome = {"__name__": "plain"}, "matches"
     exec(SETUP, plain)
     notebook.run(f"%ddp stop\n{SETUP}\n%ddp start -n 2")
     for at, (kind, code) in enumerate(steps):
@@ -127,19 +127,21 @@ def compare(notebook, steps):
             try:
                 exec(code, plain)
             except (AttributeError, KeyError):  # Such as appending to what has become a dict.
-                return "matches"
+                return outcome
         result = notebook.start(f"%%ddp\n{code}\npass" if kind[0] == "R" else f"{code}\npass").finish()
-        if kind == "K?" and result.notes:
-            cure = re.search(r"`(%ddp pull [^`]*)`", result.notes[0])[1]
+        if kind == "magic" and "has no variable" in result.traceback:  # Nothing has been sent under that name.
+            continue
+        if kind == "K?" and (advice := re.search(r"`(%ddp pull [^`]*)`", result.stderr)):
+            cure = advice[1]
             if notebook.run(cure).notes:
                 return "says so"
-            story += f"\n      {cure}"
+            story, outcome = f"{story}\n      {cure}", "cured"
             result = notebook.run(code)
             assert not result.notes, f"The advice did not work:\n{story}\n{result.notes}"
         if result.error or result.notes:
-            assert not result.error or "has no variable" in result.traceback, f"{story}\n{result.traceback}"
-            return "raises" if result.error else "says so"
+            assert not result.error, f"{story}\n{result.traceback}"
+            return "says so"
         if kind.endswith("?"):
             lines = [expected, f"[rank 1] {expected}"] if kind == "R?" else [expected]
             assert result.lines == lines, f"It differs in silence:\n{story}\n{result.lines}\n{expected}"
-    return "matches"
+    return outcome

@@ -112,7 +112,11 @@ class _UseFinder:
         elif isinstance(parent, ast.Call) and parent.func is not node:
             yield from self._argument(parent, node, use, is_exact)
         else:
-            yield self._value(node, use)
+            # Where it only gets another name, or goes into a new container, nothing in it is read.
+            while isinstance(parent, ast.List | ast.Tuple | ast.Dict):
+                parent = self._parents[parent]
+            is_alias = is_exact and isinstance(parent, ast.Assign) and not isinstance(parent.targets[0], ast.Tuple)
+            yield replace(found, labels=_NOTHING) if (found := self._value(node, use)).holder and is_alias else found
 
     def _part(self, node: ast.Attribute | ast.Subscript, use: Use, is_exact: bool) -> Iterator[Use]:
         key: object = node.attr if isinstance(node, ast.Attribute) else _constant(node.slice)

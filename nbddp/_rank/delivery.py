@@ -74,7 +74,8 @@ class Delivery:
     def undo(self) -> None:
         self._undo.close()
 
-    def keep(self) -> None:
+    def keep(self) -> list[SharedObject]:
+        """Returns the values that it has bound."""
         table, edited = self._table, collections.defaultdict[SharedObject, list[Path]](list)
         for shared, edit in self._edits:
             edited[shared].append(edit.path)
@@ -86,13 +87,16 @@ class Delivery:
         with fail_soft("note what was sent"):
             for object_id, obj in self._loaded.items():
                 self._add(self._job.aliases.get(object_id, object_id), obj)
-            roots = [table.root_for(version, value) for version, value in self._values.items()]
+            values = [root for each in self._values.items() if (root := table.root_for(*each))]
+            roots = values[:]
             reader = PartReader(table.find, Hasher(), on_device=True)
             for shared, changed in edited.items():
                 table.set_base(shared, reading := reader.read(shared.handle.get()), only=changed)
                 roots += reading.children
             self._hasher.trust_mappings()
-            table.track(filter(None, roots), PartReader(table.find, self._hasher, on_device=True))
+            table.track(roots, PartReader(table.find, self._hasher, on_device=True))
+            return values
+        return []
 
     def _resolve(self, object_id: ObjectId) -> object:
         if object_id in self._loaded:

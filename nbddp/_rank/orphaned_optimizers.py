@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import _model_registry
 from .._introspect import notebook, objects
 
 _MOST_PARTS = 64
@@ -25,7 +26,8 @@ def find_orphans(read: Collection[str], received: set[str]) -> Iterator[str]:
     for name, optimizer in optimizers.items():
         loose = {w.shape for group in optimizer.param_groups for w in group["params"] if id(w) not in owned}
         for model_name, model in models.items() if loose else ():
-            if received & {name, model_name} and loose <= {weight.shape for weight in model.parameters()}:
+            weights = list(model.parameters()) if received & {name, model_name} else []
+            if loose <= {weight.shape for weight in weights} and not _model_registry.updates(optimizer, weights):
                 yield (
                     f"`{name}` holds weights of another copy of `{model_name}`, so its steps will not train those of "
                     f"this one. Make `{name}` again, and in future pull and push the two together."

@@ -22,6 +22,7 @@ from .._serialization.object_ids import Handle, ObjectId
 from .._serialization.pickler import Hasher
 from . import comparison
 from .delivery import Delivery
+from .recent_values import RecentValues
 
 _BUILTIN_CONTAINERS = frozenset(map(id, (list, dict, set, tuple)))
 
@@ -32,6 +33,7 @@ class Variables:
         # Objects that the kernel has been told exist, until its send refers to them.
         self._promised: list[Any] = []
         self._delivery: Delivery | None = None
+        self._recent = RecentValues()
         self.call: Any = None
 
     def inspect(self, job: Inspect) -> Inspection:
@@ -63,7 +65,7 @@ class Variables:
         """The kernel has said whether the last send reached all ranks."""
         delivery, self._delivery = self._delivery, None
         if delivery:
-            delivery.keep() if keep else delivery.undo()
+            self._recent.add(delivery.keep()) if keep else delivery.undo()
         if not keep:
             self.call = None
         del delivery
@@ -71,6 +73,7 @@ class Variables:
 
     def tidy(self) -> None:
         self._promised = []
+        self._recent.prune()
         self._objects.prune()
 
     def fetch(self, job: Fetch) -> Fetched:
@@ -103,6 +106,7 @@ class Variables:
             shared = objects.find(obj)
             return None if shared and shared.handle.is_strong and shared.object_id[0] != version else shared
 
+        self._recent.add(filter(None, roots))
         # The model inside a wrapper is reached from no root.
         inner = [each for each in added if tensors.is_model(each.handle.get())]
         objects.track([*filter(None, roots), *inner], PartReader(find, Hasher(), on_device=True))

@@ -84,6 +84,10 @@ class Handle:
         """One whose object has gone refers to nothing, not even to MISSING."""
         return self._strong is obj if self._weak is None else obj is not None and self._weak() is obj
 
+    def references(self) -> int:
+        """How many others there are to its object."""
+        return sys.getrefcount(self.get()) - 1 - self.is_strong
+
     def release_if_unused(self) -> bool:
         # One reference is ours, and one is the argument.
         if sys.getrefcount(self._strong) <= 2:

@@ -65,6 +65,8 @@ def is_model(obj: object) -> bool:
 
 def unwrapped(obj: Any) -> Any:
     """The model inside DistributedDataParallel and torch.compile. It runs no code of any other object's."""
+    if not is_model(obj):
+        return obj
     is_ddp = issubclass(type(obj), torch.nn.parallel.DistributedDataParallel)
     inner = getattr(obj, "module", obj) if is_ddp else torch_compile.uncompiled(obj)
     return obj if inner is obj else unwrapped(inner)

@@ -22,6 +22,7 @@ from ..._serialization import classes, tensors
 from ..._serialization.merging import paths
 from ..._serialization.merging.shared_objects import SharedObject, closure
 from ..._serialization.merging.summaries import summary
+from ..._serialization.object_ids import ObjectId
 from ..._serialization.pickler import Hasher
 from ..._wording import listing, name_ranks
 from .edit_finder import EditFinder
@@ -102,6 +103,8 @@ class StaleCheck:
         table, found = self._table.objects, _Found(use)
         for step in use.steps:
             if (hops := _hops(value, step)) is None:
+                # A property, or an index into an array, may read anything in it.
+                use = found.use = replace(use, labels=None) if use.holder else use
                 break
             for holder, part, inner in hops:
                 if place := table.place_of(holder):
@@ -121,7 +124,10 @@ class StaleCheck:
         for found in map(self._verified, self.found):
             by_name[found.use.name].append(found)
         compare = {name: each for name, uses in by_name.items() if (each := self._compare(uses)).object_ids}
-        answers = inspect(Inspect(names=tuple(self.reassigned), compare=compare)) if compare or self.reassigned else {}
+        weights = {name: _first_weights(uses) for name, uses in by_name.items() if name in compare}
+        asked = tuple(each for own in weights.values() for each in own)
+        job = Inspect(names=tuple(self.reassigned), object_ids=asked, compare=compare)
+        answers = inspect(job) if compare or self.reassigned else {}
         finder, stale = EditFinder(table, Hasher()), {}
         for name in dict.fromkeys([*self.reassigned, *by_name]):
             record = table.record(name)
@@ -131,13 +137,17 @@ class StaleCheck:
                 ranks, state = {rank for rank, *_ in changes}, hash(frozenset(changes))  # type: ignore[assignment]
             if ranks and record.told != state:
                 record.told, stale[name] = state, ranks
+            is_gone = any(answer.missing.intersection(weights.get(name, ())) for answer in answers.values())
+            if is_gone and not ranks and not record.newer and not record.told:
+                record.told = "gone"
+                yield dropped_weights(name)
         self._note_unchanged(compare, answers)
         if stale:
             yield self._line(stale, by_name)
 
     def _verified(self, found: _Found) -> _Found:
         """A value that was handed to a call, but is not in what the call returned, was read."""
-        if found.use.holder:
+        if found.use.holder and found.use.labels is None:
             held = self._table.objects.places_in([notebook.lookup(found.use.holder)])
             if found.inside.keys().isdisjoint(shared for shared, _ in held):
                 return replace(found, use=replace(found.use, kind=UseKind.READ))
@@ -205,6 +215,18 @@ class StaleCheck:
         who = "the ranks have" if 0 in ranks else f"{name_ranks(ranks)} {'has' if len(ranks) == 1 else 'have'}"
         names, copy = listing(f"`{name}`" for name in stale), "an old copy" if len(stale) == 1 else "old copies"
         return f"This cell used {copy} of {names}, which {who} changed. Run `{command}`, and then the cell again."
+
+
+def dropped_weights(name: str) -> str:
+    return (
+        f"The ranks have dropped their copy of the weights in `{name}`, so it lacks any training that they gave it. "
+        "To keep that, pull it before a %%ddp cell deletes or replaces it."
+    )
+
+
+def _first_weights(uses: list[_Found]) -> list[ObjectId]:
+    read = (each for use in uses if use.needs_data() for each in use.inside)
+    return [each.object_id for each in read if each.is_a(torch.nn.Parameter)][:1]
 
 
 def _hops(obj: Any, step: objects.Step) -> list[tuple[Any, objects.Step, Any]] | None:

@@ -15,6 +15,8 @@ from dataclasses import replace
 from types import FunctionType
 from typing import Any, Protocol
 
+import torch
+
 from ... import _log
 from ..._introspect import bytecode, cell_sources, notebook
 from ..._introspect.cell_reads import Reads
@@ -33,6 +35,7 @@ from .merge import Merge, variables_holding
 from .name_rules import Decision, Ranks
 from .plan import Item, Packed, Plan
 from .records import Record, VariableTable
+from .stale_copies import dropped_weights
 
 _SMALL = 2**10
 
@@ -102,7 +105,7 @@ class VariableSync:
         with self._sender.group.updates.uninterrupted():
             remarks = self._deliver(jobs, view) if jobs else []
             self._imported.update(*(job.payload.imports for job in jobs.values()))
-            lines = [*self._conflicts(items, merge), *self._fixed_gpus(items, packed, reads), *remarks]
+            lines = [*self._conflicts(plan, merge), *self._fixed_gpus(items, packed, reads), *remarks]
             record_delivery(self.table, plan, merge, packed, drops)
             self._carry(frozenset(plan.needed_by_edits), self.table.records)
             self._pushes += bool(plan.copied_anew)
@@ -232,7 +235,9 @@ class VariableSync:
                 jobs[rank] = replace(job, payload=Payload(own, sources, imports), drop=drop)
         return jobs
 
-    def _conflicts(self, items: Mapping[str, Item], merge: Merge) -> Iterator[str]:
+    def _conflicts(self, plan: Plan, merge: Merge) -> Iterator[str]:
+        items, replaced_ids = plan.items, set(plan.aliases.values())
+
         def whose(ranks: Ranks) -> str:
             return "the ranks" if ranks == self.table.everyone else name_ranks(ranks)
 
@@ -240,6 +245,11 @@ class VariableSync:
             if replaced := item.decision.replaced:
                 name = classes.name_in(key)
                 yield f"The kernel's `{name}` replaced the one that {whose(replaced)} had assigned or changed."
+        for key, item in items.items():
+            lost = (each for each in item.objects if each.object_id in replaced_ids)
+            is_unasked = item.decision.send and not (item.forced or item.decision.replaced)
+            if is_unasked and any(each.is_a(torch.nn.Parameter) for each in lost):
+                yield dropped_weights(key)
         for holder, kept in merge.conflicts():
             name = classes.name_in(holder or "")
             what, cure = (f"`{name}`", f" `%ddp push {name}` replaces it.") if name else ("An object", "")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import ModuleType, UnionType
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ class SharedObject:
     checked: object = None
     verified: int = -1
 
-    def is_a(self, kind: type) -> bool:
+    def is_a(self, kind: type | UnionType) -> bool:
         return issubclass(type(self.handle.get()), kind)
 
 

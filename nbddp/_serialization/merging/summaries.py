@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
+from ..._fail_soft import ignoring_own_errors
 from .. import blobs
-from ..explain import Unpicklable
 from ..pickler import Hasher, PickleOptions, serialize
 from . import array_data
 
@@ -21,9 +20,9 @@ def summary(value: Any) -> str:
             raise OverflowError("too much to copy to the host")
         return storage.cpu()
 
-    if array_data.is_dense_tensor(value):
-        state = array_data.state_of(value, Hasher(), on_device=True)
-        return f"{type(value)} {state.layout} {state.digest and int(state.digest)}"
-    with contextlib.suppress(Unpicklable):
+    with ignoring_own_errors():
+        if array_data.is_dense_tensor(value):
+            state = array_data.state_of(value, Hasher(), on_device=True)
+            return f"{type(value)} {state.layout} {state.digest and int(state.digest)}"
         return Hasher().of_serialized(serialize(value, PickleOptions(to_host=to_host)))
     return ""

@@ -203,10 +203,20 @@ def test_a_pull_that_drops_the_kernels_edit_says_so_and_spares_the_ranks(trained
     assert trained.by_rank("weights(ddp)")[0] == trained.value("weights(model)") == before
 
 
-def test_a_cell_that_touches_nothing_of_the_ranks_does_not_ask_them(trained, monkeypatch):
+def test_what_the_ranks_changed_and_then_dropped_is_kept_if_small_and_named_if_a_model(notebook):
+    notebook.run("sizes, model = [1], torch.nn.Linear(1, 1)\nconfig, parts = {'sizes': sizes}, [model]")
+    notebook.run("%%ddp -n 1\nsizes.append(2); model.bias.data += 1\nsizes = model = None")
+    assert notebook.by_rank("config") == [{"sizes": [1, 2]}]
+    for cell in ("print(parts[0].bias)", "%%ddp\nparts;"):
+        (note,) = notebook.run(cell).notes
+        assert note.startswith("The ranks have dropped their copy of the weights in `parts`")
+
+
+def test_a_cell_that_touches_nothing_of_the_ranks_does_not_ask_them(trained):
     trained.run("%env NBDDP_DEBUG=1\n%ddp status")
     try:
-        assert "Inspect" not in trained.run("print(len(initial), torch.ones(1))").stderr
+        assert "request" not in trained.run("print(len(initial), torch.ones(1))").stderr
+        assert "request" in trained.run("print(model)").stderr
     finally:
         trained.run("%env NBDDP_DEBUG=0")
 
