@@ -23,7 +23,7 @@ from .._serialization import classes
 from .._serialization.environment import kernel_state, seeds
 from .._serialization.explain import Unpicklable
 from .._serialization.payload import Payload
-from . import random_streams, reading
+from . import file_positions, random_streams, reading
 from .live import changes
 from .live.changes import Depth
 from .live.graph import Path
@@ -207,7 +207,8 @@ class WorkerExecutor(Executor):
         self.close = weakref.finalize(self, self.pool.close)
         settings = None if forks else kernel_state.changes(kernel_state.KernelState(), self._kernel_state)
         self._post(Update(payload, settings))
-        self.pool.start(context, self._root if forks else None, inherited)
+        positions = file_positions.before_forks(self.tracker.graph) if forks else {}
+        self.pool.start(context, self._root if forks else None, inherited, positions)
         self._in_sync = True
 
     def _send_changes(self, depth: Depth) -> bool:

@@ -135,7 +135,7 @@ def find(root: object, path: Path) -> Any:
         elif how == "attr":
             obj = getattr(obj, key)
         elif how == "var":
-            obj = vars(obj)[key]
+            obj = objects.variables(obj)[key]
         else:
             # A defaultdict would invent what is missing.
             obj = obj[key] if not isinstance(obj, dict) or key in obj else {}[key]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._introspect import notebook
+from ..._introspect import notebook, objects
 from .graph import HolderKind
 
 
@@ -34,7 +34,7 @@ class Patch:
             for name, value in self.values.items():
                 base.__setattr__(target, name, value)
         else:
-            contents = target if self.how is HolderKind.MAPPING else vars(target)
+            contents: Any = target if self.how is HolderKind.MAPPING else objects.variables(target)
             for key in self.deleted:
                 contents.pop(key, None)
             for key, value in self.values.items():

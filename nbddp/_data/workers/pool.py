@@ -140,8 +140,8 @@ class Pool:
         # Makes the error that ended the pool.
         self.error: Callable[[], Exception] | None = None
 
-    def start(self, context: Any, root: dict[str, Any] | None, inherited: list[Any]) -> None:
-        """`root` is for forks to inherit. Other workers load it from the first Update, side by side."""
+    def start(self, context: Any, root: dict[str, Any] | None, inherited: list[Any], positions: dict[int, int]) -> None:
+        """`root` and the files' `positions` are for forks. Others load `root` from the first Update, at once."""
         thread = threading.Thread(target=self._run, name="nbddp-loader", daemon=True)
         try:
             for number in range(self._settings.workers):
@@ -150,7 +150,7 @@ class Pool:
                 _ends.add(ours)
                 with theirs:
                     # Starting blocks until the child has read its arguments, unless they fit in the pipe.
-                    arguments, name = (theirs, spec, root, inherited), f"nbddp-worker-{number}"
+                    arguments, name = (theirs, spec, root, inherited, positions), f"nbddp-worker-{number}"
                     process = context.Process(target=worker.main, args=arguments, name=name, daemon=True)
                     self._handles.append(_WorkerHandle(spec, process, ours))
                     process.start()

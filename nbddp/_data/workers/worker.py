@@ -21,7 +21,7 @@ from ..._compat import torch_workers
 from ..._process import temp_folders
 from ..._process.stdio import write_whole_lines
 from ..._serialization.environment import kernel_state
-from .. import random_streams, reading
+from .. import file_positions, random_streams, reading
 from ..live import graph
 from . import batch_transfer, worker_errors, worker_payload
 from . import worker_messages as m
@@ -33,13 +33,16 @@ class _Dropped(BaseException):
     """Leaves a job whose result nobody wants."""
 
 
-def main(pipe: Any, spec: m.WorkerSpec, root: dict[str, Any] | None, inherited: list[Any]) -> None:
+def main(
+    pipe: Any, spec: m.WorkerSpec, root: dict[str, Any] | None, inherited: list[Any], positions: dict[int, int]
+) -> None:
     # Jupyter interrupts the whole process group, and the workers are to stay warm.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     # A collection would touch, and so copy, all that a fork inherited.
     gc.freeze()
+    file_positions.separate(positions)
     write_whole_lines()
     temp_folders.adopt(spec.scratch)
     torch.set_num_threads(1)
