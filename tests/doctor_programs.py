@@ -50,6 +50,20 @@ class SplitStream(IterableDataset):
         order = list(range(self.size))[nbddp.rank() :: nbddp.world_size()]
         return ((X[index], Y[index]) for index in order[worker::workers])
 
+class Records(Dataset):
+    def __init__(self):
+        with open(path := f"records{nbddp.rank()}", "wb") as file: file.write(bytes(2**16))
+        self.file = open(path, "rb")
+    def __len__(self): return 4
+    def __getitem__(self, index): self.file.seek(index * 2**13); return len(self.file.read(4))
+
+class Listed(Dataset):
+    def __init__(self, seed):
+        self.rows = [{"x": X[index], "y": Y[index]} for index in range(1000)]
+        random.Random(seed).shuffle(self.rows)
+    def __len__(self): return len(self.rows)
+    def __getitem__(self, index): return self.rows[index]["x"], self.rows[index]["y"]
+
 def reseed(worker):
     info = get_worker_info()
     info.dataset.rng = np.random.default_rng(info.seed)
@@ -182,6 +196,16 @@ class Scaled(Dataset):
     def __getitem__(self, index): return self.inner[index]
 train(nbddp.DataLoader(Scaled(random_split(data, [800, 200])[0]), 100))""",
     ),
+    "a list that each rank shuffles before it is split": (
+        "order-differs",
+        ["Ranks 0 and 1", "`dataset.rows`", "others by none"],
+        "train(sharded(Listed(nbddp.rank())))",
+    ),
+    "tensors that each rank shuffles and then slices": (
+        "order-differs",
+        ["`dataset.tensors[0]`"],
+        "own = torch.randperm(1000)[nbddp.rank() :: 2]; train(DataLoader(TensorDataset(X[own], Y[own]), 100))",
+    ),
     "a padded evaluation": (
         "padded",
         ["1 sample", "102 samples rather than 101"],
@@ -280,6 +304,11 @@ class Scaled(Dataset):
 loader = DataLoader(Scaled(), num_workers=1, persistent_workers=True)
 for SCALE in range(2): list(loader)
 del loader""",
+    ),
+    "forked workers that seek in one file": (
+        "shared-file",
+        ["2 workers", "`dataset.file`", "worker_init_fn"],
+        "list(DataLoader(Records(), num_workers=2, multiprocessing_context='fork'));",
     ),
     "slow starts": (
         "slow-worker-start",
@@ -441,6 +470,15 @@ train(DataLoader(Random(), 8))""",
     "random_split with one seed": """
 part, rest = random_split(data, [800, 200], torch.Generator().manual_seed(0))
 train(sharded(part), 2); evaluate(sharded(rest))""",
+    "a list shuffled with one seed, and labels that are alike by chance": """
+train(sharded(Listed(0)))
+own = TensorDataset(torch.randn(1000, 4), torch.randn(1000, 1)); own.labels = torch.randint(2000, (1000,))
+train(sharded(own))
+own.order = torch.randperm(1000); train(DataLoader(own, 100))""",
+    "a file that each worker opens again": """
+def reopen(_): dataset = get_worker_info().dataset; dataset.file = open(dataset.file.name, "rb")
+records = Records()
+for _ in DataLoader(records, num_workers=2, worker_init_fn=reopen, multiprocessing_context="fork"): records[3]""",
     "an early break": """
 model, optimizer = new(); loader = sharded(data, 10)
 for epoch in range(2):

@@ -41,7 +41,7 @@ class Auditor:
         size = key.size if root is dataset else lengths.of_map(root)
         sampler, confined = _describe_sampler(loader, key.size, stats.shard, record.totals.own)
         describe = functools.partial(_describe_dataset, dataset, loader.worker_init_fn, root, size, seen.has_peers)
-        self._describe_dataset = functools.cache(describe)
+        self._describe_dataset = functools.cache(functools.partial(describe, None if record.audited else sampler))
         if record.is_due_for_costly_checks():
             # Before any sample is read, since reading may fill a cache, and differently on each rank.
             self._describe_dataset()
@@ -125,8 +125,10 @@ def _unwrap(dataset: Any) -> tuple[Any, list[Any]]:
     return dataset, []
 
 
-def _describe_dataset(dataset: Any, worker_init_fn: Any, root: Any, size: int, compare: bool) -> DatasetProfile:
-    """`size` is the root's. With `compare`, there are other ranks to compare it with."""
+def _describe_dataset(
+    dataset: Any, worker_init_fn: Any, root: Any, size: int, compare: bool, sampler: SamplerProfile | None
+) -> DatasetProfile:
+    """`size` is the root's. With `compare`, there are other ranks. With a `sampler`, its order is compared too."""
     iterable = is_iterable(dataset)
     if not (compare or iterable):
         return DatasetProfile(id(dataset), iterable, size)
@@ -135,7 +137,8 @@ def _describe_dataset(dataset: Any, worker_init_fn: Any, root: Any, size: int, c
     queries = splitting.queries(dataset, worker_init_fn)
     generators = tuple(name for name, _ in generator_checks.held_by(parts))
     by_rank = queries.rank or queries.world_size
-    return DatasetProfile(id(dataset), iterable, size, digest, whole, by_rank, queries.worker, generators)
+    columns = digests.columns(parts, size, sampler.parts > 1) if compare and sampler else ()
+    return DatasetProfile(id(dataset), iterable, size, digest, whole, by_rank, queries.worker, generators, columns)
 
 
 def _describe_sampler(loader: Any, size: int, shard: Shard, own: bool) -> tuple[SamplerProfile, Any]:

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import itertools
 import math
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,11 +17,13 @@ import xxhash
 from ..._data.live import graph
 from ..._introspect import objects
 from ..._introspect.notebook import module_of
+from ..doctor.evidence import Column
 
 _MOST_PARTS = 8
 _MOST_ELEMENTS = 4096
 _MOST_ITEMS = 16
 _MOST_COLUMNS = 64
+_MOST_LISTS, _LIST_SECONDS = 4, 0.05
 _PLAIN_LISTS = ({int}, {float}, {str})
 _MIXERS = np.array([xxhash.xxh3_64_intdigest(bytes([n])) | 1 for n in range(256)], np.uint64)
 
@@ -64,6 +67,44 @@ def of_dataset(parts: graph.Graph) -> tuple[int, int | None]:
         if (whole := _whole_of(obj)) is not None:
             wholes.append(_sample(whole))
     return _digest(seen), _digest(wholes) if wholes else None
+
+
+def columns(parts: graph.Graph, size: int, with_numbers: bool) -> tuple[Column, ...]:
+    """Of what has `size` items. Without `with_numbers`, none of whole numbers, which may index a rank's own data."""
+    # Two shuffles of one list then have at least 64 of these items in common.
+    step = max(1, math.isqrt(size) // 8)
+    arrays = {id(array) for array, _ in parts.arrays}
+    found: list[Column] = []
+    for path, obj in parts.places.values() if size else ():
+        # The graph's arrays are those in this process's memory. Reading others could wait for a disk or a GPU.
+        is_elsewhere = issubclass(type(obj), np.ndarray | torch.Tensor) and id(obj) not in arrays
+        rows = None if is_elsewhere else _rows(obj, size, step)
+        if rows is None or (not with_numbers and issubclass(type(rows[0]), int | np.integer)):
+            continue
+        deadline = time.monotonic() + _LIST_SECONDS
+        in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, rows)  # noqa: B023
+        digests = np.array([_digest(_sample(row)) for row in in_time], np.uint64).astype(np.uint32)
+        found.append(Column(graph.in_words(path), step, digests.tobytes()))
+        if len(found) == _MOST_LISTS:
+            break
+    return tuple(found)
+
+
+def _rows(obj: Any, size: int, step: int) -> list[Any] | None:
+    """Every `step`th item, if it has `size` of them."""
+    kind = type(obj)
+    if kind is list or kind is tuple:
+        return list(obj[::step]) if len(obj) == size else None
+    if module_of(kind).partition(".")[0] == "pandas" and hasattr(kind, "iloc") and len(obj) == size:
+        return list(obj.iloc[::step].to_numpy().tolist())
+    is_array = kind is np.ndarray or (kind is torch.Tensor and _is_plain(obj))
+    if not is_array or obj.shape[:1] != (size,) or not math.prod(obj.shape):
+        return None
+    most = _MOST_COLUMNS ** (1 / max(1, sum(length > 4 for length in obj.shape[1:])))
+    some = obj[(slice(None, None, step), *(slice(None, None, max(1, int(length / most))) for length in obj.shape[1:]))]
+    if some.ndim == 1 or (kind is np.ndarray and some.dtype.hasobject):
+        return list(some.tolist())
+    return [row.tobytes() for row in _as_bytes(some).reshape(len(some), -1)]
 
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:

@@ -161,6 +161,8 @@ class WatchedEpoch(ShownLoop):
         if type(stats) is StockStats and stats.staleness and not totals.stale:
             totals.stale = stats.staleness.find(thoroughly=totals.persistent and self.progress.done == 1)
             has_news = bool(totals.stale)
+        if type(stats) is StockStats and stats.files and (moved := stats.moved_file()):
+            totals.shared_file, has_news = moved, True
         if self._auditor:
             self._auditor.note_batch(stats, self.progress, indices, worker, batch)
         if has_news or self._ended > seen.consult_at:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import functools
+import math
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..._wording import counted, listing, name_ranks
 from .case import Audits, LoaderEvidence
-from .evidence import Audit
+from .evidence import Audit, Column
 
 _MOST_COUNTS_NAMED = 4
+# Fewer items than this can be alike by chance.
+_LEAST_MOVED = 12
 
 
 class Coverage(NamedTuple):
@@ -49,6 +53,29 @@ def is_one_dataset(audits: Sequence[Audit]) -> bool:
         return False
     # A sampler that splits the indices implies one dataset, even if that holds a seed or a path of the rank's.
     return len(audits) == 1 or audits[0].sampler.parts > 1 or (looks_alike and not first.asks_rank)
+
+
+def shuffled_column(epoch: Audits) -> str | None:
+    """The name of a list or array whose items are on several ranks, and at other indices there."""
+    by_name = collections.defaultdict(list)
+    for column in (column for audit in epoch.values() for column in audit.data.columns):
+        by_name[column.name].append(column)
+    return next((name for name, columns in by_name.items() if _is_shuffled(tuple(columns))), None)
+
+
+@functools.lru_cache(maxsize=16)
+def _is_shuffled(columns: tuple[Column, ...]) -> bool:
+    places: dict[int, list[int]] = collections.defaultdict(list)
+    repeats = 0
+    for column in columns if len(set(columns)) > 1 else ():
+        digests = array.array("I", column.digests)
+        own = {digest: at * column.step for at, digest in enumerate(digests)}
+        repeats += len(digests) - len(own)
+        for digest, index in own.items():
+            places[digest].append(index)
+    moved = sum(math.comb(len(set(indices)), 2) for indices in places.values())
+    # Values such as labels are alike on two ranks by chance, and then about as often on one.
+    return moved >= _LEAST_MOVED and moved / math.comb(len(columns), 2) > 8 * repeats / len(columns)
 
 
 def summary(loader: LoaderEvidence, world_size: int) -> str:

@@ -13,8 +13,8 @@ from .evidence import Audit, Evidence, LoopKey, ReplicaChecksums
 # A rule's code is its name, with hyphens.
 _LOADER_RULES = (
     *(sharding.unsharded, sharding.samples_missed, sharding.split_differs, sharding.padded, sharding.uneven_batches),
-    *(randomness.same_order, randomness.cloned_rng),
-    *(workers.stale_dataset, workers.slow_worker_start, workers.data_bound),
+    *(sharding.order_differs, randomness.same_order, randomness.cloned_rng),
+    *(workers.stale_dataset, workers.shared_file, workers.slow_worker_start, workers.data_bound),
 )
 _RUN_RULES = (models.diverged, models.unsynced, models.stale_optimizer, models.wrong_device)
 # Of each rank's audits of a loader.

@@ -18,6 +18,14 @@ class LoopKey(NamedTuple):
     sampler: str = ""
 
 
+class Column(NamedTuple):
+    """A list, array or table with an item for each sample, and a 32-bit digest of every `step`th item."""
+
+    name: str
+    step: int
+    digests: bytes
+
+
 class DatasetProfile(NamedTuple):
     """A loader's dataset. Its root is what lies under any Subsets, and indices are given as the root's."""
 
@@ -33,6 +41,8 @@ class DatasetProfile(NamedTuple):
     asks_rank: bool = False
     asks_worker: bool = False
     generators: tuple[str, ...] = ()
+    # In a loader's first epoch, if there are other ranks.
+    columns: tuple[Column, ...] = ()
 
 
 class SamplerProfile(NamedTuple):
@@ -124,6 +134,8 @@ class LoaderTotals:
     # What changed while the workers held an older copy.
     stale: str | None = None
     persistent: bool = False
+    # A file of the dataset's whose position its forked workers have moved.
+    shared_file: str | None = None
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Rules about who reads what: unsharded, samples-missed, split-differs, padded and uneven-batches."""
+"""Rules about who reads what: unsharded, samples-missed, split-differs, order-differs, padded and uneven-batches."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..._wording import counted, listing, name_ranks
 from .case import Audits, LoaderEvidence, Problem, RunEvidence, alike
-from .coverage import Coverage, batches_in_words, cover, is_one_dataset
+from .coverage import Coverage, batches_in_words, cover, is_one_dataset, shuffled_column
 from .randomness import duplicate_workers
 
 _USE_OURS = "`nbddp.DataLoader(dataset, ...)` without a sampler"
@@ -181,6 +181,21 @@ def split_differs(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]
                 "training data.",
                 "`random_split(dataset, lengths, generator=torch.Generator().manual_seed(0))`, "
                 "or split in an ordinary cell.",
+            )
+
+
+def order_differs(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
+    first = loader.first()
+    sharded = all(audit.sampler.parts > 1 for audit in first.values())
+    for epoch in [first] if sharded else run.replica_sets(loader):
+        if name := shuffled_column(epoch):
+            yield Problem(
+                epoch,
+                f"{name_ranks(epoch).capitalize()} hold the same samples of {loader.name} in different orders, as when "
+                f"each shuffles its own `{name}`. So some samples are read by several ranks"
+                + (", and others by none." if sharded else ", and a split by position leaves others to none."),
+                "shuffle with one seed on all ranks, as `random.Random(0).shuffle` does, or in an ordinary cell. "
+                "Or leave the shuffling to the loader.",
             )
 
 

@@ -1,4 +1,4 @@
-"""Rules about loaders' workers: stale-dataset, slow-worker-start and data-bound."""
+"""Rules about loaders' workers: stale-dataset, shared-file, slow-worker-start and data-bound."""
 
 from __future__ import annotations
 
@@ -22,6 +22,17 @@ def stale_dataset(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]
             f"which is used {until}.",
             "with `nbddp.DataLoader`, a change shows in the next batch."
             + " Or set `persistent_workers=False`, and change it between epochs." * totals.persistent,
+        )
+
+
+def shared_file(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
+    if sharing := {rank: totals for rank, totals in loader.totals.items() if totals.shared_file}:
+        totals = sharing[min(sharing)]
+        yield Problem(
+            sharing,
+            f"The {totals.workers} workers of {loader.name} read {totals.shared_file}, which was open before they were "
+            "forked. They share its position, so now and then one reads another's bytes.",
+            "open it again in `worker_init_fn`. Or use `nbddp.DataLoader`, whose workers each have their own position.",
         )
 
 
