@@ -1,7 +1,7 @@
 """The kinds of things that people define in cells.
 
-Each has a cell, and an expression for a value that is made in another process and comes back as
-`value`, of which `check` must then hold in the kernel.
+Each has a cell, and an expression that makes a value. That is made in one process and arrives in another as `value`,
+of which `check` must then hold there. The cells share one notebook, so their names must differ.
 """
 
 from typing import NamedTuple
@@ -125,8 +125,9 @@ def kind_of(x): return 'any'
 @kind_of.register
 def _(x: int): return 'int'
 """,
-        "(grad_on(), grad_on.calls(), five().__enter__(), fib(60), kind_of(1), kind_of(''), fib, grad_on)",
-        "value == (False, 1, 5, 1548008755920, 'int', 'any', fib, grad_on)",
+        "(grad_on.calls() + grad_on() - grad_on.calls(), five().__enter__(), fib(60),"
+        " kind_of(1), kind_of(''), fib, grad_on)",
+        "value == (-1, 5, 1548008755920, 'int', 'any', fib, grad_on)",
     ),
     "super and descriptors": Kind(
         """
@@ -171,6 +172,7 @@ class Settings:
     def __getstate__(self): return 'state'
     def __setstate__(self, state): self.loaded = np.sqrt(4)
 Settings.default = Settings()
+Settings.default.loaded = 2
 """,
         "float(Settings.default.loaded)",
         "value == 2",
@@ -277,5 +279,106 @@ scripted, scripted_function = torch.jit.script(Adder()), torch.jit.script(plus_o
         "def factory():\n    class Local:\n        def word(self): return WORD\n    return Local()\nWORD = 'hi'",
         "factory()",
         "value.word() == 'hi'",
+    ),
+    "annotations": Kind(
+        """
+import pydantic, typing
+class Metres(typing.NamedTuple): value: float
+def annotated(n: int, *, length: Metres | None = None) -> 'str': return n
+@pydantic.validate_call
+def validated(n: int): return n
+def doubled(x: torch.Tensor) -> torch.Tensor: return x * 2
+""",
+        "(typing.get_type_hints(annotated), pydantic.validate_call(annotated)('3'), validated('4'),"
+        " torch.library.custom_op('kinds::doubled', doubled, mutates_args=())(torch.ones(1)).item())",
+        "value == ({'n': int, 'length': Metres | None, 'return': str}, 3, 4, 2)",
+    ),
+    "enum whose method reads one of its members as a global": Kind(
+        """
+import enum
+class Split(enum.Enum):
+    TRAIN, TEST = [0, 8], [8, 10]
+    def is_usual(self): return self is USUAL
+USUAL = Split.TRAIN
+""",
+        "{Split.TRAIN: Split.TRAIN.is_usual(), Split([8, 10]): Split.TEST.value}",
+        "value == {USUAL: True, Split.TEST: [8, 10]}",
+    ),
+    "objects that reduce to a name": Kind(
+        """
+class Marker:
+    def __init__(self, name): self.name = name
+    def __reduce__(self): return self.name
+class Level(int):
+    __slots__ = ()
+    def __reduce_ex__(self, protocol): return 'Level.TOP'
+NOTHING, Level.TOP = Marker('NOTHING'), Level(9)
+""",
+        "[NOTHING, Level.TOP]",
+        "value[0] is NOTHING and value[1] is Level.TOP and (NOTHING.name, Level.TOP) == ('NOTHING', 9)",
+    ),
+    "reducers in copyreg": Kind(
+        """
+import copyreg, struct, threading
+class Guarded:
+    def __init__(self, n): self.n, self.lock = n, threading.Lock()
+copyreg.pickle(Guarded, lambda each: (Guarded, (each.n,)))
+copyreg.pickle(struct.Struct, lambda each: (struct.Struct, (each.format,)))
+LAYOUT = struct.Struct('<hh')
+""",
+        "(Guarded(3), LAYOUT)",
+        "type(value[0]) is Guarded and (value[0].n, value[1].size) == (3, 4)",
+    ),
+    "wrapper that forwards attributes": Kind(
+        """
+class Forwarding:
+    def __init__(self, inner): self.inner = inner
+    def __getattr__(self, name): return getattr(self.inner, name)
+""",
+        "Forwarding('text')",
+        "type(value) is Forwarding and value.upper() == 'TEXT'",
+    ),
+    "views": Kind(
+        "import collections, types\nSIZES = {'a': 1}",
+        "(SIZES.keys(), SIZES.values(), collections.OrderedDict(SIZES).items(), types.MappingProxyType(SIZES))",
+        "[list(each) for each in value] == [['a'], [1], [('a', 1)], ['a']]"
+        " and type(value[3]) is types.MappingProxyType",
+    ),
+    "open files": Kind(
+        r"""
+import gzip, os, pathlib
+TEXT = 'é\r\nü\r\n'.encode('latin-1')
+pathlib.Path('lines').write_bytes(TEXT), pathlib.Path('lines.gz').write_bytes(gzip.compress(TEXT))
+def begun(file):
+    file.readline()
+    return file
+""",
+        "[begun(open('lines', encoding='latin-1')), begun(open('lines', encoding='latin-1', newline='')),"
+        " begun(open('lines', 'rb')), begun(open('lines', 'rb', 0)), begun(gzip.open('lines.gz', 'rt', 9, 'latin-1'))]",
+        r"[each.read() for each in value] == ['ü\n', 'ü\r\n', TEXT[3:], TEXT[3:], 'ü\n'] and value[0].name == 'lines'"
+        " and all(os.path.samestat(os.fstat(each.fileno()), os.stat(each.name)) for each in value)",
+    ),
+    "deleted file": Kind(
+        r"""
+import os, pathlib
+def deleted():
+    pathlib.Path('gone').write_text('one\ntwo')
+    file = open('gone')
+    os.unlink('gone')
+    file.readline()
+    return file
+""",
+        "deleted()",
+        "(value.name, value.read()) == ('gone', 'two')",
+    ),
+    "archives": Kind(
+        """
+import tarfile, zipfile
+np.savez('arrays.npz', x=np.arange(3))
+with tarfile.open('arrays.tgz', 'w:gz') as archive: archive.add('arrays.npz')
+""",
+        "(np.load('arrays.npz'), zipfile.ZipFile('arrays.npz'), tarfile.open('arrays.tgz'))",
+        "value[0]['x'].tolist() == value[0].f.x.tolist() == np.load(value[1].open('x.npy')).tolist()"
+        " == np.load(value[2].extractfile('arrays.npz'))['x'].tolist() == [0, 1, 2]",
     ),
 }

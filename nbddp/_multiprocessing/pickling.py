@@ -6,13 +6,16 @@ so one patch of that class serves them all.
 
 from __future__ import annotations
 
+import io
 import multiprocessing
 import os
 import pickle
 import site
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any
 
@@ -22,7 +25,7 @@ from .._compat import stdlib_multiprocessing
 from .._introspect import notebook
 from .._process.fork_hooks import before_fork
 from .._serialization import classes, explain, functions, object_ids, return_values
-from .._serialization.functions import Reduction
+from .._serialization.functions import CallOnLoad, Reduction
 from .._serialization.pickler import Dependencies, by_name
 from .._serialization.reducers import Reducers
 from ..errors import SendError
@@ -63,7 +66,15 @@ def _with_our_reducers(stock: Callable[[Any, object], None]) -> Callable[[Any, o
     def dump(pickler: Any, obj: object) -> None:
         if not _is_enabled or hasattr(pickler, "reducer_override"):
             return stock(pickler, obj)
-        reducers = _ChildReducers()
+        if type(pickler) is ForkingPickler and issubclass(type(obj), BaseProcess):
+            # A new child is to read all before it loads any. If it died half way, its parent would write for ever.
+            stream = io.BytesIO()
+            dump_with_reducers(ForkingPickler(stream), obj)
+            return stock(pickler, CallOnLoad(pickle.loads, (stream.getvalue(),)))
+        return dump_with_reducers(pickler, obj)
+
+    def dump_with_reducers(pickler: Any, obj: object) -> None:
+        reducers = _ChildReducers(pickler.dispatch_table)
         pickler.reducer_override = reducers.reducer_override
         try:
             return stock(pickler, obj)
@@ -91,7 +102,8 @@ def _preload_torch() -> None:
 class _ChildReducers(Reducers):
     """For one pickle."""
 
-    def __init__(self) -> None:
+    def __init__(self, registered: Container[type]) -> None:
+        self._registered = registered
         self.starting_child = stdlib_multiprocessing.is_starting_child()
         self._mapper = Mapper() if self.starting_child else None
         self._destination: Destination | None = None
@@ -118,7 +130,7 @@ class _ChildReducers(Reducers):
         return self._mapper.reduce_storage(obj) if self._mapper else None
 
     def reduce_stdlib(self, obj: Any) -> Reduction | None:
-        reduction = super().reduce_stdlib(obj)
+        reduction = None if type(obj) in self._registered else super().reduce_stdlib(obj)
         return reduction if reduction and self.destination is not Destination.FORK else None
 
     def reduce_class(self, cls: type) -> Reduction | None:
@@ -126,8 +138,7 @@ class _ChildReducers(Reducers):
             return None
         key = classes.key_of(cls)
         if destination.is_parent_or_sibling() and classes.defined_here(key):
-            payload, _ = return_values.pack_result(return_values.serialize_result(cls, cls.__qualname__))
-            return _load_returned, (pickle.dumps(payload, protocol=5),)
+            return return_values.reduce_class(cls)
         return self._reduce_published(key, cls)
 
     def reduce_function(self, function: Any) -> Reduction | None:
@@ -189,7 +200,3 @@ def _load_key(manifest: temp_modules.Manifest | None, key: str, in_fork: tuple[s
 def _load_then(manifest: temp_modules.Manifest, make: Any, arguments: tuple[Any, ...]) -> Any:
     _load(manifest, have_it=multiprocessing.parent_process() is None)
     return make(*arguments)
-
-
-def _load_returned(payload: bytes) -> Any:
-    return return_values.unpack_result(pickle.loads(payload))[0]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import copyreg
 import enum
 import itertools
 import types
@@ -20,7 +21,9 @@ from typing import Any
 
 from .._compat import stdlib_objects
 from .._introspect import notebook
+from . import singletons
 from .functions import CallOnLoad, Reduction
+from .singletons import reduce_member as reduce_member
 
 _KEY_PREFIX = "class "
 # Needed while the class is being made.
@@ -104,12 +107,6 @@ def reduce_skeleton(cls: type) -> Reduction:
     return _skeleton, (key_of(cls), meta, cls.__name__, cls.__bases__, namespace)
 
 
-def reduce_member(member: enum.Enum) -> Reduction | None:
-    """An enum's member among that enum's own attributes, where it cannot be looked up yet."""
-    parts = stdlib_objects.enum_member_parts(member)
-    return parts and (_member, (type(member), member._name_, parts[0]), parts[1], None, None, _fill_member)
-
-
 @dataclass(frozen=True, slots=True)  # With slots, a Handle holds it strongly.
 class Contents:
     """The attributes of a class. Loading them sets them on the class."""
@@ -124,10 +121,14 @@ class Contents:
         return found | stdlib_objects.attributes_of_new_flag(self.cls) if issubclass(self.cls, enum.Flag) else found
 
     def __reduce__(self) -> Reduction:
-        # Methods first: an attribute may be an instance of this class, and need them in order to load.
-        ordered = sorted(self.attributes().items(), key=lambda item: (not _is_method(item[1]), item[0]))
-        virtual = stdlib_objects.virtual_subclasses(self.cls) if isinstance(self.cls, abc.ABCMeta) else []
-        return _finish, (self.cls, tuple(CallOnLoad(_assign, (self.cls, *item)) for item in ordered), tuple(virtual))
+        cls = self.cls
+        # Methods first and its own instances last, since those may need the rest in order to load.
+        ordered = sorted(self.attributes().items(), key=lambda it: (not _is_method(it[1]), type(it[1]) is cls, it[0]))
+        members = tuple(singletons.member_states(cls)) if issubclass(cls, enum.Enum) else ()
+        assigned = tuple(CallOnLoad(_assign, (cls, *item)) for item in ordered)
+        virtual = stdlib_objects.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else []
+        reducer = next((each for kind, each in list(copyreg.dispatch_table.items()) if kind is cls), None)
+        return _finish, (cls, members, assigned, tuple(virtual), reducer)
 
 
 def _is_method(value: object) -> bool:
@@ -197,26 +198,13 @@ def _assign(cls: type, name: str, value: object) -> str:
     return name
 
 
-def _finish(cls: Any, assigned: tuple[str, ...], virtual: tuple[type, ...]) -> Contents:
+def _finish(cls: Any, members: object, assigned: tuple[str, ...], virtual: tuple[type, ...], reducer: Any) -> Contents:
     contents = Contents(cls)
     for name in contents.attributes().keys() - assigned:
         with contextlib.suppress(TypeError, AttributeError):
             type.__delattr__(cls, name)
     for subclass in virtual:
         cls.register(subclass)
+    if reducer:
+        copyreg.pickle(cls, reducer)
     return contents
-
-
-def _member(cls: Any, name: str, arguments: tuple[Any, ...]) -> Any:
-    members = getattr(cls, "__members__", {})
-    if name in members:
-        return members[name]
-    native = next(b for b in cls.__mro__ if isinstance(vars(b).get("__new__"), types.BuiltinFunctionType))
-    member = native.__new__(cls, *((arguments,) if native is tuple and hasattr(cls, "_fields") else arguments))
-    # Members hash by name, and may become keys before their state is set.
-    vars(member)["_name_"] = name
-    return member
-
-
-def _fill_member(member: object, state: dict[str, Any]) -> None:
-    vars(member).update(state)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from ..errors import SendError
 from . import classes
 
 _HANDLE_WORDS = ("sqlite", "h5py", "lmdb", "Environment", "_io.", "socket", "mmap", "Connection", "File")
+_READ_BY_LINE = "After next() or part of a `for` loop, its position is unknown. Use readline(), or seek() first."
 
 
 class Unpicklable(Exception):
@@ -45,7 +47,8 @@ def send_error(problem: Unpicklable, name: str | None, *, to: str, reader: str |
         lines.append(f"Pickling it raised {reason}")
     if reader:
         lines.append(f"It is needed because `{reader}` reads the global `{start}`.")
-    lines.append(_advice(problem.culprit, start, to))
+    is_position_lost = type(problem.culprit) is io.TextIOWrapper and "next()" in reason
+    lines.append(_READ_BY_LINE if is_position_lost else _advice(problem.culprit, start, to))
     return SendError("\n".join(lines))
 
 

@@ -22,7 +22,7 @@ Reduction = tuple[Any, ...]
 
 CACHED_FUNCTION = type(functools.lru_cache(print))
 _NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
-_SIGNATURE = ("__defaults__", "__kwdefaults__", "__annotations__", "__type_params__")
+_SIGNATURE = ("__defaults__", "__kwdefaults__", "__type_params__")
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,11 @@ def reduce_callable(obj: Any) -> Reduction | None:
     module = home_module(obj)
     if module is None:
         return None
-    state = {name: getattr(obj, name) for name in (*_NAMES, *_SIGNATURE) if hasattr(type(obj), name)}
+    state = {name: getattr(obj, name) for name in (*_NAMES, *_SIGNATURE) if hasattr(obj, name)}
+    try:
+        state["__annotations__"] = obj.__annotations__
+    except Exception:  # From Python 3.14 on they are evaluated only now, and may name what does not exist yet.
+        state["__annotate__"] = obj.__annotate__
     # Pickle puts the first part of such a state in `__dict__`, and assigns the second.
     return _function, (obj.__code__, module, obj.__closure__), (vars(obj), state)
 

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
+import enum
 import functools
 import sys
 import typing
 import weakref
-from types import CellType, CodeType, FunctionType, ModuleType
+import zipfile
+from collections import OrderedDict
+from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-from . import classes, functions
+from .._compat import pydantic
+from .._introspect import notebook, objects
+from . import classes, functions, open_files, singletons
 from .functions import Reduction
+from .in_place_update import has_default_reduce
 
 # Compared by identity, so a copy would make `fields()` and `replace()` see defaults where there are none.
 _SENTINELS = {
@@ -21,6 +28,15 @@ _SENTINELS = {
 }
 # These pickle as a name in the module that made them.
 _NAMED_TYPING = ("NewType", "ParamSpec", "TypeVarTuple", "TypeAliasType")
+_VIEWS = [type(getattr(kind(), view)()) for kind in (dict, OrderedDict) for view in ("keys", "values", "items")]
+_IN_CLOUDPICKLE = (*_VIEWS, memoryview, property, classmethod, staticmethod)
+# By the id of the type, which stock pickling refuses.
+_REFUSED = {
+    **{id(kind): cloudpickle.Pickler.dispatch_table[kind] for kind in _IN_CLOUDPICKLE},
+    **dict.fromkeys(map(id, open_files.STREAMS), open_files.reduce_stream),
+    id(MappingProxyType): lambda proxy: (_mapping_proxy, (dict(proxy),)),
+    id(zipfile.ZipFile): open_files.reduce_zip,
+}
 
 
 class Reducers:
@@ -35,6 +51,8 @@ class Reducers:
     def reduce(self, obj: Any) -> Reduction | None:
         self.latest = obj
         kind = type(obj)
+        if kind in copyreg.dispatch_table and (registered := _reduce_registered(obj)):
+            return registered
         if issubclass(kind, type):
             return self.reduce_class(obj) if classes.travels_by_value(obj) else None
         if kind is FunctionType or kind is functions.CACHED_FUNCTION:
@@ -45,6 +63,12 @@ class Reducers:
             return self.reduce_module(obj)
         if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray):
             return self.reduce_array(obj)
+        if id(kind) in _REFUSED:
+            return _REFUSED[id(kind)](obj)  # type: ignore[no-any-return]
+        if numpy and kind is numpy.lib.npyio.NpzFile:
+            return open_files.reduce_npz(obj)
+        if pydantic.is_resolver(kind):
+            return pydantic.notebook_resolver, ()
         return ("torch" in sys.modules and self.reduce_torch(obj)) or self.reduce_stdlib(obj)
 
     def reduce_class(self, cls: type) -> Reduction | None:
@@ -86,13 +110,62 @@ class Reducers:
         if is_plain_error and isinstance(kind.__init__, FunctionType):
             # Pickle would call __init__ with `args`, which are seldom its arguments.
             return _exception, (kind, obj.args), vars(obj)
+        if issubclass(kind, enum.Enum):
+            return singletons.reduce_member(obj) if classes.travels_by_value(kind) else None
+        if hasattr(kind, "__getattr__") and has_default_reduce(kind) and not hasattr(kind, "__setstate__"):
+            return _reduce_forwarding(obj)
+        return singletons.reduce_named(obj) if singletons.may_be_named(obj) and id(obj) in self._named else None
+
+    @functools.cached_property
+    def _named(self) -> set[int]:
+        return singletons.named_ids()
+
+
+def _reduce_registered(obj: Any) -> Reduction | None:
+    """With its reducer from `copyreg`, where pickle alone would pass that over or leave the receiver without it."""
+    kind = type(obj)
+    reducer = copyreg.dispatch_table[kind]
+    # A class that travels by value brings its own.
+    is_notebooks = notebook.module_of(reducer) == "__main__" and not classes.travels_by_value(kind)
+    reduction = reducer(obj) if is_notebooks or issubclass(kind, type | BaseException) else None
+    if not isinstance(reduction, tuple):
         return None
+    if is_notebooks:
+        return _register_and_make, (reducer, kind.__qualname__, *reduction[:2]), *reduction[2:]
+    return reduction
+
+
+def _register_and_make(reducer: Any, name: str, make: Any, arguments: tuple[Any, ...]) -> object:
+    # By way of the object, since many types that need a reducer cannot be imported.
+    if type(obj := make(*arguments)).__qualname__ == name:
+        copyreg.dispatch_table.setdefault(type(obj), reducer)
+    return obj
+
+
+def _reduce_forwarding(obj: Any) -> Reduction | None:
+    """Pickle would ask the empty object for `__setstate__`, and a wrapper's `__getattr__` then recurses for ever."""
+    if type(obj) in copyreg.dispatch_table:
+        return None
+    make, arguments, state, *items = obj.__reduce_ex__(4)
+    return make, arguments, state, *items, _set_state
+
+
+def _set_state(obj: Any, state: Any) -> None:
+    own, slots = state if isinstance(state, tuple) else (state, {})
+    for name, value in (own or {}).items():
+        objects.variables(obj)[name] = value  # type: ignore[index]
+    for name, value in slots.items():
+        object.__setattr__(obj, name, value)
 
 
 def _descriptor(kind: Any, base: Any, *functions: object) -> object:
     descriptor = base.__new__(kind)
     base.__init__(descriptor, *functions)
     return descriptor
+
+
+def _mapping_proxy(contents: dict[Any, Any]) -> object:
+    return MappingProxyType(contents)
 
 
 def _weak_reference(target: object) -> object:

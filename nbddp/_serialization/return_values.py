@@ -6,10 +6,12 @@ the receiver already has.
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
 from . import classes, explain
+from .functions import Reduction
 from .payload import Payload, pack_inline, unpack
 from .pickler import PickleOptions, Serialized, serialize
 
@@ -40,6 +42,16 @@ def _with_classes(
             attributes = serialize_result(classes.Contents(cls), cls.__qualname__, shared_names)
             yield from _with_classes(class_key, attributes, shared_names, seen)
     yield key, value
+
+
+def reduce_class(cls: type) -> Reduction:
+    """A class that was defined here, whole, for a pickle that is loaded without a payload around it."""
+    payload, _ = pack_result(serialize_result(cls, cls.__qualname__))
+    return _load_class, (pickle.dumps(payload, protocol=5),)
+
+
+def _load_class(payload: bytes) -> Any:
+    return unpack_result(pickle.loads(payload))[0]
 
 
 def unpack_result(payload: Payload) -> tuple[Any, list[Any]]:

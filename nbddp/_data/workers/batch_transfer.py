@@ -19,12 +19,15 @@ from typing import Any
 
 import torch
 
-from ..._serialization import blobs, classes, tensors
+from ..._introspect import notebook
+from ..._serialization import blobs, classes, functions, return_values, tensors
 from ..._serialization.functions import Reduction
 from ..._serialization.reducers import Reducers
 
 _LARGE = 2**16
 _numbers = itertools.count()
+# The keys of classes that reading a sample made. Each batch brings them whole, since an earlier may have been dropped.
+_made_here: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,15 @@ def receive(packed: PackedBatch) -> ReceivedBatch:
 
 class _BatchPickler(Reducers, pickle.Pickler):
     def reduce_class(self, cls: type) -> Reduction | None:
+        key = classes.known_key(cls)
+        if key in _made_here or not (key or notebook.found_by_name(cls)):
+            _made_here.add(classes.key_of(cls))
+            return return_values.reduce_class(cls)
         # By name, a class that has since been defined again would be taken for the new one.
-        return (classes.find, (key,)) if (key := classes.known_key(cls)) else None
+        return (classes.find, (key,)) if key else None
+
+    def reduce_function(self, function: Any) -> Reduction | None:
+        return None if notebook.found_by_name(function) else functions.reduce_callable(function)
 
     def reduce_torch(self, obj: Any) -> Reduction | None:
         kind = type(obj)

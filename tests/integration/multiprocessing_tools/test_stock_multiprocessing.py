@@ -261,6 +261,16 @@ def test_a_dataset_with_an_open_handle_is_refused_with_its_path(notebook):
     assert "Open it on first use in __getitem__" in result.traceback
 
 
+def test_a_spawned_worker_that_cannot_load_a_large_dataset_ends_the_cell(notebook):
+    notebook.run("""
+        class Broken:
+            def __reduce__(self): return int, ("not a number",)
+        dataset = [Broken(), *map(str, range(100_000))]
+    """)
+    result = notebook.fail("list(DataLoader(dataset, num_workers=1, multiprocessing_context='spawn'))", "RuntimeError")
+    assert "exited with code 1" in result.traceback
+
+
 def test_an_unpicklable_global_is_refused_with_the_function_that_reads_it(notebook):
     notebook.run("import threading\nlock = threading.Lock()\ndef work(): return lock.locked()")
     result = notebook.fail("with mp.get_context('spawn').Pool(1) as pool:\n    pool.apply(work)", "SendError")
