@@ -293,6 +293,17 @@ def doubled(x: torch.Tensor) -> torch.Tensor: return x * 2
         " torch.library.custom_op('kinds::doubled', doubled, mutates_args=())(torch.ones(1)).item())",
         "value == ({'n': int, 'length': Metres | None, 'return': str}, 3, 4, 2)",
     ),
+    "annotations of a local function": Kind(
+        """
+import types, typing, numpy.typing
+Item = typing.TypeVar('Item')
+def outer():
+    def inner(a: Item, b: typing.Optional['int'], c: np.typing.NDArray[np.int8], d: types.FunctionType): return a
+    return inner
+""",
+        "outer()",
+        "value(1, 2, 3, 4) == 1 and str(value.__annotations__) == str(outer().__annotations__)",
+    ),
     "enum whose method reads one of its members as a global": Kind(
         """
 import enum

@@ -57,7 +57,7 @@ def reduce_callable(obj: Any) -> Reduction | None:
         return None
     state = {name: getattr(obj, name) for name in (*_NAMES, *_SIGNATURE) if hasattr(obj, name)}
     try:
-        state["__annotations__"] = obj.__annotations__
+        state |= {"__annotations__": dict(obj.__annotations__)} if obj.__annotations__ else {}
     except Exception:  # From Python 3.14 on they are evaluated only now, and may name what does not exist yet.
         state["__annotate__"] = obj.__annotate__
     # Pickle puts the first part of such a state in `__dict__`, and assigns the second.

@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import functools
 import sys
+import types
 import typing
 import weakref
 import zipfile
@@ -26,15 +27,16 @@ from .in_place_update import has_default_reduce
 _SENTINELS = {
     id(value): name for name, value in vars(dataclasses).items() if type(value).__module__ == dataclasses.__name__
 }
+# Pickle would look for these in `builtins`, which lacks them.
+_IN_TYPES = {id(kind): name for name, kind in vars(types).items() if getattr(kind, "__module__", "") == "builtins"}
 # These pickle as a name in the module that made them.
 _NAMED_TYPING = ("NewType", "ParamSpec", "TypeVarTuple", "TypeAliasType")
 _VIEWS = [type(getattr(kind(), view)()) for kind in (dict, OrderedDict) for view in ("keys", "values", "items")]
-_IN_CLOUDPICKLE = (*_VIEWS, memoryview, property, classmethod, staticmethod)
+_IN_CLOUDPICKLE = (*_VIEWS, MappingProxyType, memoryview, property, classmethod, staticmethod)
 # By the id of the type, which stock pickling refuses.
 _REFUSED = {
     **{id(kind): cloudpickle.Pickler.dispatch_table[kind] for kind in _IN_CLOUDPICKLE},
     **dict.fromkeys(map(id, open_files.STREAMS), open_files.reduce_stream),
-    id(MappingProxyType): lambda proxy: (_mapping_proxy, (dict(proxy),)),
     id(zipfile.ZipFile): open_files.reduce_zip,
 }
 
@@ -53,6 +55,8 @@ class Reducers:
         kind = type(obj)
         if kind in copyreg.dispatch_table and (registered := _reduce_registered(obj)):
             return registered
+        if kind is type and id(obj) in _IN_TYPES:
+            return getattr, (types, _IN_TYPES[id(obj)])
         if issubclass(kind, type):
             return self.reduce_class(obj) if classes.travels_by_value(obj) else None
         if kind is FunctionType or kind is functions.CACHED_FUNCTION:
@@ -103,6 +107,8 @@ class Reducers:
             return kind, (), None, None, iter(list(obj.items()))
         if kind is functools.singledispatchmethod:
             return kind, (obj.func,), {"dispatcher": obj.dispatcher}
+        if kind is typing.TypeVar:
+            return cloudpickle.Pickler.dispatch_table[kind](obj) if obj.__module__ == "__main__" else None
         if kind.__module__ == "typing" and kind.__name__ in _NAMED_TYPING and obj.__module__ == "__main__":
             inner = [getattr(obj, name) for name in ("__supertype__", "__value__") if hasattr(obj, name)]
             return _typing_object, (kind.__name__, obj.__name__, *inner)
@@ -162,10 +168,6 @@ def _descriptor(kind: Any, base: Any, *functions: object) -> object:
     descriptor = base.__new__(kind)
     base.__init__(descriptor, *functions)
     return descriptor
-
-
-def _mapping_proxy(contents: dict[Any, Any]) -> object:
-    return MappingProxyType(contents)
 
 
 def _weak_reference(target: object) -> object:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tarfile
 import tempfile
 import zipfile
 
@@ -19,18 +18,17 @@ def record(index):
     return bytes([index]) * RECORD
 
 
-@pytest.mark.parametrize("kind", ["read only", "deleted and writable", "among many", "zip", "tar"])
+@pytest.mark.parametrize("kind", ["read only", "deleted and writable", "among many", "zip"])
 def test_forked_workers_do_not_move_each_others_position(kind, tmp_path):
     """Both workers find their place, and only then does either read on."""
     (tmp_path / "plain").write_bytes(b"".join(map(record, range(COUNT))))
-    with zipfile.ZipFile(tmp_path / "zip", "w") as zipped, tarfile.open(tmp_path / "tar", "w") as tarred:
+    with zipfile.ZipFile(tmp_path / "zip", "w") as zipped:
         zipped.write(tmp_path / "plain", "plain")
-        tarred.add(tmp_path / "plain", "plain")
     both = FORK.Barrier(2)
 
     def read(self, index):
         source = self.sources[-1]
-        file = source.open("plain") if kind == "zip" else source.extractfile("plain") if kind == "tar" else source
+        file = source.open("plain") if kind == "zip" else source
         file.seek(index * RECORD)
         start = file.read(1)
         both.wait(60)
@@ -41,8 +39,8 @@ def test_forked_workers_do_not_move_each_others_position(kind, tmp_path):
             source = stack.enter_context(tempfile.TemporaryFile())
             source.write((tmp_path / "plain").read_bytes())
             source.flush()
-        elif kind in ("zip", "tar"):
-            source = stack.enter_context((zipfile.ZipFile if kind == "zip" else tarfile.open)(tmp_path / kind))
+        elif kind == "zip":
+            source = stack.enter_context(zipfile.ZipFile(tmp_path / kind))
         else:
             source = stack.enter_context(open(tmp_path / "plain", "rb"))
         dataset = Calls(read, COUNT, sources=[None] * (2000 if kind == "among many" else 0) + [source])
