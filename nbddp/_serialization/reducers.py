@@ -108,7 +108,7 @@ class Reducers:
         if kind is functools.singledispatchmethod:
             return kind, (obj.func,), {"dispatcher": obj.dispatcher}
         if kind is typing.TypeVar:
-            return cloudpickle.Pickler.dispatch_table[kind](obj) if obj.__module__ == "__main__" else None
+            return cloudpickle.Pickler.dispatch_table[kind](obj)  # type: ignore[no-any-return]
         if kind.__module__ == "typing" and kind.__name__ in _NAMED_TYPING and obj.__module__ == "__main__":
             inner = [getattr(obj, name) for name in ("__supertype__", "__value__") if hasattr(obj, name)]
             return _typing_object, (kind.__name__, obj.__name__, *inner)

@@ -62,7 +62,7 @@ def test_to_a_loaders_worker_and_back(notebook, loader, method):
     notebook.run(f"""
         samples = list({loader}(
             Table(rows), None, collate_fn=lambda sample: sample,
-            num_workers=1, multiprocessing_context="{method}", timeout=100,
+            num_workers=1, multiprocessing_context="{method}", timeout=60,
         ))
     """)
     assert notebook.value("failures(samples, rows)") == {}
