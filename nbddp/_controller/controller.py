@@ -21,7 +21,7 @@ from typing import Any
 import xxhash
 
 from .._data import cell_state
-from .._introspect import cell_sources, user_modules
+from .._introspect import cell_sources, notebook, user_modules
 from .._introspect.cell_reads import Reads, find_reads, plain_python
 from .._monitor.aggregate.run import Run
 from .._protocol import event_loop
@@ -104,7 +104,9 @@ class Controller:
             self._prepare(shown, code)
             reachable = self.variables.send(shown, reads=reads, pushed=pushed, epoch=epoch)
             contested = self.variables.table.contested_in_ranks(reads.binds)
-            job = m.Execute(code, source, contested, is_cell, self._cells.next_cell(self._followed.seeding))
+            job = m.Execute(
+                code, source, contested, is_cell, self._cells.next_cell(self._followed.seeding), notebook.futures()
+            )
             self._run(job, chosen, reads, reachable, shown, output)
 
     def push(self, values: dict[str, object]) -> None:

@@ -1,6 +1,7 @@
 """The namespace that all notebook code in a process shares: that of `__main__`."""
 
 from __future__ import annotations
+import __future__
 
 import functools
 import sys
@@ -57,6 +58,11 @@ def shell() -> Any:
     """This process's IPython shell, or None. Never imports IPython."""
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
     return get_ipython() if get_ipython else None
+
+
+def futures() -> int:
+    """The compiler flags that a `from __future__` import in a cell has left in force."""
+    return int(shell().compile.flags & __future__.annotations.compiler_flag) if shell() else 0
 
 
 def _text(obj: object, name: str) -> str:

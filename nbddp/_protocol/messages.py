@@ -215,6 +215,8 @@ class Execute:
     contested: frozenset[str]
     show_result: bool
     cell: CellSeeds | None = None
+    # The compiler flags of the `from __future__` imports in the kernel's cells.
+    futures: int = 0
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,7 @@ class RankShell(InteractiveShell):
     def execute(self, job: Execute) -> None:
         """Run a cell, and raise what it raised."""
         self.compile.source = job.source  # type: ignore[attr-defined]
+        self.compile.flags |= job.futures
         quiet = not job.show_result or _ends_with_semicolon(job.code)
         self.ast_node_interactivity = "none" if quiet else "last_expr"
         self._error = None

@@ -7,6 +7,8 @@ cells with its siblings, and keeps its code whole.
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import functools
 import importlib
 import marshal
@@ -22,7 +24,7 @@ Reduction = tuple[Any, ...]
 
 CACHED_FUNCTION = type(functools.lru_cache(print))
 _NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
-_SIGNATURE = ("__defaults__", "__kwdefaults__", "__annotations__", "__type_params__")
+_SIGNATURE = ("__defaults__", "__kwdefaults__", "__type_params__")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,15 @@ def home_module(function: FunctionType) -> str | None:
     return name if getattr(module, "__dict__", None) is function.__globals__ else None
 
 
+def names_in_annotations(function: FunctionType) -> set[str]:
+    """Those in its annotations that are text, which `get_type_hints` looks up in its globals."""
+    names: set[str] = set()
+    with contextlib.suppress(Exception):  # Text that is no expression, or a lazy annotation that fails.
+        for text in (each for each in function.__annotations__.values() if type(each) is str):
+            names |= {node.id for node in ast.walk(ast.parse(text, mode="eval")) if isinstance(node, ast.Name)}
+    return names
+
+
 def reduce_callable(obj: Any) -> Reduction | None:
     """Reduce a function or a cached function. None if its globals belong to no module."""
     if isinstance(obj, CACHED_FUNCTION):
@@ -55,7 +66,11 @@ def reduce_callable(obj: Any) -> Reduction | None:
     module = home_module(obj)
     if module is None:
         return None
-    state = {name: getattr(obj, name) for name in (*_NAMES, *_SIGNATURE) if hasattr(type(obj), name)}
+    state = {name: getattr(obj, name) for name in (*_NAMES, *_SIGNATURE) if hasattr(obj, name)}
+    try:
+        state |= {"__annotations__": dict(obj.__annotations__)} if obj.__annotations__ else {}
+    except Exception:  # From Python 3.14 on they are evaluated only now, and may name what does not exist yet.
+        state["__annotate__"] = obj.__annotate__
     # Pickle puts the first part of such a state in `__dict__`, and assigns the second.
     return _function, (obj.__code__, module, obj.__closure__), (vars(obj), state)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import io
 import operator
@@ -53,6 +52,7 @@ class Dependencies:
         if function.__globals__ is notebook.namespace():
             for name in uses.reads:
                 self.reads.setdefault(name, function.__qualname__)
+            self.names |= functions.names_in_annotations(function)
             self.writes |= uses.writes
             self.attributes |= uses.attributes
             self.gpu_literals.update(filter(FIXED_GPU.fullmatch, uses.strings))
@@ -177,7 +177,6 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, stream: io.BytesIO, buffers: list[memoryview], root: object, options: PickleOptions) -> None:
         super().__init__(stream, protocol=5, buffer_callback=blobs.set_aside(buffers, _TINY))
         self.dependencies, self.latest, self.options = Dependencies(), root, options
-        self._class_being_filled = root.cls if type(root) is classes.Contents else None
 
     def reducer_override(self, obj: Any) -> Any:
         self.options.progress(0)
@@ -218,8 +217,6 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
         if made_by_multiprocessing(obj):
             # Some of these would pickle, as a copy or as a descriptor's number that means nothing elsewhere.
             raise TypeError("cannot pickle an object of multiprocessing")
-        if type(obj) is self._class_being_filled and isinstance(obj, enum.Enum):
-            return classes.reduce_member(obj)
         return super().reduce_stdlib(obj)
 
 

@@ -177,7 +177,7 @@ class NodeReceivers(receivers.Receivers):
             without = [node.name for node, identity in theirs.items() if identity != ours]
             self._shared[key] = not without
             if without:
-                self.view.note(f"The mapped file {path} is not shared with {some(without)}, so the ranks get a copy.")
+                self.view.note(f"The file {path} is not shared with {some(without)}, so the ranks get a copy.")
         return self._shared[key]
 
     def shares_memory(self) -> bool:
