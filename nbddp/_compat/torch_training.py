@@ -36,7 +36,7 @@ DDP = Feature(
 AUTOGRAD = Feature(
     "autograd",
     "The doctor does not notice optimizers that get no gradients, and a stop may fall between accumulated batches.",
-    needs=["torch.autograd:_get_sequence_nr", "torch:Tensor._version"],
+    needs=["torch.autograd:_get_sequence_nr", "torch:Tensor._version", "torch:Tensor._backward_hooks"],
     patches=["torch.autograd:backward"],
 )
 SCHEDULES = Feature(
@@ -61,6 +61,11 @@ def autograd_nodes() -> int:
 def versions(tensors: Iterable[Any]) -> int:
     """Goes up when any of them is written to."""
     return sum(tensor._version for tensor in tensors)
+
+
+@AUTOGRAD.or_else(False)
+def has_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 @DDP.or_else([])

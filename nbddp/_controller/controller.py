@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -42,7 +43,8 @@ from .variables.stale_copies import StaleCheck
 from .variables.sync import VariableSync
 from .view import View
 
-_STALE_CHECK_SECONDS = 10.0
+# For so long an ordinary cell waits to hear whether its variables are out of date.
+_STALE_SECONDS = 10.0
 
 
 class Controller:
@@ -145,8 +147,10 @@ class Controller:
 
         def inspect(job: m.Inspect) -> dict[int, m.Inspection]:
             jobs = dict.fromkeys(self.variables.table.everyone, job)
-            outcome = self.submit(jobs, RequestOptions(independent=True)).result(_STALE_CHECK_SECONDS)
-            return {rank: done.value for rank, done in outcome.done.items() if done.value}
+            future, deadline = self.submit(jobs, RequestOptions(independent=True)), time.monotonic() + _STALE_SECONDS
+            future.add_done_callback(self.group.updates.wake)
+            self.group.updates.show_until(lambda: future.done() or time.monotonic() > deadline, shown)
+            return {rank: done.value for rank, done in future.result(0).done.items() if done.value}
 
         if self._is_ready() and not self._lock.locked():
             with self._command() as shown:

@@ -23,8 +23,8 @@ class UseKind(enum.Enum):
     HOLD = enum.auto()
 
 
-# Among the labels: a tensor's or an array's data, and all items of a container.
-DATA, CONTENTS = "<data>", "<contents>"
+# Among the labels: a tensor's or an array's data, and all items of a container, and a model's gradients.
+DATA, CONTENTS, GRADIENTS = "<data>", "<contents>", "<gradients>"
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Use:
     labels: frozenset[object] | None = None
     # For HOLD: the variable that is to hold it. If that turns out not to, the use was a read.
     holder: str | None = None
+    # Whether the object is printed, and whether another takes its place.
+    is_shown: bool = False
+    is_replaced: bool = False
 
 
 _NOTHING: frozenset[object] = frozenset()
@@ -44,11 +47,10 @@ _LISTING = re.compile(r"(named_)?(parameters|buffers|modules|children)|items|val
 _SHAPE = frozenset({"device", "dim", "dtype", "is_cuda", "ndim", "nelement", "numel", "shape", "size", "__class__"})
 # What these methods write.
 _EDITS: dict[re.Pattern[str], frozenset[object]] = {
+    re.compile("zero_grad"): frozenset({GRADIENTS}),
     re.compile("train|eval"): frozenset({"training"}),
     re.compile(r"requires_grad_|(un)?freeze\w*"): frozenset({"requires_grad"}),
-    re.compile(
-        r"to|cpu|cuda|zero_grad|add_\w+[^_]|register_\w+|set_\w+|enable_\w+|disable_\w+|\w+_(en|dis)able"
-    ): _NOTHING,
+    re.compile(r"to|cpu|cuda|add_\w+[^_]|register_\w+|set_\w+|enable_\w+|disable_\w+|\w+_(en|dis)able"): _NOTHING,
     re.compile(
         r"load_state_dict|reset_parameters|tie_weights|apply|fill|half|float|double|bfloat16|[a-z]\w*_"
     ): frozenset({DATA, "lr"}),
@@ -70,7 +72,10 @@ def find_uses(source: str) -> list[Use]:
         uses += [use for node in nodes for use in finder.uses(node, Use(name))]
         if not nodes or any(name in each for each in reads.deferred.values()):
             uses.append(Use(name))
-    return list(dict.fromkeys(uses))
+    # A cell that trains in the kernel clears gradients for its own sake.
+    return [
+        use for use in dict.fromkeys(uses) if GRADIENTS not in (use.labels or ()) or "backward" not in reads.attributes
+    ]
 
 
 class _UseFinder:
@@ -111,6 +116,8 @@ class _UseFinder:
             yield from self._loop(parent, use)
         elif isinstance(parent, ast.Call) and parent.func is not node:
             yield from self._argument(parent, node, use, is_exact)
+        elif isinstance(parent, ast.Expr):
+            yield replace(use, is_shown=is_exact)
         else:
             # Where it only gets another name, or goes into a new container, nothing in it is read.
             while isinstance(parent, ast.List | ast.Tuple | ast.Dict):
@@ -132,7 +139,8 @@ class _UseFinder:
         if is_stored and not (is_updated and self._parents[node].target is node):  # type: ignore[attr-defined]
             labels = frozenset({DATA} if key == "data" else () if is_exact else {key})
             is_element = isinstance(node, ast.Subscript) and type(key) is not str
-            yield replace(use, kind=UseKind.EDIT, labels=labels | {DATA, CONTENTS} if is_element else labels)
+            labels |= {DATA, CONTENTS} if is_element else set()
+            yield replace(use, kind=UseKind.EDIT, labels=labels, is_replaced=is_exact and key not in (..., "data"))
         elif not is_exact and (key == "requires_grad" or (isinstance(node, ast.Subscript) and key == "lr")):
             yield replace(use, labels=frozenset({key}))
         elif is_stored:
@@ -151,7 +159,7 @@ class _UseFinder:
             yield use
         else:
             yield replace(use, kind=UseKind.EDIT, labels=labels)
-            yield from () if is_discarded else self.uses(call, use, is_exact=False)
+            yield from () if is_discarded or name.startswith("register_") else self.uses(call, use, is_exact=False)
 
     def _loop(self, loop: ast.For | ast.comprehension, use: Use) -> Iterator[Use]:
         yield replace(use, kind=UseKind.HOLD)
@@ -175,6 +183,8 @@ class _UseFinder:
         is_first = call.args[:1] == [node]
         if function in ("enumerate", "list", "next", "iter") and not is_exact:
             yield from self.uses(call, use, is_exact)
+        elif function in ("print", "display", "repr", "str"):
+            yield replace(use, is_shown=is_exact)
         elif function in ("len", "type", "isinstance", "id") and is_first:
             yield replace(use, labels=frozenset({CONTENTS}) if function == "len" else _NOTHING)
         elif re.fullmatch(r"[a-z]\w*_", function) and is_first and "init" in ast.unparse(call.func):

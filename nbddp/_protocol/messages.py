@@ -195,8 +195,8 @@ class Deliver:
     needed: tuple[str, ...]
     # The objects that take the place of earlier ones, and their ids.
     aliases: dict[ObjectId, ObjectId]
-    # Names whose values are overwritten in place, so that a wrapper under such a name can stay.
-    in_place: tuple[str, ...]
+    # The names that are pushed, each with whether its value is overwritten in place.
+    pushed: dict[str, bool]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from .._serialization.object_ids import ObjectId
 from .._serialization.payload import unpack
 from .._serialization.pickler import Hasher
 from .orphaned_optimizers import find_orphans
-from .rewrap import WrappedModels
+from .rewrap import WrappedModels, left_in_wrappers
 
 
 class Delivery:
@@ -38,11 +38,13 @@ class Delivery:
         self._values: dict[str, Any] = {}
         self._edits: list[tuple[SharedObject, Edit]] = []
         self._wrapped: WrappedModels | None = None
+        # Of the optimizers that get new state, which has to join their parameters on the GPU.
+        self._layouts: dict[SharedObject, _optimizer_state.Layout] = {}
         self.call: Any = None
 
     def load(self) -> list[str]:
         """Returns lines for the user."""
-        job = self._job
+        job, lines = self._job, list[str]()
         job.payload.prepare()
         for name in job.drop:
             self._bind(name, edits.Deleted)
@@ -63,13 +65,15 @@ class Delivery:
                 self._edit(value)
                 continue
             self._values[entry.version] = value
-            keeps_wrapper = entry.key in job.in_place and tensors.unwrapped(notebook.lookup(entry.key)) is value
+            old = tensors.unwrapped(notebook.lookup(entry.key))
+            keeps_wrapper = job.pushed.get(entry.key) and old is value
+            lines += left_in_wrappers(entry.key, old) if entry.key in job.pushed and old is not value else []
             if not classes.is_key(entry.key) and not keeps_wrapper:
                 # At once, since loading the next value may run code that reads this one.
                 self._bind(entry.key, value)
         with fail_soft("check that optimizers still belong to their models"):
-            return list(find_orphans(job.needed, {entry.key for entry in job.payload.entries}))
-        return []
+            lines += find_orphans(job.needed, {entry.key for entry in job.payload.entries})
+        return lines
 
     def undo(self) -> None:
         self._undo.close()
@@ -84,6 +88,9 @@ class Delivery:
                     self._write(edits.value_at(shared.handle.get(), edit.path[:-1]), edit)
         if self._wrapped:
             self._wrapped.follow_changes()
+        for shared, layout in self._layouts.items():
+            with fail_soft("move an optimizer's state to the GPU"):
+                _optimizer_state.note_arrival(shared.handle.get(), layout)
         with fail_soft("note what was sent"):
             for object_id, obj in self._loaded.items():
                 self._add(self._job.aliases.get(object_id, object_id), obj)
@@ -114,6 +121,8 @@ class Delivery:
                 continue
             self._edits.append((shared, edit))
             obj = shared.handle.get()
+            if _optimizer_state.has_state(obj) and edit.path[:1] == (("var", "state"),):
+                self._layouts.setdefault(shared, _optimizer_state.layout_of(obj))
             if not edit.path:
                 own = [path for path in reader.read(obj, shared.base, with_data=False).parts if len(path) == 1]
                 for path in (path for path in own if path[0][0] in ("var", "attr") and path[0] not in edit.value):

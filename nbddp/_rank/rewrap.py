@@ -7,6 +7,8 @@ from typing import Any
 from .. import _log, _model_registry
 from .._compat import torch_training
 from .._fail_soft import fail_soft
+from .._introspect import notebook
+from .._serialization import tensors
 
 
 class WrappedModels:
@@ -39,6 +41,19 @@ class WrappedModels:
                         model.list_tensors(ddp)
 
 
+def left_in_wrappers(name: str, old: object) -> list[str]:
+    """A line for each other variable with a wrapper around the model that a push is about to replace."""
+    variables = list(notebook.namespace().items()) if tensors.is_model(old) else []
+    others = [
+        key for key, value in variables if type(key) is str and key[:1] != "_" and key != name and value is not old
+    ]
+    return [
+        f"`{key}` still wraps the earlier `{name}`. To train the new one, run `{key} = nbddp.wrap({name})` with %%ddp."
+        for key in others
+        if tensors.unwrapped(notebook.lookup(key)) is old
+    ]
+
+
 def _layout(ddp: Any) -> list[Any]:
-    tensors = (*ddp.module.parameters(), *ddp.module.buffers())
-    return [(id(each), each.requires_grad, each.shape, each.stride(), each.dtype) for each in tensors]
+    held = (*ddp.module.parameters(), *ddp.module.buffers())
+    return [(id(each), each.requires_grad, each.shape, each.stride(), each.dtype) for each in held]

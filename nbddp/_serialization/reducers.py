@@ -21,7 +21,7 @@ from .._compat import pydantic
 from .._introspect import notebook, objects
 from . import classes, functions, open_files, singletons
 from .functions import Reduction
-from .in_place_update import has_default_reduce
+from .object_ids import has_default_reduce
 
 # Compared by identity, so a copy would make `fields()` and `replace()` see defaults where there are none.
 _SENTINELS = {

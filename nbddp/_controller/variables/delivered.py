@@ -26,7 +26,7 @@ def record_delivery(
         record, value, ranks = item.record, item.serialized.value, item.decision.send
         record.original, record.root = Handle(value), table.objects.root_for(packed[key].entry.version, value)
         record.state, record.newer, record.outdated = record.state.sent(ranks), record.newer - ranks, False
-        record.carried, record.told = record.carried if record.state.own else frozenset(), None
+        record.carried, record.advice = record.carried if record.state.own else frozenset(), None
     merge.remember()
     _track(table, plan, [item.record.key for item in sent.values()])
     for shared in added:

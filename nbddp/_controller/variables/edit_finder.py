@@ -43,6 +43,11 @@ class EditFinder:
             self._children[shared] = self._read(shared)
         return shared in self.edits
 
+    def fingerprint(self, shared: SharedObject, path: Path) -> object:
+        """Of that part as it is now. MISSING if the object has gone."""
+        self.scan_only(shared)
+        return reading.parts.get(path) if (reading := self.readings[shared]) else MISSING
+
     def scan_value(self, value: object, known: Iterable[object]) -> list[SharedObject]:
         """The same for a value that is to be sent. `known` has those of its objects that may be shared."""
         objects = self._table.objects

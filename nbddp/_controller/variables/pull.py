@@ -13,6 +13,7 @@ from ..._introspect.cell_reads import Reads
 from ..._protocol.messages import Done, Fetch, Fetched
 from ..._serialization import object_ids, return_values
 from ..._serialization.explain import Unpicklable
+from ..._serialization.merging import paths
 from ..._serialization.merging.parts import PartReader
 from ..._serialization.merging.shared_objects import closure
 from ..._serialization.object_ids import Handle
@@ -26,6 +27,7 @@ from ..states import GroupState
 from ..view import View
 from .edit_finder import EditFinder
 from .merge import own_objects
+from .records import Advice
 from .sync import VariableSync, any_change
 
 
@@ -58,13 +60,26 @@ class VariablePull:
         """Those that the user was told to pull, or that the ranks have only the shared objects of."""
         table, found = self.sync.table, Reads()
         table.notice()
+        is_advised = any(record.advice for name in names if (record := table.records.get(name)))
         for name in names:
             record, value = table.records.get(name), notebook.lookup(name)
-            is_unsent = not (record and record.state.own | record.state.copies)
-            if (record and record.told) or (is_unsent and table.objects.places_in([value], deep=False)):
+            if record and record.advice:
+                self._drop_redone(record.advice)
+            if not (record and record.state.own | record.state.copies):
+                is_wanted = bool(table.objects.places_in([value], deep=False))
+            else:
+                is_wanted = not record.advice.is_reassigned if record.advice else is_advised and not record.state.behind
+            if is_wanted:
                 found.names[name] = frozenset()
                 found.doubtful.add(name)
         return found
+
+    def _drop_redone(self, advice: Advice) -> None:
+        finder = EditFinder(self.sync.table, Hasher())
+        for shared, edits in advice.redone.items():
+            if same := [path for path, mark in edits.items() if finder.fingerprint(shared, path) == mark]:
+                same += [(paths.WRITES,)] if (paths.DATA,) in same else []
+                self.sync.table.objects.set_base(shared, finder.reader.read(shared.handle.get()), only=same)
 
     def _kernel_lacks(self, name: str) -> bool:
         record = self.sync.table.records.get(name)
@@ -125,7 +140,8 @@ class VariablePull:
             held = finder.scan([record.root]) if record.root and record.is_followed() else []
             edited = [each for each in held and own_objects(table, held, without=values) if each in finder.edits]
             finder.accept(edited)
-            if edited or (record.state.behind == table.everyone and record.state.own | record.state.copies):
+            is_newer = record.state.behind == table.everyone and record.state.own | record.state.copies
+            if (edited or is_newer) and not record.advice:
                 replaced.append(f"`{record.key}`")
         for name, value in values.items():
             notebook.namespace()[name] = value

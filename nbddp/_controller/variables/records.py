@@ -20,6 +20,17 @@ from .name_rules import NOBODY, NameState, Ranks
 
 
 @dataclass
+class Advice:
+    """The user was told to pull a name, and to run a cell again."""
+
+    # Hashes of the ranks' changes that were the reason.
+    told: set[int] = field(default_factory=set)
+    # What that cell did: whether it assigned the name, and the parts that it edited, with their fingerprints.
+    is_reassigned: bool = False
+    redone: dict[SharedObject, dict[Path, object]] = field(default_factory=dict)
+
+
+@dataclass
 class Record:
     """One key: a name, or a class."""
 
@@ -43,8 +54,8 @@ class Record:
     # The ranks that have assigned it since the kernel last did, or pulled it, and how often any has.
     newer: Ranks = NOBODY
     assignments: int = 0
-    # What the user was last told that the ranks have changed, if the kernel's value has not been replaced since.
-    told: object = None
+    # Until either side's value is replaced.
+    advice: Advice | None = None
 
     def is_followed(self) -> bool:
         """Whether the ranks' value stems from the kernel's present one, so that changes to it matter."""
@@ -100,7 +111,7 @@ class VariableTable:
 
     def rebind(self, record: Record, value: object, *, outdated: bool) -> None:
         record.binding, record.outdated, record.newer = Handle(value), outdated, NOBODY
-        record.original = record.checked = record.told = None
+        record.original = record.checked = record.advice = None
         record.dependencies = Dependencies()
 
     def split_off(self, owner: SharedObject, path: Path, obj: object) -> SharedObject:

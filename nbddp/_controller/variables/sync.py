@@ -10,6 +10,7 @@ changes nothing.
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from types import FunctionType
@@ -18,6 +19,7 @@ from typing import Any, Protocol
 import torch
 
 from ... import _log
+from ..._compat import torch_training
 from ..._introspect import bytecode, cell_sources, notebook
 from ..._introspect.cell_reads import Reads
 from ..._protocol.messages import CALL, EDITS, Compare, Deliver, Done, Inspect, Inspection, Request, Settle
@@ -53,6 +55,7 @@ class VariableSync:
         self.table = VariableTable(size)
         self._gpus, self._sender = gpus, sender
         self._warned: set[str] = set()
+        self._hooked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._imported: set[str] = set()
         # Goes up when a push has replaced objects, so that the other values that hold them count as edited.
         self._pushes = 0
@@ -100,12 +103,18 @@ class VariableSync:
         packed |= {EDITS: plan.pack_edits(edits, find_lost)} if edits else {}
         if packed or drops:
             _log.debug("sending %s, dropping %s", list(packed), list(drops))
-        job = Deliver(Payload(()), (), tuple(items), plan.aliases, tuple(merge.pushed_in_place))
+        in_place = {key: key in merge.pushed_in_place for key in pushed or ()}
+        job = Deliver(Payload(()), (), tuple(items), plan.aliases, in_place)
         jobs = self._sender.group.hosts.supply(self._jobs(job, items, packed, drops, reads), view)
         with self._sender.group.updates.uninterrupted():
             remarks = self._deliver(jobs, view) if jobs else []
             self._imported.update(*(job.payload.imports for job in jobs.values()))
-            lines = [*self._conflicts(plan, merge), *self._fixed_gpus(items, packed, reads), *remarks]
+            lines = [
+                *self._conflicts(plan, merge),
+                *self._fixed_gpus(items, packed, reads),
+                *self._hooks(plan),
+                *remarks,
+            ]
             record_delivery(self.table, plan, merge, packed, drops)
             self._carry(frozenset(plan.needed_by_edits), self.table.records)
             self._pushes += bool(plan.copied_anew)
@@ -254,6 +263,17 @@ class VariableSync:
             name = classes.name_in(holder or "")
             what, cure = (f"`{name}`", f" `%ddp push {name}` replaces it.") if name else ("An object", "")
             yield f"{what} changed in the kernel and also in {whose(kept)}; the ranks keep theirs.{cure}"
+
+    def _hooks(self, plan: Plan) -> Iterator[str]:
+        """torch's own pickling leaves them out."""
+        objects = [each.handle.get() for each in plan.finder.readings]
+        objects += [
+            obj for item in plan.items.values() if item.serialized for _, obj in item.serialized.shareable.values()
+        ]
+        hooked = [obj for obj in objects if issubclass(type(obj), torch.Tensor) and torch_training.has_hooks(obj)]
+        if any(id(tensor) not in self._hooked for tensor in hooked):
+            self._hooked.update({id(tensor): tensor for tensor in hooked})
+            yield "A hook from a tensor's `register_hook` is not sent to the ranks. Register it in a %%ddp cell."
 
     def _fixed_gpus(self, items: Mapping[str, Item], packed: Mapping[str, Packed], reads: Reads) -> Iterator[str]:
         fixed = {"This cell": reads.gpu_literals} if self._gpus > 1 else {}

@@ -6,4 +6,4 @@ import cell_sequences
 def test_no_random_sequence_of_cells_differs_in_silence(notebook):
     outcomes = [cell_sequences.compare(notebook, cell_sequences.generate(seed)) for seed in range(24)]
     # Lines for everything would pass too.
-    assert outcomes.count("matches") >= len(outcomes) / 3
+    assert {"matches", "cured"} <= set(outcomes) and outcomes.count("says so") < len(outcomes) / 2

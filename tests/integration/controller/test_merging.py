@@ -92,7 +92,7 @@ def test_writes_to_a_model_land_all_or_not_at_all_and_the_advice_works(notebook,
     # The first leaves the kernel's weights as they were, and the second also writes some that were not trained.
     for write in ("model.load_state_dict(initial);", "model.load_state_dict({k: v * 2 for k, v in initial.items()});"):
         before = notebook.by_rank(f"weights({net})")
-        quietly(notebook, write)
+        notebook.run(write)
         (note,) = notebook.run(f"%%ddp\n{net};").notes
         assert note == KEPT.format("model") and notebook.by_rank(f"weights({net})") == before
         follow(notebook, note)
@@ -173,14 +173,39 @@ def test_a_cell_that_uses_an_old_copy_is_told_once_for_each_change(trained):
 
 def test_a_write_that_cannot_be_seen_and_a_name_that_the_ranks_assigned_draw_the_line(notebook):
     notebook.run("losses, step, config = [], 0, {'lr': 1, 'seen': 0}")
-    notebook.run("%%ddp -n 2\nimport torch\nlosses.append(1); step += 1; config['seen'] += 1")
+    notebook.run("%%ddp -n 2\nimport torch\nlosses.append(1); step += 5; config['seen'] += 1")
     quietly(notebook, "print(config['lr'], torch.__name__)", "config['lr'] = 2")
     for name, use in {"losses": "losses.clear()", "step": "step += 1", "config": "config['seen'] = 0"}.items():
         (note,) = notebook.run(use).notes
         assert note == OLD.format(name, name)
         follow(notebook, note)
         quietly(notebook, use)
-    assert notebook.by_rank("(losses, step, config)") == [([], 2, {"lr": 2, "seen": 0})] * 2
+    assert notebook.by_rank("(losses, step, config)") == [([], 6, {"lr": 2, "seen": 0})] * 2
+
+
+def test_the_advised_pull_keeps_earlier_edits_and_drops_those_of_the_cell_that_runs_again(trained):
+    trained.run("%%ddp\nopt.param_groups[0]['lr'] = 0.5")
+    quietly(trained, "model.eval()\nmodel[3] = nn.Linear(2, 2)\nprint(model)")
+    for cell in ("model.append(nn.ReLU()); weights(model);", "for group in opt.param_groups: group['lr'] *= 0.5"):
+        assert follow(trained, trained.run(cell).notes[0]).notes == []
+        quietly(trained, cell)
+    seen = "(len(model), model.training, opt.param_groups[0]['lr'], len(opt.state))"
+    assert trained.by_rank(seen) == [trained.value(seen)] * 2 == [(5, False, 0.25, 6)] * 2
+
+
+@pytest.mark.gpu(2)
+def test_optimizer_state_that_is_loaded_in_the_kernel_joins_its_weights_on_the_gpu(trained):
+    quietly(trained, "%ddp pull model opt", "opt.load_state_dict(copy.deepcopy(opt.state_dict()))")
+    assert_trains_alike(trained)
+
+
+def test_hooks_gradients_and_wrappers_that_stay_behind_are_named(trained):
+    assert "Call `opt.zero_grad()` with %%ddp" in trained.run("opt.zero_grad()").stderr
+    trained.run("model[0].weight.register_hook(lambda grad: grad * 0);")
+    assert "Register it in a %%ddp cell" in trained.run("%%ddp\nddp;").stderr
+    assert "run `ddp = nbddp.wrap(model)` with %%ddp" in trained.run("%ddp push model").stderr
+    quietly(trained, "%%ddp\nddp = nbddp.wrap(model)")
+    assert_trains_alike(trained)
 
 
 def test_a_submodule_from_before_a_pull_draws_the_line(notebook):
@@ -216,7 +241,7 @@ def test_a_cell_that_touches_nothing_of_the_ranks_does_not_ask_them(trained):
     trained.run("%env NBDDP_DEBUG=1\n%ddp status")
     try:
         assert "request" not in trained.run("print(len(initial), torch.ones(1))").stderr
-        assert "request" in trained.run("print(model)").stderr
+        assert "request" in trained.run("print(model[0].bias)").stderr
     finally:
         trained.run("%env NBDDP_DEBUG=0")
 
