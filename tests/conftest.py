@@ -9,12 +9,13 @@ from importlib.metadata import version
 import pytest
 import pytest_timeout
 import simulated_gpu
-from harness import PATIENCE, SHARED_KERNELS, VISIBLE_GPUS, Notebook, need, strays
+from harness import PATIENCE, ROOT, SHARED_KERNELS, VISIBLE_GPUS, Notebook, need, strays
 from hypothesis import settings
 from packaging.version import Version
 
 # Only the tests that ask for a GPU get one.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["PYTHONPATH"] += os.pathsep + str(ROOT / "tests" / "startup")
 
 # For the loaders that tests run in this process, from Python 3.14 on.
 multiprocessing.set_forkserver_preload(["nbddp._multiprocessing.preloaded"])
