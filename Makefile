@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Three keep two cores busy, since tests also wait.
 PARALLEL ?= -n 3 --dist loadfile
-# pip would compile on one core. Some packages hold files that are not meant to compile.
-COMPILE := -c 'import compileall, sysconfig; compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2, workers=0)'
+# pip would compile on one core. Some packages hold files that are not meant to compile, and half of all are never imported.
+COMPILE := -c 'import compileall, re, sysconfig; compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2, workers=0, \
+    rx=re.compile("/tests/|/transformers/models/(?!auto|gpt2|bert)[^/]+/(?!__init__)"))'
 PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
 .PHONY: demo quick test lab lint notebooks bench versions colab

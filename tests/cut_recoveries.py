@@ -106,3 +106,11 @@ def assert_trains_on(notebook, groups, step):
     seen = notebook.by_rank(f"(recovered, state(), globals().get('sound'), {GROUPS})")
     assert [each[:2] for each in seen] == [(seen[1][2], seen[1][1])] * 3, step
     assert [each[3] for each in seen] == groups, step
+
+
+def cut_at_each_step(notebook, first):
+    """An error and an interrupt in turns. The CPU and the GPUs begin differently, so each step gets both."""
+    groups = set_up(notebook)
+    for number, step in enumerate(STEPS, first):
+        fail_and_cut(notebook, step, ("error", "interrupt")[number % 2], rank=number % 3)
+        assert_trains_on(notebook, groups, step)

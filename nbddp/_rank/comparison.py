@@ -21,6 +21,8 @@ def changes(objects: ObjectTable, compare: Compare) -> PartChanges:
     found: PartChanges = {}
     reader = PartReader(objects.find, Hasher(), on_device=True)
     present = [shared for object_id in compare.object_ids if (shared := objects.get(object_id)) and shared.base]
+    if compare.any_will_do and compare.object_ids and compare.object_ids[0] not in (each.object_id for each in present):
+        return {compare.object_ids[0]: {(): None}}  # Nothing is known of it, so it must not be dropped.
     with_data = [each for each in present if each.object_id in compare.with_data and (paths.DATA,) in each.base.parts]  # type: ignore[union-attr]
     written = 0
     for shared, reads_data in [*((each, False) for each in present), *((each, True) for each in with_data)]:

@@ -5,6 +5,7 @@ import os
 import pkgutil
 
 import pytest
+from harness import EXHAUSTIVE
 
 import nbddp._compat
 from nbddp._compat.registry import FEATURES
@@ -72,7 +73,7 @@ def train(notebook, before):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu(2))])
+@pytest.mark.parametrize("device", ["cpu"] * EXHAUSTIVE + [pytest.param("gpu", marks=pytest.mark.gpu(2))])
 def test_a_cell_trains_with_each_probe_failed_in_turn(with_failing, device):
     notebook = with_failing("")
     assert train(notebook, "%load_ext nbddp") == []

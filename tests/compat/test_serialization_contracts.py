@@ -79,14 +79,14 @@ def test_code_keeps_its_bytes_and_its_file():
 
 
 def test_each_seeding_is_counted_until_that_is_undone():
-    seeds.stop_counting()
+    seeds.stop_watching()
     stock = torch.cuda.manual_seed_all
     with torch.random.fork_rng([]):
         _, before = seeds.current()
         torch.manual_seed(3), torch.manual_seed(3)
         assert seeds.current() == (3, before + 2)
     assert pickle.loads(pickle.dumps(torch.cuda.manual_seed_all)) is torch.cuda.manual_seed_all
-    seeds.stop_counting()
+    seeds.stop_watching()
     assert torch.cuda.manual_seed_all is torch.cuda.random.manual_seed_all is stock
 
 

@@ -96,7 +96,7 @@ class EditFinder:
                     # Its reading has parts that its base has just lost.
                     if self._children.pop(owner, None) is not None:
                         self._children[owner] = self._read(owner)
-                elif not path:
+                elif not path and not owner.is_a(type):  # A class is sent under a key of its own.
                     found.append(owner)
         return found
 

@@ -48,10 +48,8 @@ class Merge:
             names = [key for key, item in plan.items.items() if item.is_held and key not in self._asked]
             if any(not plan.items[key].is_checked for key in names) and (finder.edits or self._has_unscanned()):
                 self._ask_reach(names)
-                reached = map(self._table.objects.get, set().union(*self._reached.values()))
-                finder.scan(
-                    sorted((each for each in reached if each and each.is_followed), key=lambda each: each.object_id)
-                )
+                reached = map(self._table.objects.get, sorted(set().union(*self._reached.values())))
+                finder.scan(each for each in reached if each and each.is_followed)
             elif len(finder.edits) != followed:
                 finder.scan(_models_with(self._table, self._written(finder.edits)))
                 followed = len(finder.edits)
@@ -64,8 +62,8 @@ class Merge:
         pushed = {key: item for key, item in self._plan.items.items() if item.forced and key != CALL}
         for key, item in pushed.items():
             root = self._table.objects.find(item.serialized.value) if item.serialized else None
-            if classes.is_key(key):
-                self._finder.edits.pop(item.record.root, None)  # type: ignore[arg-type]
+            if classes.is_key(key) and item.record.root:  # All of its attributes are sent.
+                self._finder.edits.pop(item.record.root, None)
             if root is None or not (item.record.is_copy_of(root.handle.get()) or self._is_refused(item)):
                 continue
             own = own_objects(self._table, item.objects, without=pushed)
@@ -152,9 +150,8 @@ class Merge:
 
     def _ask_reach(self, names: list[str]) -> None:
         self._asked.update(names)
-        for rank, answer in self._inspect(
-            Inspect(reach=tuple(names)), self._table.everyone if names else NOBODY
-        ).items():
+        answers = self._inspect(Inspect(reach=tuple(names)), self._table.everyone) if names else {}
+        for rank, answer in answers.items():
             self._reached[rank] |= answer.reached
 
     def _has_unscanned(self) -> bool:

@@ -95,9 +95,8 @@ class VariableSync:
         edits = merge.decide()
 
         def find_lost(ids: set[ObjectId], among: Ranks) -> set[ObjectId]:
-            return {
-                each for answer in inspect(Inspect(object_ids=tuple(ids)), among).values() for each in answer.missing
-            }
+            answers = inspect(Inspect(object_ids=tuple(ids)), among)
+            return {object_id for answer in answers.values() for object_id in answer.missing}
 
         packed = {key: plan.pack(key, item, find_lost) for key, item in items.items() if item.decision.send}
         packed |= {EDITS: plan.pack_edits(edits, find_lost)} if edits else {}
@@ -204,15 +203,17 @@ class VariableSync:
             self.unsent.pop(key, None)
             equal = {rank for rank, each in answers.items() if small.get(key) and each.summaries.get(key) == small[key]}
             item.decision = replace(decision, replaced=decision.replaced - equal)
-        explained = {each for item in items.values() if item.error for each in item.objects}
-        for name in (
-            variables_holding(self.table, unsendable) if (unsendable := plan.unsendable.keys() - explained) else ()
-        ):
-            problem = explain.Unpicklable(classes.value_of(name), (first := plan.unsendable[unsendable.pop()]).culprit)
-            problem.__cause__ = first.__cause__
-            self._refuse(self.table.record(name).key, explain.send_error(problem, name, to="ranks"), False, view)
-            break
+        self._refuse_unsendable(plan, view)
         return {key: records[key].state.copies - changed.get(key, frozenset()) for key in outdated}
+
+    def _refuse_unsendable(self, plan: Plan, view: View) -> None:
+        """For edits to objects that only the ranks' own values lead to."""
+        explained = {each for item in plan.items.values() if item.error for each in item.objects}
+        for shared in plan.unsendable.keys() - explained:
+            problem = plan.unsendable[shared]
+            for name in list(variables_holding(self.table, [shared]))[:1]:
+                problem.root, key = classes.value_of(name), self.table.record(name).key
+                self._refuse(key, explain.send_error(problem, classes.name_in(name), to="ranks"), False, view)
 
     def _refuse(self, key: str, error: SendError, required: bool, view: View) -> None:
         if required or classes.is_key(key):

@@ -1,7 +1,9 @@
 """Every kind of fault, at every stage of a cell, on 2 and 3 ranks, on the CPU and on GPUs. It hits the last rank."""
 
+import itertools
+
 import pytest
-from harness import eventually
+from harness import EXHAUSTIVE, eventually
 
 TRAINING = """
 import ctypes, os, signal, sys, time
@@ -85,9 +87,16 @@ def armed(notebook):
     notebook.run("for name in ('STAGE', 'FAULT'): __import__('os').environ.pop(name, None)")
 
 
-@pytest.mark.parametrize("size", [2, 3, *(pytest.param(n, marks=pytest.mark.gpu(n), id=f"{n} GPUs") for n in (2, 3))])
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("fault", FAULTS)
+def cases():
+    """Each fault at each stage, on the CPU and on GPUs. Unless EXHAUSTIVE, one has 2 ranks and the other 3."""
+    for (row, fault), (column, stage) in itertools.product(enumerate(FAULTS), enumerate(STAGES)):
+        for on_gpus, size in itertools.product((False, True), (2, 3)):
+            if EXHAUSTIVE or (row + column + on_gpus + size) % 2:
+                name = f"{fault}-{stage}-{size}{' GPUs' * on_gpus}"
+                yield pytest.param(fault, stage, size, marks=[pytest.mark.gpu(size)] * on_gpus, id=name)
+
+
+@pytest.mark.parametrize(("fault", "stage", "size"), list(cases()))
 def test_the_cell_ends_and_the_model_survives(armed, fault, stage, size):
     notebook, victim = armed, size - 1
     notebook.run(TRAINING)

@@ -156,6 +156,12 @@ def test_a_change_reaches_every_holder_whatever_its_type(notebook):
         quietly(notebook, f"%%ddp\nassert (lambda x: {holds})(made.x), {make!r}\nassert made.x is sent.x")
 
 
+def test_an_edit_that_cannot_be_sent_is_named_also_where_only_a_wrapper_is_read(trained):
+    trained.run("model[0].lock = __import__('threading').Lock()")
+    (note,) = trained.run("%%ddp\nddp;").notes
+    assert note.startswith("The ranks keep their older `model`. `model.0.lock` is a _thread.lock")
+
+
 def test_a_part_that_gets_a_name_later_is_the_ranks_part(trained):
     quietly(trained, "group = opt.param_groups[0]", "%%ddp\nassert group is opt.param_groups[0]")
     quietly(trained, "group['lr'] = 0.3", "%%ddp\nassert opt.param_groups[0]['lr'] == 0.3", "print(group['lr'])")

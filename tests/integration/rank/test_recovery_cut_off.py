@@ -1,15 +1,13 @@
 """A recovery can be cut off at any step, and the next cell finishes it."""
 
 import pytest
-from cut_recoveries import STEPS, assert_trains_on, fail_and_cut, set_up
+from cut_recoveries import assert_trains_on, cut_at_each_step, fail_and_cut, set_up
+from harness import EXHAUSTIVE
 
 
-@pytest.mark.parametrize("how", ["error", "interrupt"])
-def test_one_rank_raises_at_each_step(notebook, how):
-    groups = set_up(notebook)
-    for number, step in enumerate(STEPS):
-        fail_and_cut(notebook, step, how, rank=(number + (how == "error")) % 3)
-        assert_trains_on(notebook, groups, step)
+@pytest.mark.parametrize("first", [0, 1] if EXHAUSTIVE else [0])
+def test_one_rank_raises_at_each_step(notebook, first):
+    cut_at_each_step(notebook, first)
 
 
 def test_stop_is_pressed_while_the_others_wait_for_one_rank(notebook):
