@@ -24,7 +24,7 @@ MARK = "NBDDP_TEST_OWNER"
 PATIENCE = 120
 # Seconds for a whole cell or program. The benchmarks need that many; in a test, pytest's own limit comes first.
 LONGEST_RUN = 1800
-# With this, tests that cross several lists of cases run every combination, rather than each pair on each kind of device.
+# With this, tests that cross several lists of cases run every combination of them.
 EXHAUSTIVE = os.environ.get("EXHAUSTIVE") == "1"
 # By the GPUs that they see.
 SHARED_KERNELS = {}
