@@ -239,7 +239,7 @@ class _ReadFinder(ast.NodeVisitor):
 
 def plain_python(cell: str) -> str:
     """The cell with its magics and shell commands turned into calls, if IPython is installed."""
-    if not re.search(r"[%!?]|^\s", cell):
+    if not re.search(r"(?m)^(?!#).*[%!?]|\A\s", cell):
         return cell
     try:
         from IPython.core.inputtransformer2 import TransformerManager

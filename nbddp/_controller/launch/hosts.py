@@ -7,6 +7,7 @@ import functools
 import multiprocessing
 import os
 import secrets
+import sys
 import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -55,6 +56,8 @@ class Hosts(abc.ABC):
         # Those of the kernel's variables that the ranks started with, and the names in which they never follow it.
         self.environment: dict[str, str] = {}
         self._own_variables: frozenset[str] = frozenset()
+        self._encoded: dict[bytes, bytes] | None = None
+        self._decoded: dict[str, str] = {}
         self._hashing, self._seeds = interpreter.hash_environment(), seeds.GroupSeeds()
 
     # --- Starting, in this order ---
@@ -89,7 +92,11 @@ class Hosts(abc.ABC):
         return kernel_state.capture(self._followed_variables(), self._seeds)
 
     def _followed_variables(self) -> dict[str, str]:
-        return {name: value for name, value in os.environ.items() if name not in self._own_variables}
+        # `os.environ` decodes this table each time that it is gone through, which would slow every cell.
+        encoded = getattr(sys.modules.get("posix"), "environ", None)
+        if encoded is None or encoded != self._encoded:
+            self._encoded, self._decoded = dict(encoded or {}), dict(os.environ)
+        return {name: value for name, value in self._decoded.items() if name not in self._own_variables}
 
     def follow(self, changes: kernel_state.Changes, code: str, view: View) -> dict[int, m.Follow]:
         """The jobs, if any, that must be done before `code` runs."""

@@ -84,6 +84,8 @@ class VariableSync:
             # Apart, since the values that the cell reads may hold objects that the push replaces.
             return self.send(view, pushed=pushed, ranks=ranks) | self.send(view, reads=reads, epoch=epoch)
         self.table.notice()
+        if not (pushed or (reads and reads.names) or any(record.outdated for record in self.table.records.values())):
+            return frozenset()
         reads, plan = reads or Reads(), Plan(self.table, self.own_epoch(epoch), view)
         plan.push(pushed or {}, ranks or self.table.everyone)
         plan.read(reads)

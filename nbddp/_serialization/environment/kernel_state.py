@@ -99,6 +99,8 @@ def capture_for_workers() -> KernelState:
 
 
 def changes(old: KernelState, new: KernelState, reloads: user_modules.Reloads | None = None) -> Changes:
+    if old == new:
+        return Changes(reloads=reloads)
     return Changes(
         dict(new.environment.items() - old.environment.items()),
         new.folder if new.folder != old.folder else None,
