@@ -85,7 +85,8 @@ class Feature:
         if not self.is_on:
             return
         owner, attribute = _owner_of(name)
-        original, ours = inspect.getattr_static(owner, attribute), wrap(getattr(owner, attribute))
+        found = getattr(owner, attribute)
+        original, ours = vars(owner).get(attribute, found), wrap(found)
         setattr(owner, attribute, ours)
 
         @self._undo.callback
@@ -109,7 +110,7 @@ def probe_all() -> None:
 def _owner_of(name: str) -> tuple[Any, str]:
     module, _, path = name.partition(":")
     *owners, attribute = path.split(".")
-    return functools.reduce(getattr, owners, importlib.import_module(module)), attribute
+    return functools.reduce(getattr, owners, sys.modules.get(module) or importlib.import_module(module)), attribute
 
 
 @functools.cache

@@ -27,6 +27,7 @@ from typing import NoReturn
 
 from .._protocol.channel import Channel
 from .._protocol.messages import Exited, Fork, Forked, RankSpec
+from .page_faults import PageMarks
 
 _FEWEST_SPARES, _MOST_SPARES = 2, 8
 # Ranks that have just started need the processor more than the next spares do.
@@ -53,8 +54,6 @@ def main(descriptor: str, entry: str) -> None:
 class _ForkServer:
     def __init__(self, kernel: Channel, run: Callable[[RankSpec], None]) -> None:
         self._run = run
-        from .page_faults import PageMarks
-
         self._kernel, self._pages = kernel, PageMarks()
         self._ranks: set[int] = set()
         # By pid. A spare exits when its channel closes, and so never outlives the fork server.

@@ -55,11 +55,12 @@ def warm_up() -> None:
     # Any change after a fork makes OpenBLAS start all its threads, which spin for a while. One thread needs none.
     _limit_blas(1)
     _notebook()
-    user_modules.imported_files()
     # Only to fill the probes' cache. A rank reports what they find, since nobody reads this process's output.
     for feature in list(registry.FEATURES.values()):
         if sys.modules.get(feature.library):
             feature.probe()
+    # Last, since any import makes it go through all modules again.
+    user_modules.imported_files()
 
 
 def run(spec: RankSpec) -> None:
