@@ -64,7 +64,9 @@ class Merge:
             root = self._table.objects.find(item.serialized.value) if item.serialized else None
             if classes.is_key(key) and item.record.root:  # All of its attributes are sent.
                 self._finder.edits.pop(item.record.root, None)
-            if root is None or not (item.record.is_copy_of(root.handle.get()) or self._is_refused(item)):
+            if root is None or root not in item.objects[:1]:
+                continue
+            if not (item.record.is_copy_of(root.handle.get()) or self._is_refused(item)):
                 continue
             own = own_objects(self._table, item.objects, without=pushed)
             own += [each for each in item.objects if each.is_refused]

@@ -10,12 +10,13 @@ DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu(2))]
 DEFINE = """
 import copy
 from torch import nn
+torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.BatchNorm1d(2), nn.Linear(2, 2))
 opt, initial = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5), copy.deepcopy(model.state_dict())
 def train(net, opt):
     for _ in range(2):
         net.zero_grad()
-        net(torch.rand(4, 2, device=nbddp.device())).square().sum().backward()
+        net(torch.rand(4, 2, device=nbddp.device())).sin().mean().backward()
         opt.step()
 def weights(net): return [each.tolist() for each in net.parameters()]
 """
