@@ -78,7 +78,7 @@ $(ENVS)/%/.test: pyproject.toml
 # A few of the tests on Colab's pins, in an environment that borrows all else from .venv, torch above all.
 SMOKE := $(ENVS)/colab-smoke
 SMOKE_TESTS ?= tests/integration/ipython/test_colab.py \
-    'tests/integration/serialization/test_kinds.py::test_in_a_rank[attrs and pydantic]' \
+    tests/integration/serialization/test_kinds.py::test_to_a_rank_and_back \
     tests/integration/rank/test_ranks.py::test_figures_displays_and_the_last_expression_show_inline \
     tests/integration/rank/test_ranks.py::test_magics_shell_commands_and_await \
     'tests/integration/rank/test_ranks.py::test_ranks_follow_a_module_beside_the_notebook[autoreload]' \
