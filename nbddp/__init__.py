@@ -7,10 +7,11 @@ from ._compat import old_pickles as _old_pickles
 from .errors import NbddpError, RankDied, RankError, RankTimeout, SendError
 
 if _TYPE_CHECKING:
+    from ._data.gathering import gather
     from ._data.loader import DataLoader
     from ._ipython.extension import load_ipython_extension as load_ipython_extension
     from ._ipython.extension import unload_ipython_extension as unload_ipython_extension
-    from ._monitor.api import findings, history, log, progress
+    from ._monitor.api import findings, history, ignore, log, progress
     from ._monitor.doctor.case import DoctorWarning
     from ._multiprocessing.pickling import disable, enable
     from .distributed import device, local_rank, rank, reduce, world_size, wrap
@@ -29,7 +30,9 @@ __all__ = [
     "disable",
     "enable",
     "findings",
+    "gather",
     "history",
+    "ignore",
     "launch",
     "local_rank",
     "log",
@@ -42,9 +45,10 @@ __all__ = [
 
 # Every spawned worker imports this package, so a name costs nothing until it is used.
 _HOMES = {
+    "._data.gathering": ("gather",),
     "._data.loader": ("DataLoader",),
     "._ipython.extension": ("load_ipython_extension", "unload_ipython_extension"),
-    "._monitor.api": ("findings", "history", "log", "progress"),
+    "._monitor.api": ("findings", "history", "ignore", "log", "progress"),
     "._monitor.doctor.case": ("DoctorWarning",),
     "._multiprocessing.pickling": ("disable", "enable"),
     ".distributed": ("device", "local_rank", "rank", "reduce", "world_size", "wrap"),

@@ -2,8 +2,8 @@ import nbddp
 
 PUBLIC = {
     *("enable", "disable", "launch", "Group", "DataLoader"),
-    *("rank", "local_rank", "world_size", "device", "wrap", "reduce"),
-    *("progress", "log", "history", "findings", "DoctorWarning"),
+    *("rank", "local_rank", "world_size", "device", "wrap", "reduce", "gather"),
+    *("progress", "log", "history", "findings", "ignore", "DoctorWarning"),
     *("NbddpError", "SendError", "RankError", "RankDied", "RankTimeout"),
 }
 
