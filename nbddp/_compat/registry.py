@@ -11,7 +11,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import Any, ParamSpec, TypeVar
 
@@ -38,6 +38,8 @@ class Feature:
         self.name, self.loss, self.needs, self.patches = name, loss, tuple(needs), tuple(patches)
         self._is_on: bool | None = None
         self._undo = contextlib.ExitStack()
+        # wrapt cannot take a hook back, so only this one acts.
+        self._waiting: object = None
         FEATURES[name] = self
 
     @property
@@ -95,7 +97,20 @@ class Feature:
             if vars(owner).get(attribute) is ours:
                 setattr(owner, attribute, original)
 
+    def patch_once_imported(self, module: str, wraps: Mapping[str, Callable[[Any], Any]]) -> None:
+        """`patch` each of these names now, or when the user imports `module`. A second call does nothing."""
+        import wrapt
+
+        def apply(_: object) -> None:
+            for name, wrap in wraps.items() if self._waiting is apply else ():
+                self.patch(name, wrap)
+
+        if self._waiting is None:
+            self._waiting = apply
+            wrapt.register_post_import_hook(apply, module)
+
     def unpatch(self) -> None:
+        self._waiting = None
         self._undo.close()
 
 
@@ -124,8 +139,8 @@ def _exists(name: str) -> bool:
 
 @functools.cache
 def _names_used_by(kind: type) -> frozenset[str]:
-    methods = (
-        inspect.unwrap(each) for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)
-    )
+    members = (each for base in kind.__mro__ for each in vars(base).values())
+    functions = (each.func if type(each) is functools.cached_property else each for each in members)
+    methods = (inspect.unwrap(each) for each in functions if inspect.isfunction(each))
     codes: list[CodeType] = [method.__code__ for method in methods if hasattr(method, "__code__")]
     return frozenset(name for code in codes for name in code.co_names)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import sys
 from typing import Any
@@ -24,8 +23,8 @@ SHARED_MEMORY = Feature(
     ],
 )
 SHARDING = Feature(
-    "gathering FSDP models",
-    "A model that FSDP has sharded cannot be pulled. Pull its full state dict.",
+    "gathering sharded models",
+    "A sharded model cannot be pulled. Pull its full state dict.",
     needs=[
         "torch.distributed.tensor:DTensor._local_tensor",
         "torch.distributed._composable_state:_module_state_mapping",
@@ -82,20 +81,6 @@ def local_part(tensor: Any) -> Any:
     return tensor._local_tensor if SHARDING.is_on else tensor.detach().to_local()
 
 
-def reduce_fsdp_module(module: Any, with_data: bool) -> tuple[Any, ...] | None:
-    """Reduce a sharded module to a whole, ordinary one. Every rank must, in the same order."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not SHARDING.is_on:
-        return None
-    if isinstance(module, fsdp.FullyShardedDataParallel):
-        with fsdp.FullyShardedDataParallel.summon_full_params(module, writeback=False):
-            return copy.copy, (_unflattened(module, fsdp.FullyShardedDataParallel, {}, with_data),)
-    if "_is_fsdp_managed_module" not in vars(module):
-        return None
-    kind = type(module).__bases__[1] if isinstance(module, fsdp.FSDPModule) else type(module)
-    return object.__new__, (kind,), _without_fsdp(vars(module))
-
-
 def is_sharded_over_all_ranks(weight: Any) -> bool:
     """Whether FSDP, with no other kind of parallelism, keeps this parameter."""
     if "torch.distributed.fsdp" not in sys.modules or not SHARDING.is_on:
@@ -105,31 +90,3 @@ def is_sharded_over_all_ranks(weight: Any) -> bool:
     mesh, world_size = getattr(weight, "device_mesh", None), sys.modules["torch.distributed"].get_world_size
     everywhere = mesh is not None and mesh.ndim == 1 and mesh.size() == world_size()
     return everywhere and bool(sys.modules["torch.distributed._composable_state"]._module_state_mapping)
-
-
-def _without_fsdp(attributes: dict[str, Any]) -> dict[str, Any]:
-    state = {}
-    for name, value in attributes.items():
-        if name.endswith("_hooks"):
-            ours = {key for key, hook in value.items() if "torch.distributed.fsdp" in str(hook.__module__)}
-            state[name] = type(value)(item for item in value.items() if item[0] not in ours)
-        elif not name.startswith(("__composable_api", "_fsdp", "_is_fsdp", "_flat_param")):
-            state[name] = value
-    return state
-
-
-def _unflattened(module: Any, wrapper: type, copies: dict[int, Any], with_data: bool) -> Any:
-    import torch
-
-    if isinstance(module, wrapper):
-        return _unflattened(module.module, wrapper, copies, with_data)  # type: ignore[attr-defined]
-    plain: Any = object.__new__(type(module))
-    vars(plain).update(_without_fsdp(vars(module)), _parameters={}, _modules={})
-    for name, weight in module._parameters.items():
-        if weight is not None and id(weight) not in copies:
-            data = weight.detach().to("cpu", copy=True) if with_data else torch.empty(0, dtype=weight.dtype)
-            copies[id(weight)] = torch.nn.Parameter(data, weight.requires_grad)
-        plain._parameters[name] = copies.get(id(weight))
-    for name, child in module._modules.items():
-        plain._modules[name] = None if child is None else _unflattened(child, wrapper, copies, with_data)
-    return plain

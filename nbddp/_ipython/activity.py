@@ -20,7 +20,7 @@ class Activity:
         self._shell, self._end_run = shell, on_cell_end
         # Around each cell that has code of its own.
         self.before_cell: Callable[[str], None] = lambda _: None
-        self.after_cell: Callable[[], None] = lambda: None
+        self.after_cell: Callable[[BaseException | None], None] = lambda _: None
         self._epoch = 0
         self._quiet = False
         self._number: int | None = None
@@ -64,7 +64,7 @@ class Activity:
             self.before_cell(info.raw_cell or "")
 
     def _on_cell_end(self, result: Any) -> None:
-        self.after_cell()
+        self.after_cell(result and result.error_in_exec)
         self._end_run(result is not None and result.success)
 
     def _on_end(self) -> None:

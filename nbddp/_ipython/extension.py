@@ -10,6 +10,7 @@ from .._controller.launch import fork_client
 from .._monitor.in_process import LocalMonitor
 from .._multiprocessing import destination, pickling
 from .._process import temp_folders
+from .._serialization import frameworks
 from .._serialization.environment import module_settings, seeds
 from .activity import Activity
 from .dashboard.notebook_view import NotebookView
@@ -32,6 +33,7 @@ def load_ipython_extension(shell: Any) -> None:
     pickling.enable()
     seeds.watch()
     module_settings.listen()
+    frameworks.install(in_rank=False)
     local.install()
     if hasattr(shell, "kernel"):
         view.factory = NotebookView
@@ -52,6 +54,7 @@ def unload_ipython_extension(shell: Any) -> None:
     pickling.disable()
     seeds.stop_watching()
     module_settings.stop_listening()
+    frameworks.uninstall()
     fork_client.retire()
     # A child that is still starting has yet to load its modules.
     if not destination.has_children():

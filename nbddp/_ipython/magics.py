@@ -18,6 +18,7 @@ from .._controller.stop_button import debounced, interrupt
 from .._controller.variables.name_rules import check_name
 from .._fail_soft import fail_soft
 from .._introspect import notebook
+from .._serialization import frameworks
 from .._wording import listing
 from ..errors import NbddpError, OptionError, RankError
 from . import options
@@ -96,9 +97,14 @@ class DdpMagics(Magics):
                 raise
             # A typo in one name must not keep the others from coming.
             there = group.held_by(source, given.outputs)
-            for names in (there, [name for name in given.outputs if name not in there]):
-                if names:
-                    group.pull(names, source, bind=True, timeout=given.timeout, epoch=self._activity.epoch())
+            pull = functools.partial(group.pull, rank=source, bind=True, timeout=given.timeout)
+            for names in filter(None, (there, [name for name in given.outputs if name not in there])):
+                try:
+                    pull(names, epoch=self._activity.epoch())
+                except NbddpError as error:
+                    if names is there:
+                        error.args = (f"{error}\n{_still_in_ranks(given.outputs)}",)
+                    raise
 
     @no_var_expand
     @line_magic("ddp")  # type: ignore[arg-type]
@@ -161,7 +167,10 @@ class DdpMagics(Magics):
             if self._group and (check := self._group.stale_check(cell)):
                 self._stale_check = self._group, check
 
-    def _after_cell(self) -> None:
+    def _after_cell(self, error: BaseException | None) -> None:
+        with fail_soft("tell whether this error comes from the lack of ranks"):
+            if error is not None and not isinstance(error, NbddpError) and (line := frameworks.advice_after(error)):
+                view.factory().note(line)
         pending, self._stale_check = self._stale_check, None
         with contextlib.suppress(KeyboardInterrupt), fail_soft("tell whether the kernel's variables are out of date"):
             if pending and pending[0] is self._group:
@@ -262,14 +271,18 @@ def _pull_what_there_is(group: Controller, names: list[str], rank: int) -> None:
             group.pull(there, rank, bind=True)
             shown.note(f"Pulled {_quoted(there)} as of the interrupt.")
     except NbddpError as error:
-        shown.note(str(error))
-        there = []
+        shown.note(f"{error}\n{_still_in_ranks(there)}")
     if rest := [name for name in names if name not in there]:
         shown.note(_not_pulled(rest))
 
 
 def _not_pulled(names: list[str]) -> str:
     return f"Nothing was pulled for {_quoted(names)}, so the kernel's copy is old. Use `%ddp pull {' '.join(names)}`."
+
+
+def _still_in_ranks(names: list[str]) -> str:
+    others = " `%ddp pull` brings each of the others by itself." if len(names) > 1 else ""
+    return f"Nothing was pulled for {_quoted(names)}, so the kernel's copy is old. The ranks keep theirs.{others}"
 
 
 def _quoted(names: list[str]) -> str:

@@ -248,8 +248,9 @@ class Fetched:
     payload: Payload | None
     absent: frozenset[str]
     reads: frozenset[str]
-    # Of the objects' ids. It is equal on ranks whose values have the same structure.
+    # The two halves of its objects' ids.
     version: str
+    numbers: tuple[int, ...]
     # The keys of `compare` with changes, and the earlier ids of objects that had some.
     changed: frozenset[str]
     twins: dict[ObjectId, frozenset[ObjectId]]

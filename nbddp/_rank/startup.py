@@ -25,6 +25,7 @@ from .._multiprocessing import pickling
 from .._process import temp_folders
 from .._protocol.channel import dial
 from .._protocol.messages import Hello, RankSpec
+from .._serialization import frameworks
 from .._serialization.environment import module_settings
 from . import failures, output
 from .collectives import process_groups
@@ -86,6 +87,7 @@ def run(spec: RankSpec) -> None:
         print(warning, file=sys.stderr)
     pickling.enable()
     module_settings.listen()
+    frameworks.install(in_rank=True)
 
     channel = dial(spec.address, spec.key)
     port = process_groups.store_port() if spec.rank == 0 else None

@@ -82,23 +82,23 @@ class Variables:
         # In the kernel, a wrapper loads as the model inside it, which has an object id of its own.
         result.shareable = {at: each for at, each in result.shareable.items() if tensors.unwrapped(each[1]) is each[1]}
         kept = [obj for _, obj in result.shareable.values()]
-        # Ranks whose values have different structures give their objects different ids.
-        shape = xxhash.xxh3_64_hexdigest(" ".join(type(obj).__name__ for obj in kept).encode())
-        version, changed, twins = f"{job.version}:{shape}", frozenset[str](), {}
+        numbered = dict(zip(_numbers(kept, values), kept, strict=True))
+        changed, twins = frozenset[str](), {}
         payload, reads = return_values.pack_result(result, job.shared_names) if job.carry else (None, set())
         with fail_soft("note what was pulled"):
             if job.version:
                 self._objects.follow_buffers()
                 changed = frozenset(key for key, each in job.compare.items() if comparison.changes(self._objects, each))
-                twins = self._note_pulled(job, version, values, kept)
-        return Fetched(payload, frozenset(job.names) - values.keys(), frozenset(reads), version, changed, twins)
+                twins = self._note_pulled(job, job.version, values, numbered)
+        absent = frozenset(job.names) - values.keys()
+        return Fetched(payload, absent, frozenset(reads), job.version or "", tuple(numbered), changed, twins)
 
     def _note_pulled(
-        self, job: Fetch, version: str, values: dict[str, Any], kept: list[Any]
+        self, job: Fetch, version: str, values: dict[str, Any], numbered: dict[int, Any]
     ) -> dict[ObjectId, frozenset[ObjectId]]:
         objects = self._objects
         objects.prune(keep=lambda shared: shared.object_id[0] in job.live_versions)
-        added = [objects.add((version, at), obj) for at, obj in enumerate(kept) if not object_ids.is_storage(obj)]
+        added = [objects.add((version, at), obj) for at, obj in numbered.items() if not object_ids.is_storage(obj)]
         roots = [objects.root_for(f"{version}:{name}", tensors.unwrapped(value)) for name, value in values.items()]
 
         def find(obj: object) -> SharedObject | None:
@@ -142,6 +142,17 @@ class Variables:
                     assigned[name] = name in after and object_ids.may_hold_code(after[name])
                     if issubclass(type(value := after.get(name, MISSING)), type) and notebook.own_name(value):
                         classes.key_of(value)  # Now, so that all ranks give it the key of this cell.
+
+
+def _numbers(pulled: list[Any], values: dict[str, Any]) -> Iterator[int]:
+    """For object ids. They are equal on the ranks for as far as a value has the same structure there.
+
+    So a model is one object on all ranks, though a trainer around it, or a log beside it, has more on rank 0.
+    """
+    names, number = {id(tensors.unwrapped(value)): name for name, value in values.items()}, 0
+    for obj in pulled:
+        name = names.get(id(obj), "")
+        yield (number := xxhash.xxh3_64_intdigest(f"{name} {type(obj).__name__}".encode(), 0 if name else number))
 
 
 def _ids(shared: SharedObject | None) -> frozenset[ObjectId]:

@@ -8,9 +8,10 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .._compat.relocation import NotRelocatable
 from .._introspect import notebook, objects
 from ..errors import SendError
-from . import classes
+from . import classes, frameworks
 
 _HANDLE_WORDS = ("sqlite", "h5py", "lmdb", "Environment", "_io.", "socket", "mmap", "Connection", "File")
 _READ_BY_LINE = "After next() or part of a `for` loop, its position is unknown. Use readline(), or seek() first."
@@ -37,6 +38,8 @@ def send_error(problem: Unpicklable, name: str | None, *, to: str, reader: str |
         )
     found = find(problem.root, lambda obj: obj is problem.culprit)
     start, path = describe(problem.root, found, name)
+    if isinstance(cause, NotRelocatable):
+        return SendError(f"`{path}` {cause.reason}.\n{frameworks.advice(cause, start)}")
     kind = _type_name(problem.culprit)
     article = "an" if kind[0].lower() in "aeiou" else "a"
     verb = "holds" if found is None else "is"

@@ -22,7 +22,7 @@ from typing import Any
 
 from .._introspect import notebook, objects
 
-# The version of the entry that brought the object, and its position among that entry's objects.
+# The version of the entry that brought the object, and its number among that entry's objects.
 ObjectId = tuple[str, int]
 # By `id`: an object's position in a pickler's memo, and the object.
 Memo = dict[int, tuple[int, Any]]

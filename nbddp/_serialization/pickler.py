@@ -17,7 +17,7 @@ import xxhash
 from .._compat import stdlib_multiprocessing
 from .._introspect import bytecode, notebook
 from .._introspect.cell_reads import FIXED_GPU
-from . import blobs, classes, functions, object_ids
+from . import blobs, classes, frameworks, functions, object_ids
 from .explain import Unpicklable
 from .functions import Reduction
 from .reducers import Reducers
@@ -113,6 +113,8 @@ class PickleOptions:
     # Towards the kernel: on the CPU, unwrapped, and with these functions by name.
     returning: bool = False
     shared_names: frozenset[str] = frozenset()
+    # Between the kernel and the ranks, frameworks' objects are set up anew. A loader's worker gets its rank's.
+    relocating: bool = False
     # Without the data of its tensors, a value has the same object ids, but cannot be loaded.
     with_data: bool = True
     # Gives a reference for an object that is not to be copied, else None.
@@ -177,6 +179,7 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, stream: io.BytesIO, buffers: list[memoryview], root: object, options: PickleOptions) -> None:
         super().__init__(stream, protocol=5, buffer_callback=blobs.set_aside(buffers, _TINY))
         self.dependencies, self.latest, self.options = Dependencies(), root, options
+        self._relocate = frameworks.reducer(options.returning) if options.relocating else None
 
     def reducer_override(self, obj: Any) -> Any:
         self.options.progress(0)
@@ -211,6 +214,9 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
         return reduce_array(array)
 
     def reduce_torch(self, obj: Any) -> Reduction | None:
+        return self._relocate(obj, self._reduce_torch) if self._relocate else self._reduce_torch(obj)
+
+    def _reduce_torch(self, obj: Any) -> Reduction | None:
         return _torch_reducer()(obj, self.options.returning, self.options.to_host if self.options.with_data else None)
 
     def reduce_stdlib(self, obj: Any) -> Reduction | None:

@@ -20,7 +20,8 @@ def serialize_result(
     value: object, name: str, shared_names: frozenset[str] = frozenset(), *, with_data: bool = True
 ) -> Serialized:
     try:
-        return serialize(value, PickleOptions(returning=True, shared_names=shared_names, with_data=with_data))
+        options = PickleOptions(returning=True, relocating=True, shared_names=shared_names, with_data=with_data)
+        return serialize(value, options)
     except explain.Unpicklable as problem:
         raise explain.send_error(problem, name, to="kernel") from None
 

@@ -21,7 +21,8 @@ import torch
 import xxhash
 
 from .. import _optimizer_state, distributed
-from .._compat import torch_compile, torch_tensors
+from .._compat import accelerate, torch_compile, torch_sharded, torch_tensors
+from .._compat.relocation import same
 from . import blobs, object_ids, receivers, torchscript
 from .functions import CallOnLoad, Reduction
 
@@ -55,7 +56,8 @@ def reduce_torch(obj: Any, returning: bool, to_host: Callable[[Any], Any] | None
     if isinstance(obj, torch.fx.GraphModule) and _DEVICE_IN_GRAPH.search(obj.code):
         return _reduce_graph(obj, returning)
     if isinstance(obj, torch.optim.Optimizer):
-        return _reduce_optimizer(obj)
+        whole = returning and torch_sharded.whole_optimizer(obj, to_host is not None)
+        return _reduce_optimizer(whole or obj)
     return _reduce_module(obj, returning, to_host is not None) if isinstance(obj, torch.nn.Module) else None
 
 
@@ -64,9 +66,9 @@ def is_model(obj: object) -> bool:
 
 
 def unwrapped(obj: Any) -> Any:
-    """The model inside DistributedDataParallel and torch.compile. It runs no code of any other object's."""
+    """What DistributedDataParallel, torch.compile or accelerate has wrapped. It runs no code of any other object's."""
     if not is_model(obj):
-        return obj
+        return accelerate.unwrapped(obj)
     is_ddp = issubclass(type(obj), torch.nn.parallel.DistributedDataParallel)
     inner = getattr(obj, "module", obj) if is_ddp else torch_compile.uncompiled(obj)
     return obj if inner is obj else unwrapped(inner)
@@ -135,8 +137,8 @@ def _renamed(name: str, returning: bool) -> str:
 
 def _reduce_module(module: torch.nn.Module, returning: bool, with_data: bool) -> Reduction | None:
     if returning and (inner := unwrapped(module)) is not module:
-        return _same, (inner,)
-    if returning and (whole := torch_tensors.reduce_fsdp_module(module, with_data)):
+        return same, (inner,)
+    if returning and (whole := torch_sharded.reduce_module(module, with_data)):
         return whole
     if torch.nn.utils.parametrize.is_parametrized(module):
         # These refuse pickling only because their classes are made on the fly, and we can serialize such classes.
@@ -151,6 +153,11 @@ def _reduce_tensor(tensor: Any, returning: bool) -> Reduction | None:
         # Every rank must gather the same tensors, in the same order.
         whole, is_parameter = tensor.detach().full_tensor(), isinstance(tensor, torch.nn.Parameter)
         return (torch.nn.Parameter, (whole, tensor.requires_grad)) if is_parameter else (torch.Tensor.detach, (whole,))
+    kind: Any = type(tensor)
+    is_subclass = issubclass(kind, torch.nn.Parameter) and kind is not torch.nn.Parameter
+    if is_subclass and kind.__reduce_ex__ is torch.nn.Parameter.__reduce_ex__ and kind not in copyreg.dispatch_table:
+        # torch would make it a plain Parameter, and quantized weights would lose the methods that move them.
+        return _parameter, (kind, tensor.data, tensor.requires_grad), vars(tensor), None, None, _set_attributes
     # Wrapper subclasses, and the tensors of accelerators without storages, pickle their device themselves.
     device, has_device = tensor.device, False
     if device.type in _HOST_TYPES or type(tensor) in copyreg.dispatch_table:
@@ -166,6 +173,14 @@ def _reduce_tensor(tensor: Any, returning: bool) -> Reduction | None:
     make, arguments, *rest = tensor.__reduce_ex__(5)
     arguments = replaced(arguments)
     return (make, arguments, *rest) if has_device else None
+
+
+def _parameter(kind: Any, data: torch.Tensor, requires_grad: bool) -> Any:
+    return torch.nn.Parameter.__new__(kind, data, requires_grad)
+
+
+def _set_attributes(obj: object, state: dict[str, Any]) -> None:
+    vars(obj).update(state)
 
 
 def _reduce_graph(module: torch.fx.GraphModule, returning: bool) -> Reduction:
@@ -246,7 +261,3 @@ def _load_script(saved: bytes, is_function: bool, returning: bool) -> Any:
     rename = functools.partial(_renamed, returning=returning)
     module = torch.jit.load(io.BytesIO(torchscript.with_devices(saved, rename)))
     return module.eval() if is_function else module
-
-
-def _same(obj: object) -> object:
-    return obj

@@ -119,7 +119,7 @@ class Plan:
             obj = shared.handle.get()
             values = [edits.value_at(obj, path) for path in changed if paths.label(path) != paths.DATA]
             try:
-                found = serialize(values, PickleOptions(with_data=False)).dependencies
+                found = serialize(values, self._options(with_data=False)).dependencies
             except explain.Unpicklable as problem:
                 self.unsendable[shared] = problem
                 continue
@@ -196,7 +196,7 @@ class Plan:
         return found
 
     def _options(self, **more: Any) -> PickleOptions:
-        return PickleOptions(progress=self._progress.add, to_host=self.hasher.to_host, **more)
+        return PickleOptions(relocating=True, progress=self._progress.add, to_host=self.hasher.to_host, **more)
 
     # --- Packing, once each item has its decision ---
 

@@ -154,7 +154,9 @@ class VariablePull:
     def _share(self, values: dict[str, Any], loaded: list[Any], fetched: dict[int, Fetched], rank: int) -> None:
         """What was pulled is the base of later edits."""
         table, objects, version = self.sync.table, self.sync.table.objects, fetched[rank].version
-        kept = [(at, obj) for at, obj in enumerate(loaded) if not object_ids.is_storage(obj)]
+        kept = [
+            (at, obj) for at, obj in zip(fetched[rank].numbers, loaded, strict=True) if not object_ids.is_storage(obj)
+        ]
         added = [objects.add((version, at), obj) for at, obj in kept if not objects.find(obj)]
         for name, value in values.items():
             record = table.record(name)

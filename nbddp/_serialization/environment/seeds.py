@@ -35,6 +35,8 @@ _pending: dict[str, tuple[Any, ...]] = {}
 # What groups use now, and torch's seeding when that was decided.
 _latest: dict[str, _Seed] = {}
 _latest_for: tuple[int, int] | None = None
+# In a rank, by stream: its own seed and the group's.
+_derived: dict[str, tuple[int, int]] = {}
 
 
 class GroupSeeds:
@@ -97,7 +99,14 @@ def derive(seeds: Seeds, rank: int) -> None:
     setters: tuple[Any, ...] = (torch.manual_seed, np.random.seed, random.seed)
     for stream, (seed, _) in seeds.items():
         at = _STREAMS.index(stream)
-        setters[at](int(np.random.SeedSequence([seed, rank]).generate_state(3)[at]))
+        setters[at](own := int(np.random.SeedSequence([seed, rank]).generate_state(3)[at]))
+        _derived[stream] = own, seed
+
+
+def before_derivation(seed: int) -> int:
+    """If this rank's torch seed was derived, the one that all ranks have it from. Any other is returned as it is."""
+    own, common = _derived.get("torch", (seed, seed))
+    return common if seed == own else seed
 
 
 def _settle() -> None:

@@ -58,7 +58,7 @@ class PartReader:
         self, find: Callable[[Any], Any], hasher: Hasher, *, counts_writes: bool = False, on_device: bool = False
     ) -> None:
         self._find, self.hasher, self._counts_writes, self._on_device = find, hasher, counts_writes, on_device
-        self._reduce = reducer(PickleOptions(with_data=False))
+        self._reduce = reducer(PickleOptions(relocating=True, with_data=False))
 
     def read(self, obj: object, like: Reading | None = None, *, with_data: bool = True) -> Reading:
         """To be compared with the earlier reading `like`. Without data, that one's is taken to hold."""
@@ -115,7 +115,7 @@ class PartReader:
         if state is None or (
             type(state) is dict and all(value is None or own.get(name) is value for name, value in state.items())
         ):
-            self._values("var", {name: value for name, value in (state or {}).items() if own.get(name) is value}, at)
+            self._values("var", {name: value for name, value in (state or {}).items() if name in own}, at)
             self._values("attr", slots, at)
         else:
             self._whole((state, slots), (*at, STATE if hasattr(type(obj), "__setstate__") else ARGUMENTS))
@@ -209,7 +209,7 @@ class PartReader:
             checksums.append(array_data.Checksum(storage))
             return torch.zeros(1, device="cpu").untyped_storage()
 
-        options = PickleOptions(stand_in=stand_in, to_host=to_host, progress=self.hasher.progress)
+        options = PickleOptions(relocating=True, stand_in=stand_in, to_host=to_host, progress=self.hasher.progress)
         return self.hasher.of_serialized(serialize(value, options)), *checksums
 
 
