@@ -22,7 +22,7 @@ test: $(VENV)/.test
 	$(BIN)/python -m compileall -q nbddp
 	$(BIN)/pytest $(PARALLEL)
 
-lab: $(VENV)/.demo $(VENV)/.lab
+lab: $(VENV)/.lab
 	$(BIN)/jupyter lab notebooks/01_quickstart.ipynb
 
 lint: $(VENV)/.test

@@ -15,6 +15,8 @@ _STATE = "accelerate.state:AcceleratorState"
 _SAMPLER = "accelerate.data_loader:SeedableRandomSampler"
 # These look the state up by its class, rather than on the Accelerator.
 _USES_OF_STATE = [f"accelerate:Accelerator.{name}" for name in ("autocast", "prepare_model", "prepare_optimizer")]
+# With this, `prepare` returns a model as it is, without DistributedDataParallel.
+_MARK = "_is_accelerate_prepared"
 _PREPARED = ("_models", "_optimizers", "_schedulers", "_dataloaders")
 _MADE_ANEW = ("state", "gradient_state", "scaler", "native_amp", "flag_tensor", "trackers", *_PREPARED)
 # Without a process group accelerate drops these plugins, and only the variables tell of them.
@@ -40,6 +42,11 @@ SHUFFLING = Feature(
     "With `use_seedable_sampler`, call `set_seed` in the %%ddp cell, or the ranks disagree on the order.",
     needs=[f"{_SAMPLER}.initial_seed"],
     patches=[f"{_SAMPLER}.__init__"],
+)
+EVALUATION = Feature(
+    "training after an evaluation under accelerate",
+    "A Trainer that has evaluated may then train without DistributedDataParallel.",
+    patches=["accelerate:Accelerator.prepare_model"],
 )
 RELOCATION = Feature(
     "sending accelerate's objects",
@@ -74,7 +81,20 @@ def shuffle_alike(common_seed: Callable[[int], int]) -> None:
     SHUFFLING.patch_once_imported("accelerate", {f"{_SAMPLER}.__init__": wrap})
 
 
-# --- One process, many experiments ---
+def wrap_after_evaluation() -> None:
+    """`prepare` returns a marked model as it is. After `Trainer.evaluate`, each rank would then train alone."""
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def prepare_model(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+            was_marked, prepared = _MARK in vars(model), stock(self, model, *args, **kwargs)
+            if kwargs.get("evaluation_mode") and not was_marked:
+                vars(model).pop(_MARK, None)
+            return prepared
+
+        return prepare_model
+
+    EVALUATION.patch_once_imported("accelerate", dict.fromkeys(EVALUATION.patches, wrap))
 
 
 def separate_states() -> None:
@@ -136,8 +156,7 @@ def unwrapped(obj: Any) -> Any:
 def added_to_module(module: Any) -> frozenset[str]:
     """The attributes that tie a module to this process's Accelerator or devices."""
     own, names = vars(module), set[str]()
-    # With this mark, `prepare` returns a model as it is, without DistributedDataParallel.
-    names |= own.keys() & {"_is_accelerate_prepared"}
+    names |= own.keys() & {_MARK}
     if "_original_forward" in own and _without_autocast(own.get("forward")) is type(module).forward:
         names |= {"forward", "_original_forward"}
     devices = set(own.get("hf_device_map", {}).values())

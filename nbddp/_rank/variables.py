@@ -7,8 +7,6 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-import xxhash
-
 from .._fail_soft import fail_soft
 from .._introspect import assignments, notebook
 from .._introspect.notebook import MISSING
@@ -82,7 +80,7 @@ class Variables:
         # In the kernel, a wrapper loads as the model inside it, which has an object id of its own.
         result.shareable = {at: each for at, each in result.shareable.items() if tensors.unwrapped(each[1]) is each[1]}
         kept = [obj for _, obj in result.shareable.values()]
-        numbered = dict(zip(_numbers(kept, values), kept, strict=True))
+        numbered = dict(zip(object_ids.numbers_by_path(kept, values), kept, strict=True))
         changed, twins = frozenset[str](), {}
         payload, reads = return_values.pack_result(result, job.shared_names) if job.carry else (None, set())
         with fail_soft("note what was pulled"):
@@ -142,17 +140,6 @@ class Variables:
                     assigned[name] = name in after and object_ids.may_hold_code(after[name])
                     if issubclass(type(value := after.get(name, MISSING)), type) and notebook.own_name(value):
                         classes.key_of(value)  # Now, so that all ranks give it the key of this cell.
-
-
-def _numbers(pulled: list[Any], values: dict[str, Any]) -> Iterator[int]:
-    """For object ids. They are equal on the ranks for as far as a value has the same structure there.
-
-    So a model is one object on all ranks, though a trainer around it, or a log beside it, has more on rank 0.
-    """
-    names, number = {id(tensors.unwrapped(value)): name for name, value in values.items()}, 0
-    for obj in pulled:
-        name = names.get(id(obj), "")
-        yield (number := xxhash.xxh3_64_intdigest(f"{name} {type(obj).__name__}".encode(), 0 if name else number))
 
 
 def _ids(shared: SharedObject | None) -> frozenset[ObjectId]:

@@ -31,6 +31,7 @@ def install(*, in_rank: bool) -> None:
     lightning.record_arguments(in_rank)
     if in_rank:
         accelerate.shuffle_alike(seeds.before_derivation)
+        accelerate.wrap_after_evaluation()
 
 
 def uninstall() -> None:

@@ -17,8 +17,10 @@ import logging
 import sys
 import types
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+import xxhash
 
 from .._introspect import notebook, objects
 
@@ -33,7 +35,7 @@ _SKIPPED_MODULES = frozenset({"builtins", "dataclasses", "pickle", "typing"})
 _SKIPPED_NAMES = frozenset(
     {"TypedStorage", "_ArrayFunctionDispatcher", "dtype", "layout", "memory_format", "qscheme", "ufunc"}
 )
-_MOST_HELD = 10_000
+_MOST_HELD, _MOST_WALKED = 10_000, 1024
 _name_of, _qualname_of = (vars(type)[name].__get__ for name in ("__name__", "__qualname__"))
 allows_weak_references = vars(type)["__weakrefoffset__"].__get__
 
@@ -118,6 +120,33 @@ def choose(memo: Memo, root: object) -> Memo:
             held += 1
         found[id(obj)] = (position, obj)
     return found
+
+
+def numbers_by_path(chosen: list[Any], root: object) -> list[int]:
+    """For the ids of what each rank has pickled by itself: equal for objects of one type in one place of `root`.
+
+    So a model is one object on all ranks, though a trainer around it, or a log beside it, has more on rank 0.
+    """
+
+    def inside(obj: Any) -> Iterable[tuple[objects.Step, Any]]:
+        is_long = (base := objects.container_type(obj)) and base.__len__(obj) > _MOST_WALKED
+        return () if is_long else objects.parts(obj)
+
+    numbers: dict[int, int] = {}
+    # Keys that are no atoms, such as the parameters in an optimizer's state, all read alike.
+    repeats = collections.Counter[tuple[int, str]]()
+    for part in objects.walk(root, inside):
+        place = numbers[id(part.parent.obj)] if part.parent else 0, objects.in_words([part.step])
+        repeats[place] += 1
+        numbers[id(part.obj)] = _hashed(place, repeats[place], _name_of(type(part.obj)))
+    # Those without a path are matched by position, between ranks that have the same kinds of them.
+    shape = _hashed([_name_of(type(obj)) for obj in chosen if id(obj) not in numbers])
+    others = (_hashed(shape, position) for position in itertools.count())
+    return [numbers[id(obj)] if id(obj) in numbers else next(others) for obj in chosen]
+
+
+def _hashed(*parts: object) -> int:
+    return xxhash.xxh3_64_intdigest(ascii(parts).encode())
 
 
 def has_default_reduce(kind: Any) -> bool:

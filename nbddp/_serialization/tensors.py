@@ -56,8 +56,10 @@ def reduce_torch(obj: Any, returning: bool, to_host: Callable[[Any], Any] | None
     if isinstance(obj, torch.fx.GraphModule) and _DEVICE_IN_GRAPH.search(obj.code):
         return _reduce_graph(obj, returning)
     if isinstance(obj, torch.optim.Optimizer):
-        whole = returning and torch_sharded.whole_optimizer(obj, to_host is not None)
-        return _reduce_optimizer(whole or obj)
+        if not (whole := returning and torch_sharded.whole_optimizer(obj, to_host is not None)):
+            return _reduce_optimizer(obj)
+        # Pickle lets `__newobj__` make only an object of the original's class.
+        return object.__new__, (type(whole),), *(_reduce_optimizer(whole) or whole.__reduce_ex__(5))[2:]
     return _reduce_module(obj, returning, to_host is not None) if isinstance(obj, torch.nn.Module) else None
 
 
