@@ -1,5 +1,6 @@
 """The notebooks as tests: nbval runs each on the CPU and compares every output with the stored one."""
 
+import functools
 import os
 import re
 
@@ -8,7 +9,7 @@ import pytest
 from harness import need, strays
 from nbval.plugin import IPyNbCell
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.update(CUDA_VISIBLE_DEVICES="", HF_HUB_DISABLE_TELEMETRY="1")
 
 _ON_SPEED = re.compile(r".*(nbddp doctor,|DoctorWarning:) (slow-worker-start|data-bound): .*\nFix: .*\n")
 _compare = IPyNbCell.compare_outputs
@@ -28,6 +29,20 @@ IPyNbCell.compare_outputs = lambda cell, new, stored: _compare(cell, *map(_witho
 def pytest_runtest_setup(item):
     if "fashion" in item.path.name:
         need(fashion.FOLDER.exists(), "Debian's dataset-fashion-mnist")
+    if "lora" in item.path.name and (reason := _why_not_on_hub("distilbert/distilgpt2")):
+        pytest.skip(f"needs distilbert/distilgpt2 from huggingface.co: {reason}")
+
+
+@functools.cache
+def _why_not_on_hub(model):
+    import huggingface_hub
+
+    try:
+        for name in ("config.json", "model.safetensors"):
+            huggingface_hub.hf_hub_download(model, name, etag_timeout=10)
+    except Exception as error:  # Its errors, and those of its HTTP client, have no common base.
+        return type(error).__name__
+    return None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,6 +15,7 @@ from packaging.version import Version
 
 # Only the tests that ask for a GPU get one.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["PYTHONPATH"] += os.pathsep + str(ROOT / "tests" / "startup")
 
 # For the loaders that tests run in this process, from Python 3.14 on.

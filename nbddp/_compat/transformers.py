@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
 from typing import Any
 
@@ -26,6 +27,9 @@ _PROCESS_NAMES = frozenset(
 )
 # Those whose constructors have been read, and keep nothing of it but what is made anew here.
 _UNDERSTOOD = frozenset({"TrainingArguments", "Trainer", "SFTTrainer"})
+# Marks the Rust tokenizer inside one of transformers', whose state has the options of the last call.
+_SET_BY_EACH_CALL = "_nbddp_set_by_each_call"
+_CALL_OPTIONS = re.compile(rb'"truncation":.*?,"padding":.*?,(?="added_tokens")')
 
 RELOCATION = Feature(
     "sending a Trainer",
@@ -112,6 +116,26 @@ def _reduce_model(model: Any, to_ranks: bool) -> None:
         raise NotRelocatable("has layers that transformers has rewritten for tensor parallelism", fix=fix)
 
 
+def _reduce_tokenizer(tokenizer: Any, to_ranks: bool) -> Reduction | None:
+    """Using one must not count as changing it."""
+    own = vars(tokenizer)
+    if hasattr(own.get("_tokenizer"), "enable_padding"):
+        setattr(own["_tokenizer"], _SET_BY_EACH_CALL, True)
+    is_plain = "deprecation_warnings" in own and not hasattr(type(tokenizer), "__setstate__")
+    return without(tokenizer, ["deprecation_warnings"], _set_up_tokenizer) if is_plain else None
+
+
+def _set_up_tokenizer(tokenizer: Any, state: dict[str, Any]) -> None:
+    vars(tokenizer).update(state, deprecation_warnings={})
+
+
+def _reduce_backend(backend: Any, to_ranks: bool) -> Reduction | None:
+    if not hasattr(backend, _SET_BY_EACH_CALL):
+        return None
+    make, arguments, json, *_ = backend.__reduce_ex__(5)
+    return make, arguments, _CALL_OPTIONS.sub(b'"truncation":null,"padding":null,', json, count=1)
+
+
 REDUCERS = guarded(
     RELOCATION,
     "TrainingArguments",
@@ -122,6 +146,8 @@ REDUCERS = guarded(
         "transformers.trainer_callback:ProgressCallback": _reduce_bars,
         "transformers.utils.notebook:NotebookProgressCallback": _reduce_notebook_table,
         "transformers.modeling_utils:PreTrainedModel": _reduce_model,
+        "transformers.tokenization_utils_base:PreTrainedTokenizerBase": _reduce_tokenizer,
+        "tokenizers:Tokenizer": _reduce_backend,
     },
 )
 NEEDS_RANKS = ("does not support `nn.DataParallel`", "fsdp only works in distributed training")

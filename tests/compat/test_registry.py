@@ -14,6 +14,7 @@ MODULES = [f"nbddp._compat.{each.name}" for each in pkgutil.iter_modules(nbddp._
 for module in MODULES:
     importlib.import_module(module)
 
+FRAMEWORKS = ("accelerate", "lightning", "pytorch_lightning", "transformers")
 # In every process: the probes of the features in $FAILING fail. A new rank probes again, though it is a fork.
 SITECUSTOMIZE = """
 import os, wrapt
@@ -78,12 +79,14 @@ def test_a_cell_trains_with_each_probe_failed_in_turn(with_failing, device):
     notebook = with_failing("")
     assert train(notebook, "%load_ext nbddp") == []
     told = 0
-    for name, feature in FEATURES.items():
+    # The frameworks' are tested with the frameworks.
+    features = {name: each for name, each in FEATURES.items() if each.library not in FRAMEWORKS}
+    for name, feature in features.items():
         notes = train(notebook, f"%ddp stop\n%env FAILING={name}\nnbddp._compat.registry.forget()")
         assert len(notes) <= 1 and all(note.endswith(feature.loss) for note in notes), (name, notes)
         told += len(notes)
     # A module that is not in use is not probed.
-    assert told > 0.75 * len(FEATURES)
+    assert told > 0.75 * len(features)
 
 
 def test_a_cell_trains_with_all_probes_failed_from_the_start(with_failing):

@@ -1,9 +1,13 @@
 """The manual's links lead somewhere, its samples run, and the messages that it quotes exist."""
 
 import re
+import sys
+from importlib.metadata import packages_distributions, requires
 
+import nbformat
 import pytest
 from harness import ROOT
+from packaging.requirements import Requirement
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -35,6 +39,19 @@ def test_code_samples_run(new_kernel, page):
     notebook = new_kernel()
     for sample in samples(page):
         notebook.run(sample)
+
+
+def test_make_lab_installs_all_that_the_tutorials_import():
+    def required(extra):
+        own = [each for each in map(Requirement, requires("nbddp")) if not each.marker or each.marker.evaluate(extra)]
+        inner = [required({"extra": name}) for each in own if each.name == "nbddp" for name in each.extras]
+        return {each.name for each in own}.union(*inner)
+
+    installed, homes = required({"extra": "lab"}) | {"nbddp"}, packages_distributions() | {"nbddp": ["nbddp"]}
+    for path in (ROOT / "notebooks").glob("*.ipynb"):
+        code = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+        imported = set(re.findall(r"^ *(?:import|from) (\w+)", code, re.MULTILINE)) - sys.stdlib_module_names
+        assert [name for name in imported if installed.isdisjoint(homes[name])] == [], path.name
 
 
 def test_the_messages_that_troubleshooting_gives_as_nbddps_are_in_its_source():
