@@ -188,6 +188,8 @@ class Controller:
             outcome = self._wait(self.submit(jobs, RequestOptions(self._timeout, **options)), shown)
             self._take_answers()
             if outcome.stopped:
+                if run := options.get("run"):
+                    run.was_stopped = True
                 raise error_report.error_for(outcome, self.group.name, self.variables.unsent)
             return outcome.done
 

@@ -1,17 +1,19 @@
-"""`progress`, `log`, `history` and `findings`."""
+"""`progress`, `log`, `history`, `findings` and `ignore`."""
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, TypeVar
 
 from .. import distributed
-from . import current, in_process, metric_log
+from . import current, ignoring, in_process, metric_log
 from .aggregate import run
 from .collect import batch_requests
 from .collect.bars import Bar
 from .doctor.case import Finding
+from .doctor.doctor import CODES
 from .reports import LoopState
 
 _T = TypeVar("_T")
@@ -55,6 +57,19 @@ def findings() -> list[Finding]:
     """What the doctor found in the last run. Each has `code`, `message` and `ranks`."""
     in_process.catch_up()
     return list(run.last.findings) if run.last else []
+
+
+def ignore(*codes: str) -> contextlib.AbstractContextManager[None]:
+    """Silence these of the doctor's codes from now on or, in a `with` statement, for that block.
+
+    In the kernel, it holds for the ranks' runs too.
+    """
+    for code in codes:
+        if not isinstance(code, str):
+            raise TypeError(f'ignore() takes codes, as in ignore("padded", "unsynced"), not a {type(code).__name__}.')
+        if code not in CODES:
+            raise ValueError(f"The doctor has no code {code!r}. Its codes are: {', '.join(sorted(CODES))}.")
+    return ignoring.Ignored(frozenset(codes))
 
 
 class _Progress(Generic[_T]):

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ... import _log
-from .. import metric_log
+from .. import ignoring, metric_log
 from ..doctor import coverage
 from ..doctor.case import Finding, match
 from ..doctor.doctor import Doctor
@@ -49,10 +49,13 @@ class Run:
         self._endings: dict[int, str] = {}
         self._tables: dict[int, metric_log.Tables] = {}
         self._curves: dict[str, Curve] = {}
-        self._doctor = Doctor(self._hosts, world_size)
+        # What the kernel ignores in its own loops comes with their evidence, since it can change during the run.
+        self._doctor = Doctor(self._hosts, world_size, ignoring.in_force() if ranked else frozenset())
         self._guard, self._curve_guard = Guard("follow the run's progress"), Guard("draw the curves")
         self._examine_at = 0.0
         self._has_news = self._is_over = self.was_last = False
+        # Ranks whose code catches the stop end well, but each at another place.
+        self.was_stopped = False
         self.findings: tuple[Finding, ...] = ()
         self.coverage: dict[str, str] = {}
 
@@ -62,8 +65,9 @@ class Run:
 
     @property
     def failures(self) -> tuple[str, ...]:
-        """A line for each thing that the doctor could not examine."""
+        """A line for each thing that the doctor could not examine, or was told to ignore."""
         lines = [line for each in self._doctor.evidence.values() for line in each.failures]
+        lines += [f"Found, but silenced by nbddp.ignore: {code}" for code in sorted(self._doctor.silenced)]
         guards = (self._guard, *self._doctor.guards.values())
         return tuple(dict.fromkeys(lines + [f"The run was not examined: {of.failure}" for of in guards if of.failure]))
 
@@ -112,7 +116,7 @@ class Run:
         self._is_over = True
         self.examine()
         endings = {self._endings.setdefault(rank, "stopped") for rank in self._hosts}
-        self._doctor.guards["all"](self._examine, endings == {"done"})
+        self._doctor.guards["all"](self._examine, endings == {"done"} and not self.was_stopped)
         _log.debug("the run is over, with the findings %s", [each.code for each in self.findings])
 
     def records(self) -> list[dict[str, Any]]:

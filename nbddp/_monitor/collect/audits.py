@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import time
+import weakref
 from typing import Any
 
 import torch
@@ -20,10 +21,14 @@ from ..doctor.evidence import Audit, DatasetProfile, SamplerProfile
 from ..reports import LoopSnapshot
 from . import digests, generator_checks, labels
 from .index_sets import IndexRecorder
+from .loop_code import LoopCode
 from .observation import LoaderRecord, Observation
+from .sample_sketches import SampleRecorder
 from .stock_loader import is_iterable
 
 _LEAST_CONTENTS, _MOST_BODIES = 4, 8
+# The second epoch too, since some loops shuffle at the end of each.
+_ORDERS_COMPARED = 2
 # Within an epoch, an audit is sent after these batches and after each eighth, unless one just was.
 _SENT_AFTER = frozenset(4**power for power in range(2, 32))
 _SEND_SECONDS = 0.5
@@ -40,16 +45,23 @@ class Auditor:
         root, subsets = _unwrap(dataset)
         size = key.size if root is dataset else lengths.of_map(root)
         sampler, confined = _describe_sampler(loader, key.size, stats.shard, record.totals.own)
+        is_thorough = record.is_due_for_costly_checks()
+        compares_order = is_thorough and record.totals.begun < _ORDERS_COMPARED
         describe = functools.partial(_describe_dataset, dataset, loader.worker_init_fn, root, size, seen.has_peers)
-        self._describe_dataset = functools.cache(functools.partial(describe, None if record.audited else sampler))
-        if record.is_due_for_costly_checks():
+        self._describe_dataset = functools.cache(functools.partial(describe, sampler if compares_order else None))
+        if is_thorough:
             # Before any sample is read, since reading may fill a cache, and differently on each rank.
             self._describe_dataset()
         record.audited += 1
         self._audit = Audit(key, record.audited, 0, False, DatasetProfile(), sampler, stats.total)
         self._indices = IndexRecorder(size, subsets, confined)
         iterable = is_iterable(dataset)
-        self._audit.checksum = 0 if seen.has_peers and iterable and not record.totals.completed else None
+        self._audit.left_before = record.totals.begun - record.totals.completed
+        is_first = seen.has_peers and not record.totals.completed
+        self._samples = SampleRecorder(record.totals.workers) if is_first and iterable else None
+        self._loader, self._reads_code = weakref.ref(loader), seen.has_peers and is_thorough
+        self._code: LoopCode | None = None
+        seen.training.begin_epoch()
         self._takes_digests = seen.has_peers or iterable
         # These batches show all that the start of an epoch can.
         self._first_batches = max(_LEAST_CONTENTS, 2 * record.totals.workers)
@@ -66,9 +78,10 @@ class Auditor:
         if audit.batches <= self._first_batches:
             audit.contents += ((worker or 0, digests.of_batch(batch)),) if self._takes_digests else ()
             audit.generator_uses += () if self._totals.own else stats.generator_uses(worker)
-        if audit.checksum is not None:
-            more = digests.checksum(batch)
-            audit.checksum = None if more is None else (audit.checksum + more) % 2**64
+        if self._samples:
+            self._samples.add(worker or 0, batch)
+        if audit.batches == 1 and self._reads_code:
+            self._code = LoopCode()
         # Ranks that are about to hang or to crash must first have said what they train on.
         urgent = audit.optimizer is not None and not self._sent_optimizer and self._totals.begun == 1
         if urgent or (audit.batches in self._send_after and self._is_due(audit.batches)):
@@ -94,13 +107,30 @@ class Auditor:
         elif audit.batches == 1:
             audit.evaluating = bool(labels.variables(_is_in_eval_mode))
 
+    def finish(self, complete: bool) -> None:
+        self._seen.training.end_epoch()
+        self.send(complete)
+
     def send(self, complete: bool) -> None:
+        self._read_code(complete)
         audit = copy.copy(self._audit)
+        if self._samples:
+            audit.checksum, audit.sketches = self._samples.checksum, self._samples.sketches()
         audit.epoch, audit.complete, audit.data = self._totals.completed, complete, self._describe_dataset()
         audit.indices, audit.head = self._indices.sets(), self._indices.head
         audit.contents = audit.contents if all(parts for _, parts in audit.contents) else ()
         self._seen.audits[audit.key, audit.serial] = audit
         self._sent_at, self._sent_optimizer = time.monotonic(), audit.optimizer is not None
+
+    def _read_code(self, complete: bool) -> None:
+        """Only where the answer could prevent a finding."""
+        audit, code = self._audit, self._code
+        if code and audit.optimizer is not None:
+            self._code = None
+            if audit.sampler.parts == 1:
+                audit.slice_digest, audit.settings_digest = code.slice_digest(), code.settings_digest()
+        elif code and complete and audit.sampler.parts > 1 and (audit.padding or audit.key.size % audit.sampler.parts):
+            audit.drops_padding = code.drops_padding(self._loader(), audit.key.size)
 
     def _is_due(self, count: int) -> bool:
         if count <= self._first_batches:
@@ -131,14 +161,16 @@ def _describe_dataset(
     """`size` is the root's. With `compare`, there are other ranks. With a `sampler`, its order is compared too."""
     iterable = is_iterable(dataset)
     if not (compare or iterable):
-        return DatasetProfile(id(dataset), iterable, size)
+        return DatasetProfile(id(root), iterable, size)
     parts = graph.walk({"dataset": root})
     digest, whole = digests.of_dataset(parts) if compare else (None, None)
     queries = splitting.queries(dataset, worker_init_fn)
     generators = tuple(name for name, _ in generator_checks.held_by(parts))
     by_rank = queries.rank or queries.world_size
     columns = digests.columns(parts, size, sampler.parts > 1) if compare and sampler else ()
-    return DatasetProfile(id(dataset), iterable, size, digest, whole, by_rank, queries.worker, generators, columns)
+    return DatasetProfile(
+        id(root), iterable, size, digest, whole, by_rank, queries.worker, generators, columns, queries.world_size
+    )
 
 
 def _describe_sampler(loader: Any, size: int, shard: Shard, own: bool) -> tuple[SamplerProfile, Any]:
@@ -165,6 +197,7 @@ def _describe_sampler(loader: Any, size: int, shard: Shard, own: bool) -> tuple[
         slack=sum(int(getattr(each, "batch_size", None) or 1) for each in layers if getattr(each, "drop_last", False)),
         epoch=int(epochs[0]) if epochs else None,
         own=own,
+        unsplit=own and loader.shard is False,
     )
     return profile, next((each.indices for each in layers if isinstance(each, data.SubsetRandomSampler)), None)
 

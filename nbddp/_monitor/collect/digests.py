@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import collections
 import dataclasses
 import itertools
 import math
 import time
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +26,9 @@ _MOST_ELEMENTS = 4096
 _MOST_ITEMS = 16
 _MOST_COLUMNS = 64
 _MOST_LISTS, _LIST_SECONDS = 4, 0.05
+# A list of plain values up to this long is digested whole, so that its items can be counted.
+_MOST_WHOLE = 1024
+_MOST_SETTINGS = 512
 _PLAIN_LISTS = ({int}, {float}, {str})
 _MIXERS = np.array([xxhash.xxh3_64_intdigest(bytes([n])) | 1 for n in range(256)], np.uint64)
 
@@ -37,18 +42,31 @@ def of_batch(batch: Any) -> tuple[int, ...]:
     return tuple(_digest(_sample(part)) for part in parts_of(batch))
 
 
-def checksum(batch: Any) -> int | None:
-    """Adds up over batches to the same, modulo 2**64, however the samples are ordered and batched."""
+def of_samples(batch: Any) -> Any:
+    """An array with a digest of each sample, which does not depend on the rest of its batch. Or None."""
     total = None
     for part in parts_of(batch):
         array = part if isinstance(part, torch.Tensor) else np.asarray(part)
         if not math.prod(array.shape):
             continue
         rows = array.reshape(len(array) if array.ndim else 1, -1)
-        columns = _as_bytes(rows[:, :: -(-rows.shape[1] // _MOST_COLUMNS)]).reshape(len(rows), -1)[:, : len(_MIXERS)]
-        mixed = columns @ _MIXERS[: columns.shape[1]]
-        total = (total or 0) + int(((mixed ^ (mixed >> np.uint64(29))) * _MIXERS[0]).sum())
+        if total is None or len(rows) == len(total):
+            columns = _as_bytes(rows[:, :: -(-rows.shape[1] // _MOST_COLUMNS)]).reshape(len(rows), -1)[
+                :, : len(_MIXERS)
+            ]
+            mixed = columns @ _MIXERS[: columns.shape[1]] + (0 if total is None else total)
+            total = (mixed ^ (mixed >> np.uint64(29))) * _MIXERS[0]
     return total
+
+
+def of_settings(values: list[Any]) -> int:
+    """Of the plain values among these, and in their configurations and models. No tensor is read."""
+
+    def inside(obj: Any) -> list[tuple[objects.Step, Any]]:
+        return [(("item", at), part) for at, part in enumerate(_settings_in(obj)) if not objects.is_atom(part)]
+
+    holders = (part.obj for value in values for part in objects.walk([value], inside, limit=_MOST_SETTINGS))
+    return _digest([[each for each in _settings_in(holder) if objects.is_atom(each)] for holder in holders])
 
 
 def of_dataset(parts: graph.Graph) -> tuple[int, int | None]:
@@ -69,18 +87,21 @@ def of_dataset(parts: graph.Graph) -> tuple[int, int | None]:
     return _digest(seen), _digest(wholes) if wholes else None
 
 
-def columns(parts: graph.Graph, size: int, with_numbers: bool) -> tuple[Column, ...]:
-    """Of what has `size` items. Without `with_numbers`, none of whole numbers, which may index a rank's own data."""
+def columns(parts: graph.Graph, size: int, with_indices: bool) -> tuple[Column, ...]:
+    """Of what has `size` items. Without `with_indices`, none of numbers that may index a rank's own data."""
     # Two shuffles of one list then have at least 64 of these items in common.
-    step = max(1, math.isqrt(size) // 8)
+    usual_step = max(1, math.isqrt(size) // 8)
     arrays = {id(array) for array, _ in parts.arrays}
     found: list[Column] = []
     for path, obj in parts.places.values() if size else ():
         # The graph's arrays are those in this process's memory. Reading others could wait for a disk or a GPU.
         is_elsewhere = issubclass(type(obj), np.ndarray | torch.Tensor) and id(obj) not in arrays
+        step = 1 if size <= _MOST_WHOLE else usual_step
         rows = None if is_elsewhere else _rows(obj, size, step)
-        if rows is None or (not with_numbers and issubclass(type(rows[0]), int | np.integer)):
+        if rows is None or (not with_indices and all(_is_index(row, size) for row in rows)):
             continue
+        if step < usual_step and not objects.is_atom(rows[0]):
+            rows, step = rows[::usual_step], usual_step
         deadline = time.monotonic() + _LIST_SECONDS
         in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, rows)  # noqa: B023
         digests = np.array([_digest(_sample(row)) for row in in_time], np.uint64).astype(np.uint32)
@@ -90,6 +111,24 @@ def columns(parts: graph.Graph, size: int, with_numbers: bool) -> tuple[Column, 
     return tuple(found)
 
 
+def _is_index(value: Any, size: int) -> bool:
+    return issubclass(type(value), int | np.integer) and value < size
+
+
+def _settings_in(obj: Any) -> list[Any]:
+    kind = type(obj)
+    if kind is slice:
+        return [obj.start, obj.stop, obj.step]
+    if base := objects.container_type(obj):
+        is_short = base not in (set, frozenset) and base.__len__(obj) <= _MOST_SETTINGS
+        return [item for _, item in objects.items(obj)] if is_short else []
+    is_config = issubclass(kind, types.SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(kind)
+    if is_config or issubclass(kind, torch.nn.Module):
+        fields = objects.variables(obj).items()
+        return [kind.__name__, *(value for name, value in fields if name == "_modules" or name[:1] != "_")]
+    return []
+
+
 def _rows(obj: Any, size: int, step: int) -> list[Any] | None:
     """Every `step`th item, if it has `size` of them."""
     kind = type(obj)
@@ -97,6 +136,9 @@ def _rows(obj: Any, size: int, step: int) -> list[Any] | None:
         return list(obj[::step]) if len(obj) == size else None
     if module_of(kind).partition(".")[0] == "pandas" and hasattr(kind, "iloc") and len(obj) == size:
         return list(obj.iloc[::step].to_numpy().tolist())
+    # The order of a Hugging Face dataset is a table of indices. Its other tables may be on a disk.
+    if (module_of(kind), kind.__name__) == ("pyarrow.lib", "Table") and obj.column_names == ["indices"]:
+        return list(obj.column(0).to_numpy()[::step].tolist()) if len(obj) == size else None
     is_array = kind is np.ndarray or (kind is torch.Tensor and _is_plain(obj))
     if not is_array or obj.shape[:1] != (size,) or not math.prod(obj.shape):
         return None

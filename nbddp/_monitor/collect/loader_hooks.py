@@ -73,7 +73,11 @@ def _next(stock: Any) -> Any:
             if clearer := epoch.guard(epoch.failed, error):
                 raise clearer from None
             raise
-        epoch.guard(epoch.after_batch, batch)
+        try:
+            epoch.guard(epoch.after_batch, batch)
+        except BaseException:
+            epoch.drop_audit()
+            raise
         return batch
 
     return batch_requests.with_requests(__next__)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import functools
 import os
 import time
@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ... import distributed
-from ..doctor.evidence import Audit, Evidence, LoaderTotals, LoopKey
+from .. import ignoring
+from ..doctor.evidence import ALWAYS_AUDITED, Audit, Evidence, LoaderTotals, LoopKey
 from ..guard import Guard
 from ..metric_log import MetricLog
 from ..reports import LoopSnapshot, LoopState, Report, Vitals
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
 MOST_SHOWN = 6
 _MOST_AUDITED, _MOST_LOADERS = 16, 32
-_ALWAYS_AUDITED = 4
 _CONSULT_SECONDS = 5.0
 
 
@@ -55,10 +55,20 @@ class LoaderRecord:
         self.guard = Guard(f"examine `{key.label}`")
         # The epochs that were audited, and those that were begun since the last complete one.
         self.audited = self.unfinished = 0
+        # The codes that were silenced during all epochs that have ended, and during the one that is under way.
+        self._ignored: frozenset[str] | None = None
+        self.ignoring: ignoring.Span | None = None
+
+    @property
+    def ignored(self) -> frozenset[str]:
+        span = self.ignoring
+        known = [codes for codes in (self._ignored, span.codes if span else None) if codes is not None]
+        return frozenset.intersection(*known) if known else frozenset()
 
     def count_end(self, complete: bool, startup: float) -> None:
         """`startup` is the time that the epoch's workers took to start."""
         totals = self.totals
+        self._ignored = self.ignored
         totals.completed += complete
         totals.starts += bool(startup)
         totals.starting += startup
@@ -68,12 +78,12 @@ class LoaderRecord:
     def is_due_for_audit(self) -> bool:
         """After the first epochs, only those whose number is a power of two are."""
         count = self.totals.completed
-        is_due = count < _ALWAYS_AUDITED or not count & (count - 1)
-        return self._may_audit and is_due and self.unfinished < _ALWAYS_AUDITED
+        is_due = count < ALWAYS_AUDITED or not count & (count - 1)
+        return self._may_audit and is_due and self.unfinished < ALWAYS_AUDITED
 
     def is_due_for_costly_checks(self) -> bool:
         """Not in a loop that takes each batch with `next(iter(loader))`."""
-        return self.is_due_for_audit() and self.audited - self.totals.begun < _ALWAYS_AUDITED
+        return self.is_due_for_audit() and self.audited - self.totals.begun < ALWAYS_AUDITED
 
 
 class Observation:
@@ -88,6 +98,7 @@ class Observation:
         # By then a loop consults the doctor even without news, since some findings depend on time.
         self.consult_at = self._started + _CONSULT_SECONDS
         self._has_appeared = False
+        self._ignoring = ignoring.Span()
         self._usage = vitals.UsageMeter()
         self._loaders: dict[LoopKey, LoaderRecord] = {}
         self.metrics = MetricLog()
@@ -168,7 +179,9 @@ class Observation:
         audits = tuple(self.audits.pop(place) for place in list(self.audits))
         # After the audits, so that no audit arrives before what it refers to. Counts that have stopped would mislead.
         records = [] if self.loader_guard.failure else list(self._loaders.values())
-        evidence = Evidence(time.monotonic() - self._started, tuple(copy.copy(each.totals) for each in records), audits)
+        totals = tuple(dataclasses.replace(each.totals, ignored=each.ignored) for each in records)
+        evidence = Evidence(time.monotonic() - self._started, totals, audits)
+        evidence.ignored, evidence.ever_ignored = ignoring.in_force(), self._ignoring.codes
         evidence.own_gpu = distributed.device().index if self.has_peers else None
         if "training" in vars(self):
             self.training.add_to(evidence)

@@ -14,17 +14,15 @@ from typing import Any
 from torch.utils import data
 
 from ..._compat import torch_loader
-from ..._data import file_positions, lengths, samplers
+from ..._data import lengths, samplers
 from ..._data.epoch_plans import Shard
-from ..._data.live import graph
 from ..._data.workers import worker_errors
 from ..._fail_soft import fail_soft
-from ..._multiprocessing import destination
 from ..._process import crashes, temp_folders
 from ...errors import NbddpError
 from ..doctor.evidence import GeneratorUse
 from ..guard import Guard
-from . import stock_workers
+from . import shared_files, stock_workers
 from .generator_checks import GeneratorCheck
 from .observation import LoaderRecord
 from .staleness import Staleness
@@ -53,16 +51,16 @@ def prepare(loader: Any, record: LoaderRecord, doctor: bool) -> Callable[[Any], 
     if kept := getattr(torch_loader.persistent_iterator(loader), "_nbddp_stats", None):
         kept.drawn.clear()
     folder, checks, parts = None, record.is_due_for_costly_checks(), (loader.dataset, loader.collate_fn)
+    files = (record.guard(shared_files.inherited, loader) or ()) if doctor and checks and not kept else ()
     if loader.num_workers:
         with contextlib.suppress(NbddpError, OSError):  # Without a temp folder, workers leave no status.
             folder = temp_folders.current().disk
-            stock_workers.settings = stock_workers.StatusSettings(folder, checks)
-    files = record.guard(_inherited_files, loader) if doctor and checks and not kept else None
+            stock_workers.settings = stock_workers.StatusSettings(folder, checks, files)
 
     def begin(iterator: Any) -> StockStats:
         stats: StockStats = vars(iterator).get("_nbddp_stats") or StockStats(iterator)
         stats.loader, stats.total = weakref.ref(loader), length(loader)
-        stats.files = files or []
+        stats.files = files
         if checks and not loader.num_workers:
             stats.start_check = functools.partial(record.guard, GeneratorCheck, *parts, -1)
         if loader.num_workers and stats not in _with_workers:
@@ -71,18 +69,6 @@ def prepare(loader: Any, record: LoaderRecord, doctor: bool) -> Callable[[Any], 
         return stats
 
     return begin
-
-
-def _inherited_files(loader: Any) -> list[tuple[str, int, int | None]]:
-    """The name, descriptor and position of each file that several forked workers would share."""
-    context = loader.multiprocessing_context
-    if (
-        loader.num_workers < 2
-        or (context.get_start_method() if context else destination.default_start_method()) != "fork"
-    ):
-        return []
-    held = file_positions.held_by(graph.walk({"dataset": loader.dataset, "collate_fn": loader.collate_fn}))
-    return [(f"`{graph.in_words(path)}`", each, file_positions.position(each)) for each, path in held.items()]
 
 
 class StockStats:
@@ -99,7 +85,7 @@ class StockStats:
         self.drawn: collections.deque[Any] = collections.deque(maxlen=_MOST_DRAWN)
         self.worker: int | None = None
         self.staleness: Staleness | None = None
-        self.files: list[tuple[str, int, int | None]] = []
+        self.files: tuple[shared_files.InheritedFile, ...] = ()
         self.start_check: Callable[[], GeneratorCheck | None] | None = None
         self._check: GeneratorCheck | None = None
         self._checked: set[int | None] = set()
@@ -123,10 +109,11 @@ class StockStats:
         """The indices and the worker of the batch that was just handed over."""
         return self.drawn.popleft() if self.drawn else None, self.worker
 
-    def moved_file(self) -> str | None:
+    def shared_file(self) -> str | None:
         """One that the workers have read from. It is asked once, at the first batch: later, the loop may have."""
-        files, self.files = self.files, []
-        return next((name for name, each, at in files if file_positions.position(each) not in (at, None)), None)
+        files, self.files = self.files, ()
+        read = {stock_workers.read_status(self._folder, pid).file_read for pid in self._pids if files}
+        return next((each.name for each in files if each.name in read or each.has_moved()), None)
 
     def generator_uses(self, worker: int | None) -> tuple[GeneratorUse, ...]:
         """Those of the worker's first batch, once."""

@@ -14,7 +14,7 @@ import pickle
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from ... import _log
 from ..._compat import torch_loader
@@ -23,6 +23,9 @@ from ..._process.stdio import write_whole_lines
 from ..doctor.evidence import GeneratorUse
 from ..guard import Guard
 
+if TYPE_CHECKING:
+    from .shared_files import InheritedFile
+
 # The file's first byte, which alone is written for each batch. The pickled status follows it.
 _IDLE, _BUSY = b"i", b"b"
 
@@ -30,6 +33,8 @@ _IDLE, _BUSY = b"i", b"b"
 class StatusSettings(NamedTuple):
     folder: Path
     checks_generators: bool
+    # Only for forked workers, so these are never pickled.
+    files: tuple[InheritedFile, ...] = ()
 
 
 # Set while a watched loader starts its workers.
@@ -41,6 +46,7 @@ class WorkerStatus(NamedTuple):
     ready_at: float | None = None
     # Once it has made its first batch.
     generator_uses: tuple[GeneratorUse, ...] = ()
+    file_read: str | None = None
     # For the parent to show, so that all workers of all epochs cost the user one line.
     warning: str = ""
 
@@ -86,7 +92,7 @@ class WorkerLoop:
                     queues = _Queues(stack.enter_context(open(file_of(given.folder, os.getpid()), "wb", 0)))
                     stack.enter_context(_recording_crashes(file_of(given.folder, os.getpid(), "crash")))
                     call = inspect.signature(stock).bind(*arguments, **options)
-                    queues.stand_in(call.arguments, given.checks_generators)
+                    queues.stand_in(call.arguments, given)
                     arguments, options = call.args, call.kwargs
             stock(*arguments, **options)
 
@@ -100,10 +106,11 @@ class _Queues:
         self._check: Any = None
         _log.forward = self._forward
 
-    def stand_in(self, arguments: dict[str, Any], checks_generators: bool) -> None:
+    def stand_in(self, arguments: dict[str, Any], given: StatusSettings) -> None:
         jobs, results, collate_fn = torch_loader.WORKER_ARGUMENTS
         self._jobs, self._results = arguments[jobs], arguments[results]
-        self._start_check = functools.partial(_start_check, arguments[collate_fn]) if checks_generators else None
+        self._start_check = functools.partial(_start_check, arguments[collate_fn]) if given.checks_generators else None
+        self._files = given.files
         arguments[jobs] = arguments[results] = self
 
     def get(self, *arguments: Any, **options: Any) -> Any:
@@ -117,11 +124,15 @@ class _Queues:
     def put(self, *arguments: Any, **options: Any) -> None:
         # Before the batch, so that the parent finds this once it has that.
         check, self._check = self._check, None
-        self._guard(self._write, _IDLE, check and {"generator_uses": self._check_guard(check.finish) or ()})
+        self._guard(self._write, _IDLE, check and self._check_guard(self._after_first_batch, check))
         self._results.put(*arguments, **options)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._results, name)
+
+    def _after_first_batch(self, check: Any) -> dict[str, Any]:
+        read = next((each.name for each in self._files if each.was_read_here()), None)
+        return {"generator_uses": check.finish(), "file_read": read}
 
     def _forward(self, text: str, when: float, is_warning: bool) -> None:
         self._write(_IDLE, {"warning": text}) if is_warning else _log.emit(f"worker {os.getpid()}", text, when)

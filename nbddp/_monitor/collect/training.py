@@ -8,7 +8,7 @@ import copy
 import itertools
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,28 +18,30 @@ from ..._compat import torch_distributed, torch_training
 from ..._introspect import objects
 from ..._model_registry import weights_of
 from ..doctor.evidence import Evidence, OptimizerProfile, ReplicaChecksums
-from . import labels, wrapped_models
+from . import digests, labels, wrapped_models
 from .wrapped_models import TrainedModels
 
 _STALE_STEPS = 3
 # An optimizer that has had gradients for this many steps in a row is then checked after so many more only.
 _SKIP_AFTER, _SKIPPED = 16, 7
 _MOST_GONE, _MOST_ITEMS, _MOST_CHILDREN = 16, 64, 4096
-# The serial for what is trained without an optimizer.
-_BY_HAND = 0
 
 
 class _OptimizerRecord:
     """One optimizer in one run. It does not keep the optimizer alive."""
 
     def __init__(self, serial: int, optimizer: Any, models: TrainedModels | None) -> None:
-        self.optimizer = weakref.ref(optimizer)
+        self.optimizer: Callable[[], Any] = weakref.ref(optimizer)
         self.variable = next(iter(labels.variables(lambda value: value is optimizer)), None)
         name = f"`{self.variable}`" if self.variable else f"the {type(optimizer).__name__} optimizer"
         weights = weights_of(optimizer)
         replica_set, joins = models.replica_set_of(weights) if models else (None, False)
         is_model = any(isinstance(weight, torch.nn.Parameter) for weight in weights)
         self.profile = OptimizerProfile(serial, name, replica_set=replica_set, joins=joins, is_model=is_model)
+        if models and not replica_set:
+            shapes = hash(tuple(tuple(weight.shape) for weight in weights))
+            groups = [{**group, "params": None} for group in optimizer.param_groups]
+            self.profile.settings_digest = digests.of_settings([type(optimizer).__name__, shapes, groups])
         self.largest = max((weight.numel() for weight in weights), default=0)
         self.gpus = frozenset(weight.device.index for weight in weights if weight.is_cuda)
         # Whether the step that is under way has new gradients, and the steps in a row with and without them.
@@ -75,8 +77,13 @@ class StepTracker:
         self.steps = self._steps_with_gradients = 0
         self.latest: int | None = None
         self._records: dict[int, _OptimizerRecord] = {}
-        self._serials = itertools.count(_BY_HAND + 1)
-        self._by_hand: OptimizerProfile | None = None
+        self._serials = itertools.count(1)
+        # What is trained without an optimizer: the profiles so far, and the wrapped models as of the one in use.
+        self._by_hand: list[OptimizerProfile] = []
+        self._by_hand_models: frozenset[object] | None = None
+        self._stepped_last: _OptimizerRecord | None = None
+        # As the last epoch ended: the count of steps, and the versions of the weights that were stepped last.
+        self._epoch_end: tuple[int, list[int]] = (0, [])
         self._weight_sample: dict[object, tuple[int, ...]] = {}
         # As of the first step. What comes before it, such as a broadcast of the weights, keeps nothing in step.
         self._began = self._collectives = 0
@@ -102,20 +109,32 @@ class StepTracker:
             self._began, self._collectives = time.time_ns(), self._count_collectives()
         self.steps += 1
         self._steps_with_gradients += record.has_gradients
-        self.latest = record.profile.serial
+        self.latest, self._stepped_last = record.profile.serial, record
         record.profile.steps += 1
         record.steps_with = record.steps_with + 1 if record.has_gradients else 0
         if record.steps_with >= _SKIP_AFTER:
             record.to_skip = record.to_skip - 1 if record.to_skip else _SKIPPED
         return not record.to_skip and self._has_become_stale(record, optimizer)
 
+    def end_epoch(self) -> None:
+        self._epoch_end = self.steps, self._versions()
+
+    def begin_epoch(self) -> None:
+        """Weights that were written to between two epochs begin another trial, as if with a new optimizer."""
+        (steps, before), self._epoch_end = self._epoch_end, (0, [])
+        if before and steps == self.steps and self._stepped_last:
+            written = sum(one != other for one, other in zip(before, self._versions(), strict=False))
+            if 2 * written > len(before):
+                self._stepped_last.optimizer = lambda: None
+
     def trained_by_hand(self, first: bool) -> int | None:
         """After each of an epoch's first two batches that led to no step: a serial, if a wrapped model changed."""
-        if self._models and not self._by_hand:
+        if self._models and not self._is_training_by_hand():
             before, self._weight_sample = self._weight_sample, wrapped_models.sample_weights() if first else {}
             if not first and (ranks := self._models.replica_set_changed_since(before)):
-                self._by_hand = OptimizerProfile(_BY_HAND, "", replica_set=ranks)
-        return _BY_HAND if self._by_hand else None
+                self._by_hand[_MOST_GONE:] = [OptimizerProfile(next(self._serials), "", replica_set=ranks)]
+                self._by_hand_models = wrapped_models.keys()
+        return self._by_hand[-1].serial if self._is_training_by_hand() else None
 
     def conclude(self, ok: bool) -> None:
         """In the thread that trained, and only where there are other ranks."""
@@ -127,13 +146,23 @@ class StepTracker:
     def add_to(self, evidence: Evidence) -> None:
         records = list(self._records.values())
         profiles = [copy.copy(each.profile) for each in records if each.profile.steps]
-        evidence.optimizers = tuple(filter(None, [*profiles, self._by_hand]))
+        evidence.optimizers = (*profiles, *self._by_hand)
         evidence.may_have_synced = not self._only_small_collectives and self._count_collectives() != self._collectives
         evidence.replicas, evidence.model_gpus = self._replicas, self._model_gpus.union(*(of.gpus for of in records))
 
+    def _is_training_by_hand(self) -> bool:
+        """A model that has been wrapped since begins another trial."""
+        return self._by_hand_models is not None and wrapped_models.keys() <= self._by_hand_models
+
+    def _versions(self) -> list[int]:
+        """Unlike their values, these can be read without waiting for a GPU."""
+        optimizer = self._stepped_last.optimizer() if self._stepped_last else None
+        weights = [] if optimizer is None else weights_of(optimizer)
+        return [torch_training.versions([weight]) for weight in weights if weight.requires_grad]
+
     def _add(self, optimizer: Any) -> _OptimizerRecord:
         if old := self._records.get(id(optimizer)):
-            # Its optimizer has gone, and another has come to have that id.
+            # Its trial is over, or its optimizer has gone and another has come to have that id.
             self._records[-old.profile.serial] = old
         record = self._records[id(optimizer)] = _OptimizerRecord(next(self._serials), optimizer, self._models)
         for key in [key for key, each in self._records.items() if each.optimizer() is None][_MOST_GONE:]:

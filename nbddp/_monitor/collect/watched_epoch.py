@@ -14,6 +14,7 @@ import torch
 from ... import _log
 from ..._compat import torch_loader
 from ..._data import lengths
+from .. import ignoring
 from ..doctor.evidence import LoopKey
 from ..reports import LoopSnapshot, LoopState
 from . import digests, labels, stock_loader
@@ -68,6 +69,7 @@ class WatchedEpoch(ShownLoop):
         self._workers = WorkerMeters(loader.num_workers, started)
         self._auditor: Auditor | None = None
         self._seen: Observation | None = None
+        self._is_resumed = False
         self._enter(seen)
         if record.is_due_for_audit():
             self._auditor = record.guard(Auditor, seen, record, loader, stats)
@@ -76,6 +78,7 @@ class WatchedEpoch(ShownLoop):
         if self.progress.state is LoopState.FINISHED:
             return
         if seen is not self._seen:
+            self._is_resumed = True
             self._enter(seen)
         if self._auditor and self._auditor.counts:
             self._record.guard(self._auditor.note_loop_body)
@@ -103,15 +106,25 @@ class WatchedEpoch(ShownLoop):
         """Returns a clearer error to raise in its place, if there is one."""
         if self._seen:
             self._stop_waiting(self._seen)
-        # Its coverage would count the batch that was lost against the sampler.
-        self._auditor, stats = None, self._stats()
-        return stats.failed(error, self.progress.key.label) if type(stats) is StockStats else None
+        self.drop_audit()
+        if type(stats := self._stats()) is not StockStats:
+            return None
+        # Bytes that were meant for another worker often make the very first batch fail.
+        if self._seen and isinstance(error, Exception):
+            self._record.guard(self._check_files, stats)
+        return stats.failed(error, self.progress.key.label)
+
+    def drop_audit(self) -> None:
+        """After an error or an interrupt. Its coverage would count what was not recorded against the sampler."""
+        self._auditor = None
 
     def close(self, exhausted: bool = False, late: bool = False) -> None:
         """It is `late` if the loop may have ended long ago. So it is if the iterator was collected in a cycle."""
         if (seen := self._seen) is None:
             return
         record, progress, auditor, late = self._record, self.progress, self._auditor, late or self._stats() is None
+        # An interrupt in here makes this run again.
+        self.drop_audit()
         self._stop_waiting(seen)
         if auditor and (not late or progress.done == 1):
             record.guard(auditor.note_loop_body)
@@ -123,10 +136,11 @@ class WatchedEpoch(ShownLoop):
             self._count_as_begun()
         if complete or progress.done > 1:
             if auditor:
-                record.guard(auditor.send, complete)
-            record.count_end(complete, max((each.startup or 0.0 for each in progress.workers), default=0.0))
+                record.guard(auditor.finish, complete)
+            startup = max((each.startup or 0.0 for each in progress.workers), default=0.0)
+            record.count_end(complete and not self._is_resumed, startup)
         _log.debug("epoch of %s: %s after %d batches", progress.key.label, progress.state.name, progress.done)
-        self._seen = self._auditor = None
+        self._seen = record.ignoring = None
         seen.running.discard(self.abandon)
         if exhausted and auditor:
             seen.consult()
@@ -148,9 +162,9 @@ class WatchedEpoch(ShownLoop):
         return found
 
     def _enter(self, seen: Observation) -> None:
-        """An epoch that goes on from an earlier run shows again, and is not audited."""
+        """An epoch from an earlier run shows again. It is neither audited nor counted: some ranks may be past it."""
         self._seen, self._record, self._auditor = seen, seen.record(self.progress.key), None
-        self.guard = seen.loader_guard
+        self.guard, self._record.ignoring = seen.loader_guard, ignoring.Span()
         self.progress.state, self.progress.epoch = LoopState.RUNNING, self._record.totals.begun + 1
         seen.running.add(self.abandon)
         if seen.shows_all or self._bar:
@@ -161,16 +175,22 @@ class WatchedEpoch(ShownLoop):
         if type(stats) is StockStats and stats.staleness and not totals.stale:
             totals.stale = stats.staleness.find(thoroughly=totals.persistent and self.progress.done == 1)
             has_news = bool(totals.stale)
-        if type(stats) is StockStats and stats.files and (moved := stats.moved_file()):
-            totals.shared_file, has_news = moved, True
+        if type(stats) is StockStats and stats.files:
+            has_news |= self._check_files(stats)
         if self._auditor:
             self._auditor.note_batch(stats, self.progress, indices, worker, batch)
         if has_news or self._ended > seen.consult_at:
             seen.consult()
 
+    def _check_files(self, stats: StockStats) -> bool:
+        if name := stats.shared_file():
+            self._record.totals.shared_file = name
+        return bool(name)
+
     def _count_as_begun(self) -> None:
-        self._record.totals.begun += 1
-        self._record.unfinished += 1
+        if not self._is_resumed:
+            self._record.totals.begun += 1
+            self._record.unfinished += 1
 
     def _stop_waiting(self, seen: Observation) -> float:
         asked_at, self._asked_at, seen.waiting_since = self._asked_at, None, None

@@ -66,6 +66,10 @@ class TrainedModels:
                 self._deleted.append(_replica(model, True))
 
 
+def keys() -> frozenset[object]:
+    return frozenset(model.key for model in _wrapped())
+
+
 def sample_weights() -> dict[object, tuple[int, ...]]:
     return {model.key: _last_trained(model) for model in _wrapped()}
 

@@ -72,6 +72,12 @@ class LoaderEvidence:
         return self.first(lambda audit: audit.optimizer is not None)
 
     @functools.cached_property
+    def first_epochs(self) -> list[Audits]:
+        """The first two, as far as each rank has got in them."""
+        found = [{rank: own[at] for rank, own in self.audits.items() if len(own) > at} for at in range(2)]
+        return [epoch for epoch in found if epoch and len({audit.epoch for audit in epoch.values()}) == 1]
+
+    @functools.cached_property
     def epochs(self) -> list[Audits]:
         """Those that all of its readers have completed, oldest first."""
         done = {rank: {each.epoch: each for each in audits if each.complete} for rank, audits in self.audits.items()}
@@ -127,6 +133,13 @@ def match(keys: Mapping[int, Iterable[LoopKey]]) -> dict[str, dict[int, LoopKey]
             title = f"{key.label} ({len(same_label) + 1})" if same_label else key.label
             groups.append((key, title, dict.fromkeys(ranks, key)))
     return {title: dict(sorted(group.items())) for _, title, group in groups}
+
+
+def splits_in_loop(audits: Audits) -> bool:
+    """Whether the loop takes a part of each batch by rank, or skips the batches that are other ranks'."""
+    bodies = zip(*(each.with_gradients for each in audits.values()), strict=False)
+    slices = {each.slice_digest for each in audits.values()} - {None}
+    return len(slices) > 1 or any(len(set(body)) > 1 for body in bodies)
 
 
 def alike(values: Mapping[int, Hashable]) -> list[int]:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import array
 import collections
 import functools
-import math
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..._wording import counted, listing, name_ranks
+from . import overlap
 from .case import Audits, LoaderEvidence
-from .evidence import Audit, Column
+from .evidence import Audit
 
 _MOST_COUNTS_NAMED = 4
-# Fewer items than this can be alike by chance.
-_LEAST_MOVED = 12
 
 
 class Coverage(NamedTuple):
@@ -55,27 +52,17 @@ def is_one_dataset(audits: Sequence[Audit]) -> bool:
     return len(audits) == 1 or audits[0].sampler.parts > 1 or (looks_alike and not first.asks_rank)
 
 
-def shuffled_column(epoch: Audits) -> str | None:
-    """The name of a list or array whose items are on several ranks, and at other indices there."""
-    by_name = collections.defaultdict(list)
-    for column in (column for audit in epoch.values() for column in audit.data.columns):
-        by_name[column.name].append(column)
-    return next((name for name, columns in by_name.items() if _is_shuffled(tuple(columns))), None)
-
-
-@functools.lru_cache(maxsize=16)
-def _is_shuffled(columns: tuple[Column, ...]) -> bool:
-    places: dict[int, list[int]] = collections.defaultdict(list)
-    repeats = 0
-    for column in columns if len(set(columns)) > 1 else ():
-        digests = array.array("I", column.digests)
-        own = {digest: at * column.step for at, digest in enumerate(digests)}
-        repeats += len(digests) - len(own)
-        for digest, index in own.items():
-            places[digest].append(index)
-    moved = sum(math.comb(len(set(indices)), 2) for indices in places.values())
-    # Values such as labels are alike on two ranks by chance, and then about as often on one.
-    return moved >= _LEAST_MOVED and moved / math.comb(len(columns), 2) > 8 * repeats / len(columns)
+def cover_by_item(epoch: Audits, shuffled: overlap.Shuffled) -> Coverage | None:
+    """Of an epoch whose ranks hold the samples in different orders. None if not all of them have digests."""
+    if not shuffled.items or not all(audit.complete and audit.indices for audit in epoch.values()):
+        return None
+    counts: collections.Counter[int] = collections.Counter()
+    for rank, items in shuffled.items.items():
+        for bits in map(_unpack, (sets.once, sets.twice) if (sets := epoch[rank].indices) else ()):
+            counts.update(item for index, item in enumerate(items) if bits >> index & 1)
+    size, twice = epoch[min(epoch)].data.root_size, sum(count > 1 for count in counts.values())
+    whole = all(audit.key.size == size for audit in epoch.values())
+    return Coverage(size, len(counts), twice, False, False, 0, 0, False) if whole else None
 
 
 def summary(loader: LoaderEvidence, world_size: int) -> str:
@@ -83,10 +70,17 @@ def summary(loader: LoaderEvidence, world_size: int) -> str:
     epoch = loader.epochs[-1] if loader.epochs else {rank: audits[-1] for rank, audits in loader.audits.items()}
     batches = batches_in_words({rank: audit.batches for rank, audit in epoch.items()}, world_size)
     batches = batches if loader.epochs else f"left after {batches}"
-    found = cover(epoch)
+    found, kind = cover(epoch), ""
+    reads = counted(sum(audit.samples for audit in epoch.values()), "sample")
+    for early in loader.first_epochs:
+        if shuffled := overlap.shuffled_column(early):
+            # An index then means another sample on each rank.
+            found, kind = cover_by_item(early, shuffled), " in an order that differs by rank"
+            if found is None:
+                return f"{reads} read{kind}, so repeats and misses are not counted; {batches}"
     if found is None:
-        return f"{counted(sum(audit.samples for audit in epoch.values()), 'sample')} read; {batches}"
-    size = f"{counted(found.size, 'sample')}{' in datasets that differ by rank' * found.separate}"
+        return f"{reads} read; {batches}"
+    size = counted(found.size, "sample") + (kind or " in datasets that differ by rank" * found.separate)
     missed = f", {found.missed:,} missed" if loader.epochs else ""
     return f"{size}: {'about ' * found.estimated}{found.read:,} read, {found.twice:,} twice{missed}; {batches}"
 

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ..guard import Guard
-from . import models, randomness, sharding, workers
+from . import models, ordering, randomness, sharding, workers
 from .case import Finding, LoaderEvidence, Problem, RunEvidence, match, unreported
 from .evidence import Audit, Evidence, LoopKey, ReplicaChecksums
 
-# A rule's code is its name, with hyphens.
+
+def _code(rule: Callable[..., object]) -> str:
+    return rule.__name__.replace("_", "-")
+
+
 _LOADER_RULES = (
     *(sharding.unsharded, sharding.samples_missed, sharding.split_differs, sharding.padded, sharding.uneven_batches),
-    *(sharding.order_differs, randomness.same_order, randomness.cloned_rng),
+    *(ordering.order_differs, randomness.same_order, randomness.cloned_rng),
     *(workers.stale_dataset, workers.shared_file, workers.slow_worker_start, workers.data_bound),
 )
 _RUN_RULES = (models.diverged, models.unsynced, models.stale_optimizer, models.wrong_device)
+CODES = frozenset([*map(_code, _LOADER_RULES), *map(_code, _RUN_RULES)])
 # Of each rank's audits of a loader.
 _FIRST_KEPT, _LAST_KEPT = 6, 4
 _MOST_MODELS = 16
@@ -26,8 +31,12 @@ _known_replicas: dict[str, dict[int, ReplicaChecksums]] = {}
 
 
 class Doctor:
-    def __init__(self, hosts: Mapping[int, str], world_size: int) -> None:
-        self._hosts, self._world_size = hosts, world_size
+    """Findings with the `ignored` codes are left out, as are those that any rank has silenced."""
+
+    def __init__(self, hosts: Mapping[int, str], world_size: int, ignored: frozenset[str] = frozenset()) -> None:
+        self._hosts, self._world_size, self._ignored = hosts, world_size, ignored
+        # The codes that the last examination found and left out.
+        self.silenced: set[str] = set()
         self.evidence: dict[int, Evidence] = {}
         self._audits: dict[tuple[int, LoopKey], list[Audit]] = collections.defaultdict(list)
         # By code, so that a rule which fails costs no other's findings.
@@ -55,14 +64,27 @@ class Doctor:
         return RunEvidence(self._world_size, evidence, loaders, self._hosts, bool(ok), replicas)
 
     def examine(self, run: RunEvidence) -> tuple[Finding, ...]:
-        def apply(rule: Callable[..., Iterator[Problem]], subject: str = "", *more: object) -> Iterator[Finding]:
-            code = rule.__name__.replace("_", "-")
-            for each in self.guards[code](lambda: list(rule(run, *more))) or ():
+        def apply(
+            rule: Callable[..., Iterator[Problem]], ignored: Iterable[frozenset[str]], subject: str = "", *more: object
+        ) -> Iterator[Finding]:
+            code = _code(rule)
+            problems = self.guards[code](lambda: list(rule(run, *more))) or []
+            if problems and code in everywhere.union(*ignored):
+                silenced.add(code)
+                return
+            for each in problems:
                 yield Finding(code, f"{each.what}\nFix: {each.fix}", tuple(sorted(each.ranks)), subject or each.subject)
 
-        results = [apply(rule, each.title, each) for each in run.loaders for rule in _LOADER_RULES]
-        results += [apply(rule) for rule in _RUN_RULES]
-        return tuple(unreported((finding for result in results for finding in result), set()))
+        everywhere, silenced = self._ignored.union(*(each.ignored for each in run.evidence.values())), set[str]()
+        results = [
+            apply(rule, [totals.ignored for totals in each.totals.values()], each.title, each)
+            for each in run.loaders
+            for rule in _LOADER_RULES
+        ]
+        results += [apply(rule, [each.ever_ignored for each in run.evidence.values()]) for rule in _RUN_RULES]
+        findings = tuple(unreported((finding for result in results for finding in result), set()))
+        self.silenced = silenced
+        return findings
 
 
 def _changed_replicas(evidence: Mapping[int, Evidence]) -> list[dict[int, ReplicaChecksums]]:

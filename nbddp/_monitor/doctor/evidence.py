@@ -8,6 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# A loader's epochs up to this one, counted from 0, are all audited.
+ALWAYS_AUDITED = 4
+
 
 class LoopKey(NamedTuple):
     """Tells a process's loops apart. A loader that is made anew for each epoch keeps its key."""
@@ -26,10 +29,17 @@ class Column(NamedTuple):
     digests: bytes
 
 
+class Sketch(NamedTuple):
+    """64-bit digests of the samples that one worker of a stream has yielded: all that are below `limit`."""
+
+    digests: bytes
+    limit: int
+
+
 class DatasetProfile(NamedTuple):
     """A loader's dataset. Its root is what lies under any Subsets, and indices are given as the root's."""
 
-    # id(), which means something within one process only.
+    # The root's id(), which means something within one process only.
     identity: int = 0
     iterable: bool = False
     root_size: int = 0
@@ -41,8 +51,9 @@ class DatasetProfile(NamedTuple):
     asks_rank: bool = False
     asks_worker: bool = False
     generators: tuple[str, ...] = ()
-    # In a loader's first epoch, if there are other ranks.
+    # In a loader's first two epochs, if there are other ranks.
     columns: tuple[Column, ...] = ()
+    asks_world_size: bool = False
 
 
 class SamplerProfile(NamedTuple):
@@ -60,6 +71,8 @@ class SamplerProfile(NamedTuple):
     epoch: int | None = None
     # Whether the loader is nbddp's.
     own: bool = False
+    # Whether it was told to give each rank everything, with `shard=False`.
+    unsplit: bool = False
 
 
 class IndexSets(NamedTuple):
@@ -103,6 +116,7 @@ class Audit:
     contents: tuple[tuple[int, tuple[int, ...]], ...] = ()
     # Of all that an iterable dataset yielded, whatever the order.
     checksum: int | None = None
+    sketches: tuple[Sketch, ...] = ()
     indices: IndexSets | None = None
     padding: int = 0
     generator_uses: tuple[GeneratorUse, ...] = ()
@@ -111,6 +125,13 @@ class Audit:
     # For the first batches, up to the first step: whether the loop computed anything with gradients.
     with_gradients: tuple[bool, ...] = ()
     evaluating: bool = False
+    # How many epochs of this loader were left early before it.
+    left_before: int = 0
+    # From the code of a loop that trains: digests of what it slices its batches by, and of its settings.
+    slice_digest: int | None = None
+    settings_digest: int | None = None
+    # From the code of one that does not.
+    drops_padding: bool = False
 
 
 @dataclass
@@ -136,6 +157,8 @@ class LoaderTotals:
     persistent: bool = False
     # A file of the dataset's whose position its forked workers have moved.
     shared_file: str | None = None
+    # The codes that were silenced during each of its epochs.
+    ignored: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -153,6 +176,8 @@ class OptimizerProfile:
     is_model: bool = True
     # Of the weights, once the run is over.
     digest: int | None = None
+    # Of its class, its hyperparameters and the shapes of its weights.
+    settings_digest: int | None = None
 
 
 class ReplicaChecksums(NamedTuple):
@@ -182,3 +207,6 @@ class Evidence:
     model_gpus: frozenset[int] = frozenset()
     # A line for each thing that could not be examined.
     failures: tuple[str, ...] = ()
+    # The codes that are silenced now, and those that were at any time in the run.
+    ignored: frozenset[str] = frozenset()
+    ever_ignored: frozenset[str] = frozenset()

@@ -6,8 +6,9 @@ import collections
 from collections.abc import Iterator
 
 from ..._wording import counted, listing, name_ranks
-from .case import Problem, RunEvidence, alike
+from .case import Audits, LoaderEvidence, Problem, RunEvidence, alike, splits_in_loop
 from .coverage import cover
+from .sharding import reading_alike, split_sampler
 
 # Ranks may average their models now and then, so a run that is not over gets this long to do so.
 _GRACE_SECONDS, _GRACE_STEPS = 30.0, 100
@@ -41,21 +42,45 @@ def unsynced(run: RunEvidence) -> Iterator[Problem]:
             had_time = run.ok or not is_early or loader.totals[rank].completed > 1
             if optimizer.is_model and optimizer.steps > 1 and had_time and not syncs:
                 alone[rank] = optimizer
-        if len(alone) < 2 or len(alike({rank: each.digest for rank, each in alone.items()})) == len(alone):
+        if len(alone) < 2:
             continue
         epoch = {rank: loader.training[rank] for rank in alone}
         sampler, found = epoch[min(epoch)].sampler, cover(epoch)
         by_sampler = sampler.parts > 1 and len({audit.sampler.part for audit in epoch.values()}) > 1
-        if by_sampler or (found and found.disputed and not found.shared):
-            whole = "`shard=False`" if sampler.own else "all of the data"
+        steps = counted(alone[min(alone)].steps, "step")
+        whole = "give the loader `shard=False`" if sampler.own else "use `nbddp.DataLoader(dataset, ..., shard=False)`"
+        whole += " without a sampler" * (not sampler.own and sampler.parts > 1)
+        is_sliced = len({audit.slice_digest for audit in epoch.values()} - {None}) > 1
+        if by_sampler or (found and found.disputed and not found.shared) or is_sliced:
+            if len(alike({rank: each.digest for rank, each in alone.items()})) == len(alone):
+                continue
             yield Problem(
                 alone,
-                f"{name_ranks(alone).capitalize()} took {counted(alone[min(alone)].steps, 'step')} on separate shards "
-                f"of {loader.name} without exchanging a gradient, so each trains a model of its own on a part of the "
-                "data.",
-                f"`model = nbddp.wrap(model)` before training. For separate experiments, give the loader {whole}.",
+                f"{name_ranks(alone).capitalize()} took {steps} on separate shards of {loader.name} without "
+                "exchanging a gradient, so each trains a model of its own on a part of the data.",
+                "`model = nbddp.wrap(model)` before training."
+                + f" For separate experiments, {whole}." * (not is_sliced),
                 "model",
             )
+        elif ranks := _repeating_one_job(run, loader, epoch):
+            is_stream = epoch[min(epoch)].data.iterable
+            split = "use `nbddp.DataLoader(dataset, ..., shard=True)`." if is_stream else split_sampler(epoch)
+            yield Problem(
+                ranks,
+                f"{name_ranks(ranks).capitalize()} took {steps} on the same samples of {loader.name}, with the same "
+                "settings and without exchanging a gradient. So each trains a model of its own, no faster than one "
+                "process would.",
+                f"`model = nbddp.wrap(model)` before training, and {split} For an ensemble, {whole}.",
+                "model",
+            )
+
+
+def _repeating_one_job(run: RunEvidence, loader: LoaderEvidence, epoch: Audits) -> list[int]:
+    """The ranks that train alike on the same samples, unless something shows a sweep or an ensemble."""
+    some, optimizers = epoch[min(epoch)], run.optimizers(epoch)
+    settings = {(audit.settings_digest, optimizers[rank].settings_digest) for rank, audit in epoch.items()}
+    is_meant = len(settings) > 1 or some.settings_digest is None or some.sampler.unsplit
+    return [] if is_meant or splits_in_loop(epoch) else reading_alike(loader, epoch)
 
 
 def stale_optimizer(run: RunEvidence) -> Iterator[Problem]:

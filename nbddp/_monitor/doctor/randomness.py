@@ -7,12 +7,16 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 from ..._wording import listing, name_ranks
-from .case import LoaderEvidence, Problem, RunEvidence, alike
-from .evidence import Audit, GeneratorUse
+from .case import LoaderEvidence, Problem, RunEvidence, alike, splits_in_loop
+from .evidence import ALWAYS_AUDITED, Audit, GeneratorUse
 
 # Two shuffles agree in this many indices once in half a billion times, at most.
 _LEAST_COMPARED = 12
-_RESEED = "in `worker_init_fn`, seed it from `get_worker_info().seed`. Or use `nbddp.DataLoader`, which sees to that."
+# NumPy's older generators refuse a larger seed.
+_RESEED = (
+    "in `worker_init_fn`, seed it with `get_worker_info().seed % 2**32`. Or use `nbddp.DataLoader`, which sees to that."
+)
+_SEED_ONCE = "seed once, before the loop over epochs"
 
 
 def same_order(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
@@ -28,7 +32,7 @@ def same_order(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
         return
     sampler = found[min(found)][0].sampler
     if sampler.epoch is None:
-        why, fix = "Its generator is seeded alike before each.", "seed once, before the loop over epochs."
+        why, fix = "Its generator is seeded alike before each.", f"{_SEED_ONCE}."
     else:
         why = f"The sampler's epoch stayed at {sampler.epoch}."
         fix = "`sampler.set_epoch(epoch)` before each epoch. `nbddp.DataLoader` needs no such call."
@@ -78,6 +82,9 @@ def _across_ranks(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]
     tried_out = run.is_only_iterated(loader) and all(audit.sampler.parts > 1 for audit in first.values())
     for audits in [first] if tried_out and first else run.replica_sets(loader):
         some = audits[min(audits)]
+        # Ranks that take their parts of one batch must make it alike.
+        if splits_in_loop(audits):
+            continue
         if some.data.iterable and (some.data.asks_rank or len({each.contents[:1] for each in audits.values()}) > 1):
             continue
         for use in some.generator_uses:
@@ -107,7 +114,7 @@ def _across_epochs(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem
         yield Problem(
             found,
             f"{loader.name} draws the same random numbers in every epoch, since {why}.",
-            _RESEED if use.worker >= 0 else "seed once, before the loop over epochs.",
+            _RESEED if copied else f"{_SEED_ONCE}{', and not in `worker_init_fn`' * (use.worker >= 0)}.",
         )
 
 
@@ -130,6 +137,12 @@ def _epoch_pairs(
     for rank, audits in loader.audits.items():
         epochs = [each for each in audits if each.optimizer is not None or (tried_out and each.complete)]
         for one, other in itertools.pairwise(epochs):
-            if (one.optimizer, one.data.identity) == (other.optimizer, other.data.identity) and test(one, other):
+            # Not all epochs are audited, and another trial may have begun in those between.
+            is_next = other.epoch <= one.epoch + 1 or other.epoch <= ALWAYS_AUDITED
+            if (
+                is_next
+                and (one.optimizer, one.data.identity) == (other.optimizer, other.data.identity)
+                and test(one, other)
+            ):
                 found.setdefault(rank, (one, other))
     return found

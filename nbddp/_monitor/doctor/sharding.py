@@ -1,15 +1,22 @@
-"""Rules about who reads what: unsharded, samples-missed, split-differs, order-differs, padded and uneven-batches."""
+"""Rules about who reads what: unsharded, samples-missed, split-differs, padded and uneven-batches."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from ..._wording import counted, listing, name_ranks
-from .case import Audits, LoaderEvidence, Problem, RunEvidence, alike
-from .coverage import Coverage, batches_in_words, cover, is_one_dataset, shuffled_column
+from .case import Audits, LoaderEvidence, Problem, RunEvidence, alike, splits_in_loop
+from .coverage import Coverage, batches_in_words, cover, is_one_dataset
+from .evidence import Audit
 from .randomness import duplicate_workers
 
 _USE_OURS = "`nbddp.DataLoader(dataset, ...)` without a sampler"
+_NO_NUMBERS = "make the sampler in the ranks, and leave `num_replicas` and `rank` out."
+_REPLACED = {
+    "SequentialSampler": "`sampler=DistributedSampler(dataset, shuffle=False)`",
+    "RandomSampler": "`sampler=DistributedSampler(dataset)` in place of `shuffle=True`, and call "
+    "`loader.sampler.set_epoch(epoch)` before each epoch",
+}
 # Fewer indices than this can be equal by chance.
 _LEAST_COMPARED = 8
 
@@ -20,11 +27,7 @@ def unsharded(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
     if run.is_only_iterated(loader) and all("DistributedSampler" in each.sampler.splitters for each in first.values()):
         replica_sets = [first] if len(first) > 1 else []
     for audits in replica_sets:
-        # The loop may skip the batches that are other ranks'.
-        skips_batches = any(
-            len(set(gap)) > 1 for gap in zip(*(each.with_gradients for each in audits.values()), strict=False)
-        )
-        if not skips_batches and (ranks := _reading_alike(loader, audits)):
+        if not splits_in_loop(audits) and (ranks := reading_alike(loader, audits)):
             yield _unsharded(loader, {rank: audits[rank] for rank in ranks}, len(audits))
     duplicates = {rank: workers for rank, audit in first.items() if (workers := duplicate_workers(audit))}
     if duplicates and not any(audit.generator_uses or audit.data.generators for audit in first.values()):
@@ -33,11 +36,12 @@ def unsharded(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
             duplicates,
             f"Workers {listing(workers)} of {loader.name} yield the same batches, since each goes through the whole "
             f"iterable dataset. Every sample comes {len(workers)} times.",
-            "`nbddp.DataLoader(dataset, ..., shard=True)`, or split by `get_worker_info()` in `__iter__`.",
+            _split_stream(first[min(duplicates)], "`get_worker_info()`"),
         )
 
 
-def _reading_alike(loader: LoaderEvidence, audits: Audits) -> list[int]:
+def reading_alike(loader: LoaderEvidence, audits: Audits) -> list[int]:
+    """Those of these ranks that read the same samples, in whatever order."""
     some = audits[min(audits)]
     length = min(len(audit.contents) for audit in audits.values())
     contents = {rank: tuple(parts for _, parts in audit.contents[:length]) for rank, audit in audits.items()}
@@ -81,16 +85,34 @@ def _unsharded(loader: LoaderEvidence, alike: Audits, set_size: int) -> Problem:
         what += f", so each rank runs {counted(total, 'batch', 'batches')} rather than {fair:,}"
     if audit.data.iterable:
         why = "Nothing splits its iterable dataset."
-        fix = "`nbddp.DataLoader(dataset, ..., shard=True)`, or split by `nbddp.rank()` in `__iter__`."
+        in_step = len({each.contents[:1] for each in alike.values()}) == 1
+        fix = _split_stream(audit, "`nbddp.rank()`" if in_step else "`nbddp.rank()`, before any shuffling,")
     elif "DistributedSampler" in sampler.splitters:
         why = f"On each of them the sampler is {sampler.words}, but there are {set_size} ranks."
-        fix = f"`DistributedSampler(dataset)`, made in the ranks, finds both numbers itself. Or use {_USE_OURS}."
+        fix = f"{_NO_NUMBERS} Or use {_USE_OURS}."
     elif sampler.own and not sampler.splitters:
         why, fix = "It has `shard=False`.", "leave `shard=False` out."
     else:
         why = f"Its sampler, {sampler.words}, does not split them."
-        fix = f"`sampler=DistributedSampler(dataset)`, or {_USE_OURS}."
+        fix = split_sampler(alike)
     return Problem(alike, f"{what}. {why}", fix)
+
+
+def split_sampler(audits: Audits) -> str:
+    """The fix for a stock loader whose sampler gives each rank everything."""
+    audit, ours = audits[min(audits)], "use `nbddp.DataLoader` with the same arguments"
+    # A DistributedSampler in the place of any other would lose its weights, its subset or its batches.
+    if not (audit.key.batch_size and audit.sampler.covers and audit.key.sampler in _REPLACED):
+        is_own_order = audit.sampler.covers is None and len({each.head[:1] for each in audits.values()}) > 1
+        return f"{ours}{', and make the sampler with one seed on all ranks' * is_own_order}."
+    return f"{ours}. Or pass {_REPLACED[audit.key.sampler]}."
+
+
+def _split_stream(audit: Audit, by: str) -> str:
+    # shard=True is refused for a dataset that seems to split itself.
+    return "`nbddp.DataLoader(dataset, ..., shard=True)`, or " * (not audit.data.asks_world_size) + (
+        f"split by {by} in `__iter__`."
+    )
 
 
 def samples_missed(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
@@ -106,6 +128,9 @@ def samples_missed(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem
             continue  # The other ranks may not have reached this loader yet.
         found = cover(epoch)
         if not found or sampler.covers is False or (found.disputed and found.shared > len(epoch)):
+            continue
+        # Epochs are paired by their count, which is off once the ranks have left different ones early.
+        if found.twice >= len(epoch) and len({audit.left_before for audit in epoch.values()}) > 1:
             continue
         slack = sum(audit.sampler.slack for audit in epoch.values()) + found.estimated * found.size // 20
         # A split by hand often cuts off the remainder.
@@ -157,13 +182,14 @@ def _why_missed(epoch: Audits, found: Coverage) -> tuple[str, str]:
         there = "there is 1 rank" if len(epoch) == 1 else f"there are {len(epoch)} ranks"
         return (
             f"On rank {min(epoch)} the sampler is {sampler.words}, but {there}, and some parts go to none.",
-            "`DistributedSampler(dataset)`, made in the ranks, finds both numbers itself.",
+            _NO_NUMBERS,
         )
     if not found.twice:
         return f"Their sampler, {sampler.words}, leaves them out.", f"{_USE_OURS} reads each sample once."
     return (
         f"The ranks disagree on the order, and {found.twice:,} were read twice.",
-        f"give the sampler the same seed and epoch on every rank, or use {_USE_OURS}.",
+        f"use the same seed and epoch on every rank, for the sampler and for any shuffle before it. "
+        f"Or leave all shuffling to {_USE_OURS}.",
     )
 
 
@@ -184,27 +210,14 @@ def split_differs(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]
             )
 
 
-def order_differs(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
-    first = loader.first()
-    sharded = all(audit.sampler.parts > 1 for audit in first.values())
-    for epoch in [first] if sharded else run.replica_sets(loader):
-        if name := shuffled_column(epoch):
-            yield Problem(
-                epoch,
-                f"{name_ranks(epoch).capitalize()} hold the same samples of {loader.name} in different orders, as when "
-                f"each shuffles its own `{name}`. So some samples are read by several ranks"
-                + (", and others by none." if sharded else ", and a split by position leaves others to none."),
-                "shuffle with one seed on all ranks, as `random.Random(0).shuffle` does, or in an ordinary cell. "
-                "Or leave the shuffling to the loader.",
-            )
-
-
 def padded(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
     something_trains = any(each.training for each in run.loaders)
     for epoch in loader.epochs:
         sampler = epoch[min(epoch)].sampler
         # accelerate pads too, and its gather_for_metrics takes the padding out again.
         if sampler.parts != len(epoch) or "accelerate" in sampler.splitters or run.optimizers(epoch):
+            continue
+        if any(audit.drops_padding for audit in epoch.values()):
             continue
         if not something_trains and any(any(audit.with_gradients) for audit in epoch.values()):
             continue
@@ -214,11 +227,12 @@ def padded(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
             extra = reads - found.size if 0 < reads - found.size < len(epoch) else extra
         if extra:
             own = "use a batch size of at least 2, without `shard='pad'`; or `shard=False` on one rank."
+            stock = _USE_OURS + ", with a batch size of at least 2," * (epoch[min(epoch)].key.batch_size == 1)
             yield Problem(
                 epoch,
                 f"To even out the ranks, {loader.name} repeated {counted(extra, 'sample')} in a pass without "
                 f"gradients. Unless they are dropped, a metric counts {reads:,} samples rather than {reads - extra:,}.",
-                own if "nbddp" in sampler.splitters else f"{_USE_OURS} reads each sample once.",
+                own if "nbddp" in sampler.splitters else f"{stock} reads each sample once.",
             )
 
 

@@ -54,7 +54,7 @@ def slow_worker_start(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Prob
             f"which is {min(1, totals.starting / seconds):.0%} of the run.",
             f"{keep}."
             if totals.own or totals.persistent
-            else "`persistent_workers=True`, or `nbddp.DataLoader`, whose workers start once.",
+            else f"{keep}, with `persistent_workers=True` or as a `nbddp.DataLoader`.",
         )
 
 
