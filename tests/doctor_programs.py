@@ -1,7 +1,7 @@
-"""Cells for the doctor's tests: planted mistakes, and correct programs that come close to them."""
+"""Cells for the doctor's tests: planted mistakes, their fixes, and correct programs that come close to them."""
 
 SETUP = """
-import os, random, time
+import itertools, json, os, random, time
 import torch.distributed as dist
 from torch.utils.data import *
 torch.manual_seed(0)
@@ -64,10 +64,38 @@ class Listed(Dataset):
     def __len__(self): return len(self.rows)
     def __getitem__(self, index): return self.rows[index]["x"], self.rows[index]["y"]
 
+class Mixed(IterableDataset):
+    def __init__(self, shuffle): self.shuffle = shuffle
+    def __iter__(self):
+        info, order = get_worker_info(), list(range(200))
+        self.shuffle(order)
+        order = order[nbddp.rank() :: nbddp.world_size()]
+        if info: order = order[info.id :: info.num_workers]
+        return ((X[index], Y[index]) for index in order)
+
+def reopen(worker):
+    dataset = get_worker_info().dataset
+    dataset.file = open(dataset.file.name, dataset.file.mode)
+
+def predict(batches):
+    with torch.no_grad():
+        mine = torch.cat([getattr(model, "module", model)(x) for x, y in batches])
+    dist.all_gather(parts := [mine.clone(), mine.clone()], mine)
+    return torch.stack(parts, 1).flatten()
+
 def reseed(worker):
     info = get_worker_info()
-    info.dataset.rng = np.random.default_rng(info.seed)
+    make = np.random.RandomState if hasattr(info.dataset.rng, "seed") else np.random.default_rng
+    info.dataset.rng = make(info.seed % 2**32)
 """
+
+
+def codes(notebook):
+    """Those of the last run, all of which the doctor must have been able to examine."""
+    *report, found = notebook.run("%ddp doctor\nprint(*(each.code for each in nbddp.findings()))").lines
+    assert not any("not examined" in line for line in report), report
+    return found.split()
+
 
 # By name: the codes, some words that the first finding must have, and the cell.
 MISTAKES = {
@@ -82,7 +110,30 @@ MISTAKES = {
         "for _ in DataLoader(data, 100, sampler=DistributedSampler(data, 1, 0)): pass",
     ),
     "no sampler": ("unsharded", ["SequentialSampler"], "train(DataLoader(data, 100))"),
-    "no sampler, and a shuffle for each rank": ("unsharded", ["RandomSampler"], "train(DataLoader(data, 100, True))"),
+    "no sampler, and a shuffle for each rank": (
+        "unsharded",
+        ["RandomSampler"],
+        """
+model, optimizer = new(); loader = DataLoader(data, 100, shuffle=True)
+for epoch in range(2):
+    for x, y in loader: step(model, optimizer, x, y)""",
+    ),
+    "a batch sampler": (
+        "unsharded",
+        [],
+        "train(DataLoader(data, batch_sampler=BatchSampler(RandomSampler(data), 100, False)), 2)",
+    ),
+    "the rank picks a device and a part of the output, but none of the batch": (
+        "unsharded",
+        [],
+        """
+model, optimizer = new(); rank = dist.get_rank(); device = torch.device("cpu", rank)
+for x, y in DataLoader(data, 100):
+    x, y = x.to(device), y.to(device)
+    keep, out = y[:, 0] > 0, model(x)
+    optimizer.zero_grad(); (out[keep] - y[keep]).square().mean().backward(); optimizer.step()
+    shown = out[rank::2], x[:10]""",
+    ),
     "no sampler, and a few steps only": (
         "unsharded",
         ["1,000 batches rather than 500"],
@@ -206,6 +257,68 @@ train(nbddp.DataLoader(Scaled(random_split(data, [800, 200])[0]), 100))""",
         ["`dataset.tensors[0]`"],
         "own = torch.randperm(1000)[nbddp.rank() :: 2]; train(DataLoader(TensorDataset(X[own], Y[own]), 100))",
     ),
+    "a long list that each rank shuffles, after a look at one batch": (
+        "order-differs",
+        ["others by none"],
+        """
+mine = [str(n) for n in range(5000)]; random.shuffle(mine)
+loader = nbddp.DataLoader(mine, 500); next(iter(loader)); list(loader);""",
+    ),
+    "a list that each rank shuffles at the end of each epoch": (
+        "order-differs",
+        [],
+        """
+listed = Listed(0); loader = nbddp.DataLoader(listed, 100)
+for _ in range(2): list(loader); random.shuffle(listed.rows)""",
+    ),
+    "a Hugging Face dataset that each rank shuffles": (
+        "order-differs",
+        ["its own `dataset`"],
+        """
+import datasets
+rows = datasets.Dataset.from_dict({"n": range(200)}).shuffle(seed=nbddp.rank())
+list(nbddp.DataLoader(rows, 50));""",
+    ),
+    "numbers that each rank shuffles and then slices": (
+        "order-differs",
+        ["a split by position"],
+        """
+mine = list(range(200)); random.shuffle(mine); model, optimizer = new()
+for indices in DataLoader(mine[nbddp.rank() :: 2], 20): step(model, optimizer, X[indices], Y[indices])""",
+    ),
+    "a stream that each rank shuffles before it splits itself": (
+        "order-differs",
+        ["Ranks 0 and 1 overlap"],
+        "train(DataLoader(Mixed(lambda order: random.shuffle(order)), 10))",
+    ),
+    "a stream that each worker shuffles before it splits itself": (
+        "order-differs",
+        ["The workers of ranks 0 and 1"],
+        "train(DataLoader(Mixed(lambda order: random.shuffle(order)), 10, num_workers=2))",
+    ),
+    "a stream that each rank shuffles before we split it, left early": (
+        "order-differs",
+        [],
+        """
+class Plain(IterableDataset):
+    def __iter__(self):
+        order = list(range(1000)); random.Random(os.getpid()).shuffle(order)
+        return iter(order)
+list(itertools.islice(nbddp.DataLoader(Plain(), 25, shard=True), 10));""",
+    ),
+    "batches that each rank shuffles, and then slices": (
+        "order-differs",
+        ["The loop splits"],
+        """
+model, optimizer = new(); mine = slice(nbddp.rank(), None, 2)
+for x, y in DataLoader(data, 100, shuffle=True): step(model, optimizer, x[mine], y[mine])""",
+    ),
+    "a padded evaluation whose results are cut to another length": (
+        "padded",
+        [],
+        "model, _ = new(); shown = predict(sharded(odd, 10))[:5]",
+    ),
+    "a padded evaluation in batches of one": ("padded", ["at least 2"], "model, _ = new(); evaluate(sharded(odd, 1))"),
     "a padded evaluation": (
         "padded",
         ["1 sample", "102 samples rather than 101"],
@@ -222,10 +335,10 @@ train(nbddp.DataLoader(Scaled(random_split(data, [800, 200])[0]), 100))""",
         "same-order",
         ["seed once"],
         """
-model, optimizer = new(wrap=False)
+model, optimizer = new()
 for _ in range(2):
     torch.manual_seed(0)
-    for x, y in DataLoader(data, 100, shuffle=True): step(model, optimizer, x, y)""",
+    for x, y in DataLoader(Subset(data, range(nbddp.rank(), 1000, 2)), 100, True): step(model, optimizer, x, y)""",
     ),
     "a NumPy generator in two workers": (
         "cloned-rng",
@@ -250,6 +363,16 @@ class Jittered(Dataset):
     def __len__(self): return 32
     def __getitem__(self, index): return self.transform(index)
 list(DataLoader(Jittered(), 4, num_workers=2));""",
+    ),
+    "a RandomState in two workers": (
+        "cloned-rng",
+        [],
+        "list(DataLoader(Noisy(np.random.RandomState()), 8, num_workers=2));",
+    ),
+    "a worker's number as its seed in every epoch": (
+        "cloned-rng",
+        ["in every epoch"],
+        "train(sharded(Noisy(), 8, num_workers=1, worker_init_fn=lambda n: np.random.seed(n + nbddp.rank())), 2)",
     ),
     "one seed in worker_init_fn": (
         "cloned-rng",
@@ -310,19 +433,26 @@ del loader""",
         ["2 workers", "`dataset.file`", "worker_init_fn"],
         "list(DataLoader(Records(), num_workers=2, multiprocessing_context='fork'));",
     ),
-    "slow starts": (
-        "slow-worker-start",
-        ["persistent_workers=True"],
-        "for _ in range(2): list(DataLoader(data, 100, num_workers=1, worker_init_fn=lambda _: time.sleep(1.1)))",
-    ),
-    "slow samples": (
-        "data-bound",
-        ["no workers", "num_workers=2"],
+    "forked workers that seek in a file that was read to its end": (
+        "shared-file",
+        [],
         """
-class Slow(Dataset):
-    def __len__(self): return 32
-    def __getitem__(self, index): time.sleep(1); return X[index], Y[index]
-train(sharded(Slow(), 2))""",
+class Lines(Dataset):
+    def __init__(self):
+        with open(path := f"lines{nbddp.rank()}", "w") as file: file.write("1234567\\n" * 8)
+        self.file = open(path); self.size = len(self.file.readlines())
+    def __len__(self): return self.size
+    def __getitem__(self, index): self.file.seek(8 * index); return self.file.buffer.read(4)
+list(DataLoader(Lines(), num_workers=2, multiprocessing_context='fork'));""",
+    ),
+    "forked workers that fail on each other's bytes": (
+        "shared-file",
+        [],
+        """
+class Broken(Records):
+    def __getitem__(self, index): return json.loads(self.file.read(4))
+try: list(DataLoader(Broken(), num_workers=2, multiprocessing_context='fork'))
+except Exception: pass""",
     ),
     "the inner model is called": (
         "diverged",
@@ -344,6 +474,28 @@ def main():
 main()""",
     ),
     "never wrapped": ("unsynced", ["5 steps", "nbddp.wrap"], "train(nbddp.DataLoader(data, 100), wrap=False)"),
+    "neither wrapped nor sharded": (
+        "unsynced",
+        ["same samples", "nbddp.wrap"],
+        """
+rank = nbddp.rank(); device = torch.device("cpu", rank)
+model, optimizer = new(wrap=False)
+for x, y in DataLoader(data, 100, shuffle=True):
+    step(model, optimizer, x.to(device), y.to(device))
+if rank == 0: print(f"rank {rank} is done")""",
+    ),
+    "neither wrapped nor sharded, with one seed and a stream": (
+        "unsynced",
+        ["same samples"],
+        "torch.manual_seed(0); train(DataLoader(Stream(), 8), wrap=False)",
+    ),
+    "batches sliced by rank, and never wrapped": (
+        "unsynced",
+        ["separate shards"],
+        """
+model, optimizer = new(wrap=False)
+for x, y in DataLoader(data, 100): step(model, optimizer, x[nbddp.rank() :: 2], y[nbddp.rank() :: 2])""",
+    ),
     "never wrapped, with a metric summed": (
         "unsynced",
         [],
@@ -389,6 +541,127 @@ for x, y in sharded(data, 50): model.zero_grad(); model(x).sum().backward(); opt
     ),
 }
 
+# By mistake: words of the fix that the doctor names, and the replacements in the cell that follow them to the letter.
+_OURS = {"DataLoader(": "nbddp.DataLoader("}
+_SHARD = {"DataLoader(Stream(), 8": "nbddp.DataLoader(Stream(), 8, shard=True"}
+_RESEED = {"num_workers=": "worker_init_fn=reseed, num_workers="}
+_ONE_SEED = {"random.shuffle": "random.Random(0).shuffle"}
+_WRAP = {"wrap=False": "wrap=True"}
+FIXES = {
+    "a sampler for one rank": {
+        "leave `num_replicas` and `rank` out": {", num_replicas=1, rank=0": ""},
+        "without a sampler": {", sampler=DistributedSampler(data, num_replicas=1, rank=0)": "", **_OURS},
+    },
+    "no sampler": {
+        "`sampler=DistributedSampler(dataset, shuffle=False)`": {
+            "100)": "100, sampler=DistributedSampler(data, shuffle=False)), 2, set_epoch=False"
+        }
+    },
+    "no sampler, and a shuffle for each rank": {
+        "`nbddp.DataLoader` with the same arguments": _OURS,
+        "in place of `shuffle=True`, and call `loader.sampler.set_epoch(epoch)`": {
+            "shuffle=True": "sampler=DistributedSampler(data)",
+            "range(2):": "range(2):\n    loader.sampler.set_epoch(epoch)",
+        },
+    },
+    "a batch sampler": {"with the same arguments.": _OURS},
+    "shard=False": {"leave `shard=False` out": {", shard=False": ""}},
+    "a list as sampler": {"make the sampler with one seed": {"train(": "torch.manual_seed(0); train(", **_OURS}},
+    "weights with one seed": {"with the same arguments.": _OURS},
+    "an iterable read whole by every rank": {
+        "shard=True": _SHARD,
+        "split by `nbddp.rank()`": {"Stream": "SplitStream"},
+    },
+    "an iterable that each rank shuffles and reads whole": {
+        "shard=True": {"DataLoader(Shuffled(), 8": "nbddp.DataLoader(Shuffled(), 8, shard=True"},
+        "before any shuffling": {"torch.randperm(64)": "torch.arange(nbddp.rank(), 64, 2)[torch.randperm(32)]"},
+    },
+    "an iterable read whole by every worker": {"shard=True": _SHARD, "`get_worker_info()`": {"Stream": "SplitStream"}},
+    "a wrong world size": {"leave `num_replicas` and `rank` out": {", 4, nbddp.rank()": ""}},
+    "a Subset split again": {"leave the DistributedSampler out": {"sharded": "DataLoader"}},
+    "slices split again": {"`shard=False`": {", 50": ", 50, shard=False"}},
+    "a sampler that accelerate splits again": {"leave your own sampler out": {"sharded": "DataLoader"}},
+    "a seed for each rank": {"the same seed": {"seed=nbddp.rank()": "seed=0"}},
+    "a shuffle for each rank, split by hand": {
+        "the same seed": {"train(": "torch.manual_seed(0); train("},
+        "leave all shuffling to": {"sampler=torch.randperm(1000)[nbddp.rank() :: 2].tolist()": "shuffle=True", **_OURS},
+    },
+    "a sharded loader on rank 0 only": {
+        "`shard=False`": {", 50": ", 50, shard=False"},
+        "`nbddp.reduce`": {"if nbddp.rank() == 0: evaluate(valid)": "nbddp.reduce(evaluate(valid))"},
+    },
+    "random_split in the ranks": {
+        "generator=torch.Generator().manual_seed(0)": {"200]": "200], generator=torch.Generator().manual_seed(0)"}
+    },
+    "a long list that each rank shuffles, after a look at one batch": {
+        "`random.Random(0).shuffle`": _ONE_SEED,
+        "leave the shuffling to the loader": {"; random.shuffle(mine)": "", "500)": "500, shuffle=True)"},
+    },
+    "a stream that each rank shuffles before it splits itself": {"with one seed": _ONE_SEED},
+    "batches that each rank shuffles, and then slices": {
+        "take whole batches": {"[mine]": "", **_OURS},
+        "`generator=": {"shuffle=True": "shuffle=True, generator=torch.Generator().manual_seed(0)"},
+    },
+    "a padded evaluation": {"without a sampler": {"sharded": "nbddp.DataLoader"}},
+    "a padded evaluation in batches of one": {"at least 2": {"sharded(odd, 1)": "nbddp.DataLoader(odd, 2)"}},
+    "our loader with batches of one": {"at least 2": {"(odd)": "(odd, 2)"}},
+    "no set_epoch": {
+        "`sampler.set_epoch(epoch)`": {"set_epoch=False": "set_epoch=True"},
+        "`nbddp.DataLoader`": {"sharded(data)": "nbddp.DataLoader(data, 100, shuffle=True)"},
+    },
+    "a seed in each epoch": {
+        "seed once": {"for _ in range(2):\n    torch.manual_seed(0)": "torch.manual_seed(0)\nfor _ in range(2):"}
+    },
+    "a RandomState in two workers": {"`get_worker_info().seed % 2**32`": _RESEED, "`nbddp.DataLoader`": _OURS},
+    "a worker's number as its seed in every epoch": {
+        "not in `worker_init_fn`": {", worker_init_fn=lambda n: np.random.seed(n + nbddp.rank())": ""}
+    },
+    "one seed in worker_init_fn": {"leave the seeding out": {", worker_init_fn=lambda _: np.random.seed(7)": ""}},
+    "a generator copied anew each epoch": {"in `worker_init_fn`": _RESEED},
+    "one generator on all ranks": {
+        "add `nbddp.rank()` to the seed": {"rng(0)": "rng(0 + nbddp.rank())"},
+        "`nbddp.DataLoader`": {"sharded": "nbddp.DataLoader"},
+    },
+    "uneven slices": {
+        "the whole dataset": {"[range(500), range(500, 900)][nbddp.rank()]": "range(900)", **_OURS},
+        "`with model.join():`": {
+            "train(": "model, optimizer = new()\nwith model.join():\n    for x, y in (",
+            "100))": "100)): step(model, optimizer, x, y)",
+        },
+    },
+    "an uneven stream": {
+        "`shard=True` for an iterable": {
+            "train(DataLoader(SplitStream(65), 8": "class Whole(IterableDataset):\n"
+            "    def __iter__(self): return zip(X[:65], Y[:65])\ntrain(nbddp.DataLoader(Whole(), 8, shard=True"
+        }
+    },
+    "a change under persistent workers": {
+        "`nbddp.DataLoader`": _OURS,
+        "`persistent_workers=False`": {"persistent_workers=True": "persistent_workers=False"},
+    },
+    "forked workers that seek in a file that was read to its end": {
+        "open it again in `worker_init_fn`": {"num_workers=": "worker_init_fn=reopen, num_workers="},
+        "`nbddp.DataLoader`": _OURS,
+    },
+    "the inner model is called": {
+        "call the wrapped model": {"model.module": "model"},
+        "`model = nbddp.wrap(model.module)`": {"x, y)": "x, y)\nmodel = nbddp.wrap(model.module)"},
+    },
+    "never wrapped": {"nbddp.wrap(model)": _WRAP, "`shard=False`": {"100)": "100, shard=False)"}},
+    "neither wrapped nor sharded": {
+        "before training, and use `nbddp.DataLoader` with the same arguments": _WRAP | _OURS,
+        "For an ensemble": {"shuffle=True": "shuffle=True, shard=False", **_OURS},
+    },
+    "neither wrapped nor sharded, with one seed and a stream": {
+        "shard=True": _WRAP | _SHARD,
+        "For an ensemble": {", 8)": ", 8, shard=False)", **_OURS},
+    },
+    "batches sliced by rank, and never wrapped": {"nbddp.wrap(model)": _WRAP},
+    "the model was replaced": {
+        "make the optimizer again": {"\nfor": "; optimizer = torch.optim.SGD(model.parameters(), 0.01)\nfor"}
+    },
+}
+
 CORRECT = {
     "the stock way": "train(sharded(data, num_workers=2), 3)",
     "our loader": "train(nbddp.DataLoader(data, 64, True, num_workers=2), 3); evaluate(nbddp.DataLoader(odd, 10))",
@@ -429,6 +702,64 @@ folds = torch.arange(1000).chunk(4)
 rest = Subset(data, torch.cat([fold for number, fold in enumerate(folds) if number != nbddp.rank()]))
 train(DataLoader(rest, 50, shuffle=True), 2, wrap=False)""",
     "experiments in turn, with one seed": "for _ in range(2): torch.manual_seed(0); train(sharded(data))",
+    "trials that reset one model and its optimizer": """
+import copy
+model, optimizer = new(); start = copy.deepcopy(model.state_dict())
+loader = sharded(Noisy(), 8)
+for trial in range(10):
+    np.random.seed(nbddp.rank()); model.load_state_dict(start)
+    for x, y in loader: step(model, optimizer, x, y)
+    evaluate(DataLoader(odd, 101))""",
+    "trials of two epochs that seed the shuffle": """
+model, optimizer = new(); loader = DataLoader(Subset(data, range(nbddp.rank(), 64, 2)), 16, shuffle=True)
+for trial in range(5):
+    torch.manual_seed(0); model.module.reset_parameters()
+    for epoch in range(2):
+        for x, y in loader: step(model, optimizer, x, y)""",
+    "trials with updates by hand": """
+for rate in (0.1, 0.01):
+    torch.manual_seed(0); model, _ = new()
+    for x, y in sharded(data):
+        model.zero_grad(); (model(x) - y).square().mean().backward()
+        for weight in model.parameters(): weight.data -= rate * weight.grad""",
+    "an ensemble with a seed for each rank": """
+torch.manual_seed(nbddp.rank()); train(DataLoader(data, 100), wrap=False)""",
+    "a sweep over a loss, by way of a function": """
+def trial(rank):
+    model, optimizer = new(wrap=False)
+    for x, y in DataLoader(data, 100): step(model, optimizer, x, y * [1, 2][rank])
+trial(dist.get_rank())""",
+    "a sweep in which rank 0 keeps the usual rate": """
+model, optimizer = new(wrap=False)
+if nbddp.rank() != 0: optimizer.param_groups[0]["lr"] = 0.1
+for x, y in DataLoader(data, 100): step(model, optimizer, x, y)""",
+    "batches sliced by rank, with one seed for the noise": """
+model, optimizer = new(); rank, size = dist.get_rank(), dist.get_world_size()
+for x, y in DataLoader(Noisy(np.random.default_rng(0)), 16): step(model, optimizer, x[rank::size], y[rank::size])""",
+    "batches cut into chunks by a function": """
+def own(batch): return [part.chunk(nbddp.world_size())[nbddp.rank()] for part in batch]
+def main():
+    model, optimizer = new()
+    for number, batch in enumerate(nbddp.progress(DataLoader(Stream(), 16))): step(model, optimizer, *own(batch))
+main()""",
+    "batches narrowed from an offset": """
+model, optimizer = new(); batches = iter(DataLoader(data, 100)); start = 50 * int(os.environ["RANK"])
+for _ in range(5):
+    x, y = next(batches)
+    step(model, optimizer, x.narrow(0, start, 50), y.narrow(0, start, 50))""",
+    "padding that is trimmed": """
+model, _ = new(); loader = sharded(odd, 10); found = predict(loader)[: len(loader.dataset)]""",
+    "padding that a function trims": """
+def trimmed(batches, count): return predict(batches)[:count]
+model, _ = new(); trimmed(nbddp.DataLoader(odd, 10, shard="pad"), 101);""",
+    "padded results that are stored by their samples": """
+results = {}
+for names in sharded([str(n) for n in range(101)], 10):
+    for name in names: results[name] = len(name)""",
+    "a stream that draws its samples with replacement": """
+class Labels(IterableDataset):
+    def __iter__(self): return ((X[n], Y[n]) for n in torch.randint(150, (100 * nbddp.world_size(),))[:100])
+train(DataLoader(Labels(), 10))""",
     "gradient accumulation": """
 import contextlib
 model, optimizer = new()
@@ -476,7 +807,6 @@ own = TensorDataset(torch.randn(1000, 4), torch.randn(1000, 1)); own.labels = to
 train(sharded(own))
 own.order = torch.randperm(1000); train(DataLoader(own, 100))""",
     "a file that each worker opens again": """
-def reopen(_): dataset = get_worker_info().dataset; dataset.file = open(dataset.file.name, "rb")
 records = Records()
 for _ in DataLoader(records, num_workers=2, worker_init_fn=reopen, multiprocessing_context="fork"): records[3]""",
     "an early break": """
@@ -533,10 +863,6 @@ del loader""",
     "a change under our loader": """
 noisy = Noisy()
 for _ in nbddp.DataLoader(noisy, 8, num_workers=1): noisy.level += 1""",
-    "one slow start": """
-loader = DataLoader(data, 100, num_workers=1, persistent_workers=True, worker_init_fn=lambda _: time.sleep(2.2))
-for _ in range(3): list(loader)
-del loader""",
     "models averaged after each epoch": """
 model, optimizer = new(wrap=False)
 for x, y in sharded(data): step(model, optimizer, x, y)
@@ -554,7 +880,6 @@ for x, y in sharded(data):
 model, optimizer = new()
 for x, y in sharded(data, 50): optimizer.zero_grad(set_to_none=False); model(x).sum().backward(); optimizer.step()""",
     "each rank takes its turn at the batches": """
-import itertools
 model, optimizer = new()
 for x, y in itertools.islice(DataLoader(data, 100), nbddp.rank(), None, 2): step(model, optimizer, x, y)""",
     "a split by hand that drops the odd one": "train(DataLoader(odd, 10, sampler=range(nbddp.rank(), 100, 2)))",
@@ -593,4 +918,34 @@ class Regressor(lightning.LightningModule):
     def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.01)
 trainer = lightning.Trainer(strategy="ddp", devices=2, max_epochs=3, logger=False, enable_checkpointing=False)
 trainer.fit(Regressor(), DataLoader(data, 100, shuffle=True), DataLoader(Subset(data, range(100)), 10))""",
+}
+
+_WORDS = """
+import datasets, tokenizers, transformers
+words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(100)}, "0"))
+words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="0")
+config = transformers.GPT2Config(vocab_size=100, n_positions=16, n_embd=8, n_layer=1, n_head=1)
+model = transformers.GPT2LMHeadModel(config)
+rows = datasets.Dataset.from_list([{"input_ids": [n, 2, 3], "labels": [n, 2, 3]} for n in range(4, 99)]).shuffle(seed=0)
+options = dict(per_device_train_batch_size=4, gradient_accumulation_steps=2, report_to=[], use_cpu=True, bf16=False)
+options |= dict(output_dir="out", num_train_epochs=2, eval_strategy="epoch", save_strategy="no")
+"""
+# Their libraries take long to import, so they run only with EXHAUSTIVE=1.
+CORRECT_WITH_TRANSFORMERS = {
+    "Trainer": _WORDS
+    + """
+trainer = transformers.Trainer(model, transformers.TrainingArguments(**options), train_dataset=rows, eval_dataset=rows)
+trainer.train(); trainer.evaluate(); trainer.predict(rows);""",
+    "Trainer on a stream": _WORDS
+    + """
+stream = rows.to_iterable_dataset(4).shuffle(seed=0)
+arguments = transformers.TrainingArguments(**options, max_steps=14)
+transformers.Trainer(model, arguments, train_dataset=stream, eval_dataset=stream).train();""",
+    "SFTTrainer": _WORDS
+    + """
+import trl
+texts = datasets.Dataset.from_dict({"text": [f"{n} 2 3 4" for n in range(4, 99)]})
+trainer = trl.SFTTrainer(model, trl.SFTConfig(**options), None, texts, texts, tokenizer)
+trainer.train(); trainer.evaluate();""",
 }

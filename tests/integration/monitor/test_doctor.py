@@ -1,7 +1,10 @@
-"""The doctor names each planted mistake, in real ranks and in the kernel, and says nothing of correct programs."""
+"""The doctor in the kernel, in groups of other sizes and at work unnoticed. Its rules are in test_doctor_rules.py."""
+
+import contextlib
+import textwrap
 
 import pytest
-from doctor_programs import CORRECT, MISTAKES, SETUP
+from doctor_programs import MISTAKES, SETUP, codes
 
 
 @pytest.fixture
@@ -10,41 +13,17 @@ def clinic(notebook):
     return notebook
 
 
-def codes(notebook):
-    assert "not examined" not in notebook.run("%ddp doctor").stdout
-    return notebook.value("[each.code for each in nbddp.findings()]")
-
-
-@pytest.mark.parametrize("name", MISTAKES)
-def test_a_mistake_is_named_once_with_its_numbers_and_its_fix(clinic, name):
-    expected, words, cell = MISTAKES[name]
-    result = clinic.start(f"%%ddp -n 2\n{cell}").finish()
-    assert result.error == ("RankTimeout" if expected == "uneven-batches" else None), result.traceback
-    assert codes(clinic) == expected.split()
-    message = clinic.value("nbddp.findings()[0].message")
-    assert all(each in message for each in words), message
-    assert message.splitlines()[-1].startswith("Fix: ") and result.stderr.count(message) == 1
-
-
-@pytest.mark.parametrize("name", CORRECT)
-def test_a_correct_program_raises_nothing(clinic, name):
-    result = clinic.run(f"%%ddp -n 2\n{CORRECT[name]}")
-    assert codes(clinic) == [] and "nbddp doctor" not in result.stderr, result.stderr
-
-
-def test_the_summary_and_the_magic_state_each_loaders_coverage(clinic):
-    result = clinic.run("""
-        %%ddp -n 2
-        loader, valid, part = sharded(data), DataLoader(odd, 10), sharded(data, 10)
-        train(loader); evaluate(valid); list(zip(range(3), part));
-    """)
-    coverage = [
-        "loader: 1,000 samples: 1,000 read, 0 twice, 0 missed; 5 batches on each rank",
-        "valid: 101 samples: 101 read, 101 twice, 0 missed; 11 batches on each rank",
-        "part: 1,000 samples: 60 read, 0 twice; left after 3 batches on each rank",
-    ]
-    assert set(coverage) < set(result.displays[0]["text/plain"].splitlines())
-    assert clinic.run("%ddp doctor").lines == ["The doctor found nothing wrong in the last run.", "", *coverage]
+@contextlib.contextmanager
+def thresholds(notebook, **seconds):
+    """Shorter ones, for the rules about speed. The unit tests have the real ones."""
+    notebook.run(
+        f"import unittest.mock as _mock\n_patch = _mock.patch.multiple('nbddp._monitor.doctor.workers', **{seconds})"
+    )
+    notebook.run("_patch.start();")
+    try:
+        yield
+    finally:
+        notebook.run("_patch.stop();")
 
 
 @pytest.mark.parametrize("place", ["lengths", "digests", "training"])
@@ -75,38 +54,6 @@ def test_an_error_from_a_signals_handler_is_not_lost_while_a_loop_is_watched(cli
     assert "time is up" in result.traceback
 
 
-def test_findings_are_those_of_the_last_run(clinic):
-    clinic.run("%%ddp -n 2\ntrain(DataLoader(data, 100))")
-    clinic.run("next(iter(DataLoader(data)))")
-    assert clinic.value("[(each.code, each.ranks) for each in nbddp.findings()]") == [("unsharded", (0, 1))]
-    assert clinic.run("%ddp doctor").lines[0] == "unsharded (ranks 0 and 1)"
-    clinic.run("%%ddp\ntrain(sharded(data))")
-    assert codes(clinic) == []
-
-
-def test_uneven_batches_are_named_in_the_dashboard_before_the_hang(clinic):
-    cell = clinic.start("""
-        %%ddp -n 2
-        model, optimizer = new()
-        for number, (x, y) in enumerate(DataLoader(Subset(data, [range(500), range(500, 900)][nbddp.rank()]), 100)):
-            while number == 1 and not os.path.exists("go"): time.sleep(0.01)
-            step(model, optimizer, x, y)
-    """)
-    cell.wait_until(lambda result: "uneven-batches" in "".join(result.widget_values))
-    (clinic.folder / "go").touch()
-    assert cell.finish().error == "RankTimeout"
-
-
-def test_divergence_is_judged_when_a_cell_changes_a_model_on_any_rank(clinic):
-    clinic.run("%%ddp -n 2\nmodel = nbddp.wrap(torch.nn.Linear(300, 300))")
-    clinic.run("%%ddp --ranks 0\nmodel.module.weight.data.mul_(2);")
-    assert codes(clinic) == ["diverged"]
-    clinic.run("%%ddp\nprint(1)")
-    assert codes(clinic) == []
-    clinic.run("%%ddp\nmodel = nbddp.wrap(model.module)")
-    assert codes(clinic) == []
-
-
 def test_teams_are_told_apart(clinic):
     """Ranks 0 and 2 train one model, and 1 and 3 another, as the stages of a pipeline do."""
     cell = """
@@ -122,19 +69,6 @@ def test_teams_are_told_apart(clinic):
     assert codes(clinic) == ["unsharded"]
 
 
-def test_a_huge_dataset_is_followed_in_part(clinic):
-    clinic.run("""
-        %%ddp -n 2
-        huge = range(5_000_000)
-        order = torch.arange(5_000_000).chunk(2)[nbddp.rank()].split(500_000)
-        class Huge(Dataset):
-            def __len__(self): return 5_000_000
-            def __getitem__(self, indices): return len(indices)
-        loader = DataLoader(Huge(), None, sampler=order); list(loader);
-    """)
-    assert "5,000,000 samples: about 5,000,000 read, 0 twice, 0 missed" in clinic.run("%ddp doctor").stdout
-
-
 def test_launch_is_examined_too(clinic):
     result = clinic.run("nbddp.launch(lambda: train(DataLoader(data, 100)));")
     assert codes(clinic) == ["unsharded"] and "rather than 5" in result.stderr
@@ -145,17 +79,59 @@ IN_THE_KERNEL = [
     "an iterable read whole by every worker",
     "a change in the middle of an epoch",
     "a seed in each epoch",
-    "slow starts",
 ]
 
 
 @pytest.mark.parametrize("name", IN_THE_KERNEL)
 def test_the_kernels_own_loaders_draw_a_warning_each_time(clinic, name):
     code, _, cell = MISTAKES[name]
-    for _ in range(1 if name == "slow starts" else 2):
+    for _ in range(2):
         result = clinic.run(cell)
         assert result.stderr.count(f"DoctorWarning: {code}: ") == 1 and not result.displays
         assert codes(clinic) == [code]
+
+
+def test_slow_starts_are_named_until_the_workers_persist(clinic):
+    make = "DataLoader(data, 500, num_workers=1, worker_init_fn=lambda _: time.sleep(0.3), persistent_workers={})"
+    with thresholds(clinic, SLOW_START_SECONDS=0.25):
+        result = clinic.run(f"for _ in range(2): list({make.format(False)})")
+        assert codes(clinic) == ["slow-worker-start"] and result.stderr.count("DoctorWarning: slow-worker-start") == 1
+        assert (
+            "outside the loop over epochs, with `persistent_workers=True` or as a `nbddp.DataLoader`" in result.stderr
+        )
+        for fixed in (make.format(True), f"nbddp.{make.format(False)}"):
+            clinic.run(f"loader = {fixed}\nfor _ in range(3): list(loader)\ndel loader")
+            assert codes(clinic) == []
+
+
+def test_slow_samples_are_named_until_there_are_workers(clinic):
+    cell = """
+        %%ddp -n 1
+        class Slow(Dataset):
+            def __len__(self): return 6
+            def __getitem__(self, index): time.sleep(0.3); return index
+        for _ in DataLoader(Slow(), num_workers=0): time.sleep(0.15)
+    """
+    with thresholds(clinic, LONG_RUN_SECONDS=1):
+        result = clinic.run(cell)
+        assert codes(clinic) == ["data-bound"] and "no workers.\nFix: `num_workers=2`" in result.stderr
+        clinic.run(cell.replace("num_workers=0", "num_workers=2"))
+        assert codes(clinic) == []
+
+
+def test_ignoring_in_the_kernel_holds_for_its_loops_for_cells_and_for_launch(clinic):
+    mistake, in_ranks = MISTAKES["a seed in each epoch"][2], "train(DataLoader(data, 100))"
+    result = clinic.run(f"def mistake():{textwrap.indent(mistake, ' ')}\nwith nbddp.ignore('same-order'): mistake()")
+    assert not result.stderr and codes(clinic) == []
+    assert not clinic.run(f"with nbddp.ignore('unsharded'): nbddp.launch(lambda: {in_ranks})").stderr
+    assert not clinic.run("held = nbddp.ignore('unsharded', 'same-order'); held").displays
+    try:
+        for cell in ("mistake()", f"%%ddp -n 2\n{in_ranks}"):
+            assert not clinic.run(cell).stderr and codes(clinic) == []
+        assert "Found, but silenced by nbddp.ignore: unsharded" in clinic.run("%ddp doctor").lines
+    finally:
+        clinic.run("with held: pass")
+    assert "DoctorWarning: same-order" in clinic.run("mistake()").stderr
 
 
 def test_an_endless_dataset_with_a_generator_is_named_while_the_loop_runs(clinic):
@@ -302,7 +278,7 @@ def test_its_memory_does_not_grow_with_the_run(clinic):
             ours = tracemalloc.Filter(True, "*/nbddp/_monitor/*")
             return sum(each.size for each in tracemalloc.take_snapshot().filter_traces([ours]).statistics("filename"))
         tracemalloc.start()
-        early, late = run(10), run(50)
+        early, late = run(10), run(30)
         tracemalloc.stop(); del loaders
     """)
-    assert all(late < early + 10_000 for early, late in clinic.by_rank("(early, late)"))
+    assert all(late < early + 6_000 for early, late in clinic.by_rank("(early, late)"))

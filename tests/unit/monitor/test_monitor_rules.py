@@ -13,12 +13,13 @@ from pictures import picture
 
 from nbddp._data import lengths
 from nbddp._ipython.dashboard import render
-from nbddp._monitor import metric_log
+from nbddp._monitor import api, ignoring, metric_log
 from nbddp._monitor.aggregate import text
 from nbddp._monitor.aggregate.curves import MOST_POINTS, Curve
 from nbddp._monitor.aggregate.run import stragglers
 from nbddp._monitor.collect import digests, index_sets
-from nbddp._monitor.doctor import coverage, doctor
+from nbddp._monitor.collect.sample_sketches import SampleRecorder
+from nbddp._monitor.doctor import coverage, doctor, overlap
 from nbddp._monitor.doctor.case import Finding, RunEvidence, match
 from nbddp._monitor.doctor.evidence import (
     Audit,
@@ -181,14 +182,14 @@ def test_coverage_counts_as_a_simple_tally_does(reads):
     assert (found.size, found.read, found.twice) == (20, (counts > 0).sum(), (counts > 1).sum())
 
 
-def test_a_checksum_ignores_order_and_batching_only():
+def test_digests_of_samples_ignore_order_and_batching_only():
     x, y = torch.randn(8, 3, 5), [f"label {n}" for n in range(8)]
 
     def total(*batches):
-        return sum(digests.checksum({"x": x[each], "y": [y[n] for n in each]}) for each in batches) % 2**64
+        return sorted(n for each in batches for n in digests.of_samples({"x": x[each], "y": [y[n] for n in each]}))
 
     assert total([0, 1, 2], [3]) == total([3, 1], [2, 0]) != total([0, 1, 2], [4])
-    assert digests.checksum(torch.tensor([0, 3])) != digests.checksum(torch.tensor([1, 2]))
+    assert digests.of_samples(torch.tensor([0, 3])).sum() != digests.of_samples(torch.tensor([1, 2])).sum()
 
 
 @pytest.mark.parametrize(
@@ -228,3 +229,32 @@ def test_waiting_is_named_only_where_it_matters(seconds, facts, codes):
     examiner = doctor.Doctor({0: ""}, 1)
     examiner.add(0, Evidence(seconds, (LoaderTotals(LoopKey("loader"), batches=100, **facts),)))
     assert [each.code for each in examiner.examine(examiner.gathered())] == codes
+
+
+def test_ignore_refuses_what_is_no_code_and_then_silences_nothing():
+    with pytest.raises(ValueError, match=r"no code 'paded'\. Its codes are: cloned-rng, .*padded, .*wrong-device\."):
+        api.ignore("unsynced", "paded")
+    with pytest.raises(TypeError, match="not a list"):
+        api.ignore(["padded"])
+    assert not ignoring.in_force()
+
+
+def test_nested_blocks_each_take_back_their_own_codes():
+    with api.ignore("padded"):
+        with pytest.raises(KeyError), api.ignore("padded", "unsynced"):
+            raise KeyError
+        assert ignoring.in_force() == {"padded"}
+    assert not ignoring.in_force()
+
+
+@pytest.mark.parametrize(("seeds", "share"), [((0, 0), 0), ((0, 1), 1 / 3)])
+def test_long_streams_are_compared_in_little_memory(seeds, share):
+    epoch = {}
+    for rank, seed in enumerate(seeds):
+        recorder = SampleRecorder(0)
+        for batch in np.random.default_rng(seed).permutation(200_000)[rank::2].reshape(-1, 100):
+            recorder.add(0, batch)
+        (sketch,) = recorder.sketches()
+        assert len(sketch.digests) <= 2**15
+        epoch[rank] = Audit(LoopKey(""), 1, 0, True, DatasetProfile(), SamplerProfile(), None, sketches=(sketch,))
+    assert overlap.shared_in_stream(epoch) == pytest.approx(share, rel=0.1)
