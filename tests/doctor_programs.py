@@ -291,6 +291,15 @@ for indices in DataLoader(mine[nbddp.rank() :: 2], 20): step(model, optimizer, X
         ["Ranks 0 and 1 overlap"],
         "train(DataLoader(Mixed(lambda order: random.shuffle(order)), 10))",
     ),
+    "a stream over a list that each rank has shuffled, only looped over": (
+        "order-differs",
+        [],
+        """
+mine = list(range(200)); random.shuffle(mine)
+class Halves(IterableDataset):
+    def __iter__(self): return iter(mine[nbddp.rank() :: 2])
+list(DataLoader(Halves(), 10));""",
+    ),
     "a stream that each worker shuffles before it splits itself": (
         "order-differs",
         ["The workers of ranks 0 and 1"],
@@ -339,6 +348,17 @@ model, optimizer = new()
 for _ in range(2):
     torch.manual_seed(0)
     for x, y in DataLoader(Subset(data, range(nbddp.rank(), 1000, 2)), 100, True): step(model, optimizer, x, y)""",
+    ),
+    "a seed in each epoch, under a scheduler": (
+        "same-order",
+        [],
+        """
+model, optimizer = new(); scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+loader = DataLoader(Subset(data, range(nbddp.rank(), 1000, 2)), 100, shuffle=True)
+for _ in range(2):
+    torch.manual_seed(0)
+    for x, y in loader: step(model, optimizer, x, y)
+    scheduler.step(); evaluate(DataLoader(odd, 101))""",
     ),
     "a NumPy generator in two workers": (
         "cloned-rng",
@@ -702,6 +722,10 @@ folds = torch.arange(1000).chunk(4)
 rest = Subset(data, torch.cat([fold for number, fold in enumerate(folds) if number != nbddp.rank()]))
 train(DataLoader(rest, 50, shuffle=True), 2, wrap=False)""",
     "experiments in turn, with one seed": "for _ in range(2): torch.manual_seed(0); train(sharded(data))",
+    "whole streams that each rank shuffles for an ensemble": """
+class Whole(IterableDataset):
+    def __iter__(self): return ((X[n], Y[n]) for n in np.random.default_rng(nbddp.rank()).permutation(200))
+torch.manual_seed(nbddp.rank()); train(DataLoader(Whole(), 10), wrap=False); evaluate(DataLoader(Whole(), 20))""",
     "trials that reset one model and its optimizer": """
 import copy
 model, optimizer = new(); start = copy.deepcopy(model.state_dict())
@@ -716,6 +740,12 @@ for trial in range(5):
     torch.manual_seed(0); model.module.reset_parameters()
     for epoch in range(2):
         for x, y in loader: step(model, optimizer, x, y)""",
+    "trials that set the rate by hand": """
+model, optimizer = new(); loader = DataLoader(Subset(Noisy(), range(nbddp.rank(), 64, 2)), 16, shuffle=True)
+for rate in (0.1, 0.01):
+    torch.manual_seed(0); np.random.seed(nbddp.rank()); optimizer.param_groups[0]["lr"] = rate
+    for x, y in loader: step(model, optimizer, x, y)""",
+    "loaders that are only tried in turn": "for _ in range(2): torch.manual_seed(0); list(sharded(data))",
     "trials with updates by hand": """
 for rate in (0.1, 0.01):
     torch.manual_seed(0); model, _ = new()
@@ -917,7 +947,7 @@ class Regressor(lightning.LightningModule):
     def validation_step(self, batch, _): self.layer(batch[0])
     def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.01)
 trainer = lightning.Trainer(strategy="ddp", devices=2, max_epochs=3, logger=False, enable_checkpointing=False)
-trainer.fit(Regressor(), DataLoader(data, 100, shuffle=True), DataLoader(Subset(data, range(100)), 10))""",
+trainer.fit(Regressor(), DataLoader(data, 100, shuffle=True), DataLoader(odd, 10))""",
 }
 
 _WORDS = """

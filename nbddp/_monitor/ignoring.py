@@ -6,19 +6,19 @@ import collections
 import weakref
 
 _in_force: collections.Counter[str] = collections.Counter()
-_spans: weakref.WeakSet[Span] = weakref.WeakSet()
+_watching: weakref.WeakSet[CodesInForce] = weakref.WeakSet()
 
 
 def in_force() -> frozenset[str]:
     return frozenset(+_in_force.copy())
 
 
-class Span:
+class CodesInForce:
     """The codes that have been in force at any time since this was made. Findings come later than their causes."""
 
     def __init__(self) -> None:
         self.codes = in_force()
-        _spans.add(self)
+        _watching.add(self)
 
 
 class Ignored:
@@ -32,8 +32,8 @@ class Ignored:
         if not self._is_on:
             self._is_on = True
             _in_force.update(self._codes)
-            for span in list(_spans):
-                span.codes |= self._codes
+            for each in list(_watching):
+                each.codes |= self._codes
 
     def __exit__(self, *_: object) -> None:
         if self._is_on:

@@ -61,7 +61,10 @@ class Auditor:
         self._samples = SampleRecorder(record.totals.workers) if is_first and iterable else None
         self._loader, self._reads_code = weakref.ref(loader), seen.has_peers and is_thorough
         self._code: LoopCode | None = None
-        seen.training.begin_epoch()
+        self._audit.is_retuned = seen.training.begin_epoch()
+        if issubclass(type(loader.sampler), data.Sampler):
+            self._audit.is_new_sampler = record.sampler() is not loader.sampler
+            record.sampler = weakref.ref(loader.sampler)
         self._takes_digests = seen.has_peers or iterable
         # These batches show all that the start of an epoch can.
         self._first_batches = max(_LEAST_CONTENTS, 2 * record.totals.workers)
@@ -130,7 +133,7 @@ class Auditor:
             if audit.sampler.parts == 1:
                 audit.slice_digest, audit.settings_digest = code.slice_digest(), code.settings_digest()
         elif code and complete and audit.sampler.parts > 1 and (audit.padding or audit.key.size % audit.sampler.parts):
-            audit.drops_padding = code.drops_padding(self._loader(), audit.key.size)
+            audit.handles_padding = code.is_lightnings or code.drops_padding(self._loader(), audit.key.size)
 
     def _is_due(self, count: int) -> bool:
         if count <= self._first_batches:

@@ -31,6 +31,8 @@ _PLACES = re.compile(r"\w*device\w*|gpu\w*|map_location|is_\w+|master\w*", re.IG
 _MOVES_OR_SHOWS = frozenset({"to", "cuda", "device", "set_device", "print", "progress", "tqdm"})
 _SELECTS = frozenset({"narrow", "select", "index_select", "take", "islice"})
 _DROPS_REPEATS = frozenset({"gather_for_metrics", "drop_duplicates"})
+# It puts a padding sampler into any loader, nbddp's too, and has its own warning about that.
+_LIGHTNING = ("lightning.", "lightning_fabric.", "pytorch_lightning.")
 _MOST_SCOPES = 64
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -50,10 +52,13 @@ class LoopCode:
 
     def __init__(self) -> None:
         self._stack: list[tuple[CodeType, int, dict[str, Any]]] = []
+        self.is_lightnings = False
         frame: FrameType | None = sys._getframe(1)
         while frame:
             if cell_sources.is_users(frame.f_code.co_filename):
                 self._stack.append((frame.f_code, frame.f_lineno or 0, frame.f_globals))
+            elif not self._stack:
+                self.is_lightnings |= str(frame.f_globals.get("__name__")).startswith(_LIGHTNING)
             frame = frame.f_back
 
     @functools.cached_property

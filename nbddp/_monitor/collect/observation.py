@@ -55,14 +55,16 @@ class LoaderRecord:
         self.guard = Guard(f"examine `{key.label}`")
         # The epochs that were audited, and those that were begun since the last complete one.
         self.audited = self.unfinished = 0
+        # That of the last audit.
+        self.sampler: Callable[[], object] = lambda: None
         # The codes that were silenced during all epochs that have ended, and during the one that is under way.
         self._ignored: frozenset[str] | None = None
-        self.ignoring: ignoring.Span | None = None
+        self.ignoring: ignoring.CodesInForce | None = None
 
     @property
     def ignored(self) -> frozenset[str]:
-        span = self.ignoring
-        known = [codes for codes in (self._ignored, span.codes if span else None) if codes is not None]
+        now = self.ignoring
+        known = [codes for codes in (self._ignored, now.codes if now else None) if codes is not None]
         return frozenset.intersection(*known) if known else frozenset()
 
     def count_end(self, complete: bool, startup: float) -> None:
@@ -98,7 +100,7 @@ class Observation:
         # By then a loop consults the doctor even without news, since some findings depend on time.
         self.consult_at = self._started + _CONSULT_SECONDS
         self._has_appeared = False
-        self._ignoring = ignoring.Span()
+        self._ignoring = ignoring.CodesInForce()
         self._usage = vitals.UsageMeter()
         self._loaders: dict[LoopKey, LoaderRecord] = {}
         self.metrics = MetricLog()

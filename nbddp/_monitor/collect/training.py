@@ -40,8 +40,9 @@ class _OptimizerRecord:
         self.profile = OptimizerProfile(serial, name, replica_set=replica_set, joins=joins, is_model=is_model)
         if models and not replica_set:
             shapes = hash(tuple(tuple(weight.shape) for weight in weights))
-            groups = [{**group, "params": None} for group in optimizer.param_groups]
-            self.profile.settings_digest = digests.of_settings([type(optimizer).__name__, shapes, groups])
+            self.profile.settings_digest = digests.of_settings(
+                [type(optimizer).__name__, shapes, _hyperparameters(optimizer)]
+            )
         self.largest = max((weight.numel() for weight in weights), default=0)
         self.gpus = frozenset(weight.device.index for weight in weights if weight.is_cuda)
         # Whether the step that is under way has new gradients, and the steps in a row with and without them.
@@ -82,8 +83,8 @@ class StepTracker:
         self._by_hand: list[OptimizerProfile] = []
         self._by_hand_models: frozenset[object] | None = None
         self._stepped_last: _OptimizerRecord | None = None
-        # As the last epoch ended: the count of steps, and the versions of the weights that were stepped last.
-        self._epoch_end: tuple[int, list[int]] = (0, [])
+        # As the last epoch ended: the count of steps, and `_marks`.
+        self._epoch_end: tuple[int, list[int], int] = (0, [], 0)
         self._weight_sample: dict[object, tuple[int, ...]] = {}
         # As of the first step. What comes before it, such as a broadcast of the weights, keeps nothing in step.
         self._began = self._collectives = 0
@@ -117,15 +118,20 @@ class StepTracker:
         return not record.to_skip and self._has_become_stale(record, optimizer)
 
     def end_epoch(self) -> None:
-        self._epoch_end = self.steps, self._versions()
+        self._epoch_end = self.steps, *self._marks()
 
-    def begin_epoch(self) -> None:
-        """Weights that were written to between two epochs begin another trial, as if with a new optimizer."""
-        (steps, before), self._epoch_end = self._epoch_end, (0, [])
-        if before and steps == self.steps and self._stepped_last:
-            written = sum(one != other for one, other in zip(before, self._versions(), strict=False))
-            if 2 * written > len(before):
-                self._stepped_last.optimizer = lambda: None
+    def begin_epoch(self) -> bool:
+        """Returns whether hyperparameters have been set by hand since the last one ended.
+
+        Weights that have been written to since then begin another trial, as if with a new optimizer.
+        """
+        steps, before, old_settings = self._epoch_end
+        if not (before and steps == self.steps and self._stepped_last):
+            return False
+        versions, settings = self._marks()
+        if 2 * sum(one != other for one, other in zip(before, versions, strict=False)) > len(before):
+            self._stepped_last.optimizer = lambda: None
+        return settings != old_settings
 
     def trained_by_hand(self, first: bool) -> int | None:
         """After each of an epoch's first two batches that led to no step: a serial, if a wrapped model changed."""
@@ -154,11 +160,13 @@ class StepTracker:
         """A model that has been wrapped since begins another trial."""
         return self._by_hand_models is not None and wrapped_models.keys() <= self._by_hand_models
 
-    def _versions(self) -> list[int]:
-        """Unlike their values, these can be read without waiting for a GPU."""
-        optimizer = self._stepped_last.optimizer() if self._stepped_last else None
-        weights = [] if optimizer is None else weights_of(optimizer)
-        return [torch_training.versions([weight]) for weight in weights if weight.requires_grad]
+    def _marks(self) -> tuple[list[int], int]:
+        """Of the optimizer that stepped last: its weights' versions, and a digest of what no scheduler sets."""
+        if (optimizer := self._stepped_last.optimizer() if self._stepped_last else None) is None:
+            return [], 0
+        # Unlike their values, these can be read without waiting for a GPU.
+        versions = [torch_training.versions([weight]) for weight in weights_of(optimizer) if weight.requires_grad]
+        return versions, digests.of_settings([each for each in _hyperparameters(optimizer) if "initial_lr" not in each])
 
     def _add(self, optimizer: Any) -> _OptimizerRecord:
         if old := self._records.get(id(optimizer)):
@@ -209,6 +217,10 @@ class StepTracker:
             backends = [backend for group in groups for backend in torch_distributed.backends(group).values()]
             return sum(map(torch_distributed.sequence_number, backends))
         return -1
+
+
+def _hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
+    return [{**group, "params": None} for group in optimizer.param_groups]
 
 
 def _gradients(optimizer: Any) -> Iterator[Any]:

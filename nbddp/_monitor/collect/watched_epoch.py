@@ -164,7 +164,7 @@ class WatchedEpoch(ShownLoop):
     def _enter(self, seen: Observation) -> None:
         """An epoch from an earlier run shows again. It is neither audited nor counted: some ranks may be past it."""
         self._seen, self._record, self._auditor = seen, seen.record(self.progress.key), None
-        self.guard, self._record.ignoring = seen.loader_guard, ignoring.Span()
+        self.guard, self._record.ignoring = seen.loader_guard, ignoring.CodesInForce()
         self.progress.state, self.progress.epoch = LoopState.RUNNING, self._record.totals.begun + 1
         seen.running.add(self.abandon)
         if seen.shows_all or self._bar:

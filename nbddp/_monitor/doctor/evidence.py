@@ -130,8 +130,11 @@ class Audit:
     # From the code of a loop that trains: digests of what it slices its batches by, and of its settings.
     slice_digest: int | None = None
     settings_digest: int | None = None
-    # From the code of one that does not.
-    drops_padding: bool = False
+    # For one that does not: whether its code, or the library that runs it, sees to the padding.
+    handles_padding: bool = False
+    # Since the epoch before: whether the sampler was made anew, and whether hyperparameters were set by hand.
+    is_new_sampler: bool = False
+    is_retuned: bool = False
 
 
 @dataclass

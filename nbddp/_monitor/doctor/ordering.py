@@ -42,8 +42,9 @@ def _in_stream(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
     # Ranks that train by themselves may have overlapping parts on purpose, as in cross-validation.
     for epoch in run.replica_sets(loader) if loader.training else [first] if first else []:
         some = epoch[min(epoch)]
+        # Part of the way through, ranks that each go through all of it in their own order look the same.
         is_split = some.sampler.parts > 1 or some.data.asks_world_size
-        is_over = bool(loader.training) and all(audit.complete for audit in epoch.values())
+        is_over = all(audit.complete for audit in epoch.values()) and (loader.training or some.data.asks_rank)
         if (is_split or is_over) and not _is_read_whole(epoch) and (share := overlap.shared_in_stream(epoch)):
             who = name_ranks(epoch) if len(some.sketches) < 2 else f"the workers of {name_ranks(epoch)}"
             yield Problem(

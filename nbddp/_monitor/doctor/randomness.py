@@ -25,8 +25,10 @@ def same_order(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
         stuck = one.sampler.epoch is not None and one.sampler.epoch == other.sampler.epoch
         if not one.sampler.shuffles or one.head[:length] != other.head[:length]:
             return False
+        if other.optimizer is None and other.is_new_sampler:
+            return False  # Such as a sweep that times loaders.
         # Without training, seeding twice to get the same order is a test of reproducibility.
-        return length > 1 if stuck else length >= _LEAST_COMPARED and one.optimizer is not None
+        return length > 1 if stuck else length >= _LEAST_COMPARED and _is_one_trial(one, other)
 
     if not (found := _epoch_pairs(run, loader, repeats)):
         return
@@ -102,7 +104,7 @@ def _across_epochs(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem
     def cloned(one: Audit, other: Audit) -> GeneratorUse | None:
         for use in one.generator_uses:
             same = _counterpart(use, other)
-            by_accident = one.optimizer is not None or (use.held and use.worker >= 0)
+            by_accident = _is_one_trial(one, other) or (use.held and use.worker >= 0)
             if same and by_accident and _in_step({0: use, 1: same}, samples_differ=one.head != other.head):
                 return use
         return None
@@ -116,6 +118,11 @@ def _across_epochs(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem
             f"{loader.name} draws the same random numbers in every epoch, since {why}.",
             _RESEED if copied else f"{_SEED_ONCE}{', and not in `worker_init_fn`' * (use.worker >= 0)}.",
         )
+
+
+def _is_one_trial(one: Audit, other: Audit) -> bool:
+    """Whether both epochs train, and a seed between them is not that of a sweep over hyperparameters."""
+    return one.optimizer is not None and not other.is_retuned
 
 
 def _counterpart(use: GeneratorUse, audit: Audit) -> GeneratorUse | None:

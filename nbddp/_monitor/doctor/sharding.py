@@ -217,7 +217,7 @@ def padded(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
         # accelerate pads too, and its gather_for_metrics takes the padding out again.
         if sampler.parts != len(epoch) or "accelerate" in sampler.splitters or run.optimizers(epoch):
             continue
-        if any(audit.drops_padding for audit in epoch.values()):
+        if any(audit.handles_padding for audit in epoch.values()):
             continue
         if not something_trains and any(any(audit.with_gradients) for audit in epoch.values()):
             continue
