@@ -40,14 +40,15 @@ _TRAIN = "done = trainer.train()\noutcome = done.global_step, round(done.trainin
 SCRIPTS = {
     "Trainer": [
         "transformers.set_seed(1)\nmodel = gpt()",
-        "arguments = transformers.TrainingArguments('out', **OPTIONS)",
+        "arguments = transformers.TrainingArguments('out', fp16=ON_GPU, **OPTIONS)",
         "trainer = transformers.Trainer(model, arguments, train_dataset=rows)",
         _TRAIN,
     ],
     "SFTTrainer": [
         "transformers.set_seed(2)\nmodel, tokenizer = gpt(), new_tokenizer()\n"
         "texts = datasets.Dataset.from_dict({'text': [f'{n} {n + 1} {n + 2}' for n in range(1, 33)]})",
-        "arguments = trl.SFTConfig('out', **OPTIONS)",
+        # In half precision its loss needs a kernel that the simulated GPUs lack.
+        "arguments = trl.SFTConfig('out', bf16=False if ON_GPU else None, **OPTIONS)",
         "lora = peft.LoraConfig(task_type='CAUSAL_LM', fan_in_fan_out=True)\n"
         "trainer = trl.SFTTrainer(model, arguments, train_dataset=texts, processing_class=tokenizer, peft_config=lora)",
         # Triton does not run on the simulated GPUs.

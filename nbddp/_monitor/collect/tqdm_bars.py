@@ -86,17 +86,21 @@ def _adopt(seen: Observation, meter: Any) -> None:
             bar.progress.key = bar.progress.key._replace(label=f"{bar.progress.key.label} #{abs(meter.pos) + 1}")
         bar.restart(round(meter.n))
         _follow(meter, bar)
+        bar.show()
 
 
 def _follow(meter: Any, bar: Bar) -> None:
     progress, done = bar.progress, round(meter.n)
+    has_moved = done != progress.done
     if done < progress.done:
         bar.restart(done)
     progress.done, progress.total = done, round(meter.total) if meter.total and math.isfinite(meter.total) else None
     progress.caption = re.sub(r"[:\s]+$", "", str(meter.desc or ""))
     progress.note = meter.postfix if type(meter.postfix) is str else ""
     progress.unit = "" if meter.unit == "it" else str(meter.unit).strip()
-    bar.show()
+    # tqdm also redraws a bar that an earlier cell has left open.
+    if has_moved:
+        bar.show()
 
 
 def _close(meter: Any, bar: Bar) -> None:

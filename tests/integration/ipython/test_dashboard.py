@@ -182,6 +182,11 @@ def test_tqdm_bars_become_ours(desk, module):
     ]
 
 
+def test_a_tqdm_bar_that_was_left_open_stays_out_of_later_cells(desk):
+    assert desk.run("%%ddp -n 1\nimport tqdm\nbar = tqdm.tqdm(total=3); bar.update(); bar.refresh()").displays
+    assert desk.run("%%ddp\ntqdm.tqdm.write('a line'); bar.close()").displays == []
+
+
 def test_a_tqdm_bar_for_a_file_stays_the_users(desk):
     result = desk.run("""
         %%ddp -n 1
