@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import tblib
 
@@ -13,7 +15,7 @@ from .._introspect import notebook
 from .._protocol.messages import Failure
 from .._serialization import return_values
 from .._wording import name_ranks
-from ..errors import RankDied, RankError, RankTimeout, SendError
+from ..errors import RankDied, RankTimeout, SendError, new_error, rank_error
 from .outcome import Outcome, StopReason
 from .rank_handle import ProcessExit
 from .stop_button import interrupt
@@ -60,9 +62,8 @@ def error_for(
     same = {rank for rank, failure in causes.items() if _looks(failure) == _looks(earliest)}
     first, _, more = earliest.headline.partition("\n")
     lines = [f"{name(same)} raised {first}", earliest.traceback, more.strip("\n"), _hint(first, unsent or {})]
-    error = RankError("\n".join(filter(None, [*lines, *dead, *_others(failures, own, same), *aftermath])), min(same))
-    error.__cause__ = _exception(causes[min(same)])
-    return error
+    message = "\n".join(filter(None, [*lines, *dead, *_others(failures, own, same), *aftermath]))
+    return rank_error(message, min(same), _exception(causes[min(same)]))
 
 
 def summary(outcome: Outcome, name: Callable[[Iterable[int]], str]) -> str:
@@ -113,5 +114,19 @@ def _exception(failure: Failure) -> BaseException:
     error: BaseException = Exception(failure.headline)
     if failure.exception:
         with contextlib.suppress(Exception):
-            error = return_values.unpack_result(failure.exception)[0]
+            error = _load(*return_values.unpack_result(failure.exception)[0])
     return error.with_traceback(tblib.Traceback.from_dict(failure.frames).as_traceback() if failure.frames else None)
+
+
+def _load(kind: Any, args: tuple[Any, ...], plain: dict[str, Any], whole: bytes) -> BaseException:
+    """From what `_rank/failures.py` sends: the exception itself if it loads, and else one with its plain values."""
+    try:
+        error: BaseException = return_values.unpack_result(pickle.loads(whole))[0]
+    except Exception:
+        error = new_error(kind, args)
+    # Pickle leaves out slots, such as an AttributeError's `name`.
+    for name, value in plain.items() if type(error) is kind else ():
+        with contextlib.suppress(Exception):
+            if getattr(error, name, None) is None:
+                BaseException.__setattr__(error, name, value)
+    return error

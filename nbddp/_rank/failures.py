@@ -23,7 +23,7 @@ from .._protocol.messages import Failure
 from .._serialization import return_values
 from .._serialization.payload import Payload
 from .._wording import counted
-from ..errors import SendError
+from ..errors import SendError, attributes_of
 from .interrupts import Aborted
 
 _OURS = str(Path(__file__).parents[1])
@@ -32,6 +32,7 @@ _BROKEN_CONNECTION = re.compile(
     r"Connection (closed|reset) by peer|pair closure|gloo/transport|NCCL communicator was aborted"
     r"|ncclRemoteError|remote process exited|Failed to recv, got 0 bytes"
 )
+_PLAIN = (str, bytes, int, float, bool)
 _MOST_FRAMES = 24
 _MOST_CHARACTERS = 20_000
 
@@ -140,15 +141,28 @@ def _frame(filename: str, number: int, function: str) -> str:
     return f"  {place}, line {number}{inside}" + (f"\n    {text}" if text else "")
 
 
-def _pickled(error: BaseException) -> Payload | None:
-    # Pickling this wrapper gathers its weights, and it does not recover from a gather that was refused.
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        parts = objects.walk((error, _field(error, "args")))
-        if any(issubclass(type(part.obj), fsdp.FullyShardedDataParallel) for part in parts):
-            return None
-    payload, _ = return_values.pack_result(return_values.serialize_result(error, "the exception"))
+def _pickled(error: BaseException) -> Payload:
+    """Its class and its plain values too, so that the kernel can catch one by its class that it cannot load whole."""
+    whole, args = b"", _field(error, "args")
+    with contextlib.suppress(BaseException):
+        whole = b"" if _holds_fsdp(error) else _dumps(error)
+    plain = {name: value for name, value in attributes_of(error).items() if type(value) in _PLAIN}
+    args = args if all(type(each) in _PLAIN for each in args) else (headline(error),)
+    return cast(Payload, pickle.loads(_dumps((type(error), args, plain, whole))))
+
+
+def _holds_fsdp(error: BaseException) -> bool:
+    """Pickling this wrapper gathers its weights, and it does not recover from a gather that was refused."""
+    if not (fsdp := sys.modules.get("torch.distributed.fsdp")):
+        return False
+    parts = objects.walk((error, _field(error, "args")))
+    return any(issubclass(type(part.obj), fsdp.FullyShardedDataParallel) for part in parts)
+
+
+def _dumps(value: object) -> bytes:
+    payload, _ = return_values.pack_result(return_values.serialize_result(value, "the exception"))
     # A copy, since the payload only points into the exception's tensors.
-    return cast(Payload, pickle.loads(pickle.dumps(payload, protocol=5)))
+    return pickle.dumps(payload, protocol=5)
 
 
 def _frames_for_tblib(error: BaseException) -> dict[str, object] | None:

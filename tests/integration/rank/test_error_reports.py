@@ -105,3 +105,28 @@ def test_an_error_that_raises_when_it_is_looked_at_is_reported(notebook):
     assert "was caused by Odd: bad" in notebook.fail(cell).traceback
     assert "raised ValueError" in notebook.fail("%%ddp\nraise ValueError(10**5000)").traceback
     assert_the_ranks_train(notebook)
+
+
+def test_an_error_is_caught_by_its_own_class(notebook):
+    notebook.run("""
+        import threading
+        class Diverged(ArithmeticError):
+            def __init__(self, step, holds=None):
+                super().__init__(f"at step {step}")
+                self.step, self.holds = step, holds
+        def caught(kind, line):
+            try:
+                get_ipython().run_cell_magic("ddp", "-n 2 -o result", f"if nbddp.rank(): {line}")
+            except kind as error:
+                assert error.rank == 1 and isinstance(error.__cause__, kind)
+                assert str(error).startswith("rank 1 raised") and "Nothing was pulled" in str(error).splitlines()[-1]
+                return error
+    """)
+    assert notebook.value("caught(Diverged, 'raise Diverged(3, [4])').holds") == [4]
+    assert notebook.value("(kept := caught(Diverged, 'raise Diverged(3, threading.Lock())')).step") == 3
+    assert notebook.value("caught(AttributeError, 'torch.missing').name") == "missing"
+    assert notebook.by_rank("(type(kept).__name__, kept.step)") == [("RankError", 3)] * 2
+    # IPython has ways of its own to show these, and a magic takes an OptionError to be about its own line.
+    for error in ("SyntaxError", "__import__('bdb').BdbQuit", "nbddp.errors.OptionError", "KeyError"):
+        shown = notebook.fail(f"%%ddp\nif nbddp.rank(): raise {error}('bad')").traceback
+        assert shown.startswith("RankError: rank 1 raised") and "line 2" in shown
