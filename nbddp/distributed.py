@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import functools
+import inspect
+import itertools
 import multiprocessing
 import numbers
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import _optimizer_state
-from ._compat import torch_compile
+from . import _log, _optimizer_state
+from ._compat import torch_compile, torch_distributed, torch_loader
 from ._introspect import notebook
 from ._process.fork_hooks import before_fork
 
@@ -22,6 +28,8 @@ __all__ = ["device", "local_rank", "rank", "reduce", "world_size", "wrap"]
 
 # Set in ranks. Being in the environment, it reaches their workers under every start method.
 DEVICE_VARIABLE = "_NBDDP_DEVICE"
+# A script's rank leaves its pid and torchrun's variables here, so that its children do not take themselves for it.
+_OWNER_VARIABLE = "_NBDDP_RANK_OWNER"
 
 # The values of torchrun's variables that say which rank of which run a process is.
 RankVariables = tuple[str | None, ...]
@@ -30,6 +38,7 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "M
 # In a kernel's children: the values that came from the kernel. A child that sets others is a rank.
 _ignored: RankVariables | None = None
 _options_of: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_groups_formed = itertools.count()
 
 
 def rank() -> int:
@@ -70,7 +79,7 @@ def wrap(model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
 
     The state of its optimizers moves with it.
     A wrapped model is returned as it is, or wrapped anew if the options differ.
-    With no process group, the model is only moved.
+    Under torchrun it forms the process group if there is none. In a process that is no rank, the model is only moved.
     """
     import torch
     from torch.nn.parallel import DistributedDataParallel
@@ -90,7 +99,7 @@ def wrap(model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
     model.to(target)
     if target.type != "cpu":
         _optimizer_state.follow_moved(on_cpu)
-    if not has_group():
+    if not ensure_group():
         return model
     if target.type == "cuda":
         torch.cuda.set_device(target)
@@ -104,23 +113,17 @@ def reduce(value: Any, op: str = "sum") -> Any:
     """The "sum", "mean", "min" or "max" over ranks of a number, a tensor or a dict of them.
 
     Every rank must call it, and every rank gets the result. `value` is left unchanged.
-    With no process group, the result is `value`.
+    Under torchrun it forms the process group if there is none. In a process that is no rank, the result is `value`.
     """
-    import torch
-
     if op not in ("sum", "mean", "min", "max"):
         raise ValueError(f"op must be 'sum', 'mean', 'min' or 'max', but is {op!r}.")
     leaves: dict[tuple[Any, ...], Any] = {}
     _map_leaves(leaves.__setitem__, value)
-    if not has_group():
+    if not ensure_group():
         return value
     # gloo aborts the process over unequal sizes and returns garbage for unequal types, and
     # `total = 0` on a rank that saw no batch is enough to cause that. So the ranks compare first.
-    mine = {path: _describe(leaf) for path, leaf in leaves.items()}
-    everyone: list[Any] = [None] * world_size()
-    if device().type == "cuda":
-        torch.cuda.set_device(device())
-    torch.distributed.all_gather_object(everyone, mine)
+    everyone = from_all_ranks({path: _describe(leaf) for path, leaf in leaves.items()})
     for other, theirs in enumerate(everyone):
         if _shapes(theirs) != _shapes(everyone[0]):
             raise ValueError(
@@ -129,6 +132,39 @@ def reduce(value: Any, op: str = "sum") -> Any:
             )
     reduced = {path: _reduce_leaf(leaves[path], [each[path] for each in everyone], op) for path in everyone[0]}
     return _map_leaves(lambda path, _: reduced[path], value)
+
+
+def from_all_ranks(value: object) -> list[Any]:
+    """Each rank's value, by rank."""
+    import torch
+
+    everyone: list[Any] = [None] * world_size()
+    if device().type == "cuda":
+        torch.cuda.set_device(device())
+    torch.distributed.all_gather_object(everyone, value)
+    return everyone
+
+
+def ensure_group() -> bool:
+    """Whether there is a process group to use. A rank of a script that has none forms it."""
+    import torch
+
+    if torch.utils.data.get_worker_info():
+        return False
+    if not has_group() and _is_rank_of_script():
+        if os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
+            _form_group()
+        else:
+            _log.warn_once(
+                f"RANK and WORLD_SIZE say that this is one of {world_size()} ranks, but without MASTER_ADDR and "
+                "MASTER_PORT they cannot meet. So wrap(), reduce() and gather() act for this process alone. "
+                "Start the script with torchrun."
+            )
+    if has_group():
+        torch_loader.note_sampler_epochs()
+        if DEVICE_VARIABLE not in os.environ:
+            os.environ[_OWNER_VARIABLE] = f"{os.getpid()} {_rank_variables()}"
+    return has_group()
 
 
 def visible_gpus(environment: Mapping[str, str], is_rocm: bool) -> tuple[str, str | None]:
@@ -155,7 +191,7 @@ def stale_variables() -> RankVariables | None:
     """torchrun's variables, if they are only left over in a kernel: from a cluster's job, or from an earlier cell."""
     if DEVICE_VARIABLE in os.environ or has_group():
         return None
-    values = tuple(map(os.environ.get, _RANK_VARIABLES))
+    values = _rank_variables()
     is_kernel = hasattr(notebook.shell(), "kernel") and multiprocessing.parent_process() is None
     return values if any(values[:3]) and (is_kernel or values == _ignored) else None
 
@@ -168,11 +204,94 @@ def ignore_variables(values: RankVariables | None) -> None:
 before_fork(lambda: ignore_variables(stale_variables()))
 
 
+def _rank_variables(environment: Mapping[str, str] = os.environ) -> RankVariables:
+    return tuple(map(environment.get, _RANK_VARIABLES))
+
+
+def _is_rank_of_script() -> bool:
+    """As opposed to a process that has only inherited a rank's variables, and for which no other rank would wait."""
+    if DEVICE_VARIABLE in os.environ or not (rank_variable("RANK") and rank_variable("WORLD_SIZE")):
+        return False
+    import psutil
+    import torch
+
+    owner, _, values = os.environ.get(_OWNER_VARIABLE, "").partition(" ")
+    if values == str(_rank_variables()) and owner != str(os.getpid()):
+        return False
+    # mp.spawn's processes are ranks if they have set the variables themselves.
+    parent = multiprocessing.parent_process()
+    with contextlib.suppress(psutil.Error):
+        if parent and _rank_variables(psutil.Process(parent.pid).environ()) == _rank_variables():
+            return False
+    # Clusters set the variables for a job of one process too.
+    is_launched = world_size() > 1 or "TORCHELASTIC_RUN_ID" in os.environ
+    return is_launched and torch.distributed.is_available()
+
+
+def _form_group() -> None:
+    """With the backends that a notebook's ranks would have."""
+    import torch
+    import torch.distributed as dist
+
+    on_gpu = device().type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(device())
+    # NCCL refuses ranks that share a GPU.
+    has_own_gpu = on_gpu and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+    uses_nccl = has_own_gpu and dist.is_nccl_available()
+    store, own, size = next(dist.rendezvous("env://"))
+    # torchrun's store outlasts a group, and still has the addresses of an earlier one.
+    prefix = f"nbddp/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_groups_formed)}"
+    backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
+    dist.init_process_group(backend, store=dist.PrefixStore(prefix, store), rank=own, world_size=size)
+    if uses_nccl:
+        torch_distributed.rename_backend(dist.group.WORLD, "nccl")
+    _keep_group_until_exit()
+
+
+@functools.cache
+def _keep_group_until_exit() -> None:
+    """As in a notebook's ranks, where a script's own init_process_group and destroy_process_group are harmless."""
+    import torch.distributed as dist
+
+    stock_destroy, pid = dist.destroy_process_group, os.getpid()
+
+    def destroy(stock: Any, group: Any = None) -> None:
+        if group is not None and group is not dist.group.WORLD:
+            stock(group)
+
+    @atexit.register
+    def end() -> None:
+        # After an error, NCCL could wait here for ranks that torchrun stops only once this one has ended.
+        if has_group() and os.getpid() == pid and not hasattr(sys, "last_value"):
+            stock_destroy()
+
+    torch_distributed.replace_init_and_destroy(_init_again, destroy)
+
+
+def _init_again(stock: Any, *args: Any, **kwargs: Any) -> None:
+    if not has_group():
+        stock(*args, **kwargs)
+        return
+    asked = inspect.signature(stock).bind(*args, **kwargs).arguments
+    backend = sys.modules["torch.distributed"].get_backend()
+    formed = "nbddp has formed the process group already. Call it before the first wrap(), reduce() or gather()."
+    for name, actual in (("rank", rank()), ("world_size", world_size())):
+        if asked.get(name, -1) not in (-1, actual):
+            raise ValueError(f"init_process_group was given {name}={asked[name]}, but here it is {actual}: {formed}")
+    if asked.get("backend") and backend not in asked["backend"].lower():
+        warnings.warn(f"init_process_group asked for {asked['backend']}, but {backend} stays: {formed}", stacklevel=3)
+    if asked.get("timeout"):
+        torch_distributed.set_timeout(asked["timeout"])
+
+
 def _map_leaves(function: Callable[[tuple[Any, ...], Any], Any], value: Any, path: tuple[Any, ...] = ()) -> Any:
     """`function` gets the keys that lead to each number or tensor, and that leaf."""
+    import torch
+
     if isinstance(value, Mapping):
         return {key: _map_leaves(function, item, (*path, key)) for key, item in value.items()}
-    if not isinstance(value, numbers.Real | sys.modules["torch"].Tensor):
+    if not isinstance(value, numbers.Real | torch.Tensor):
         raise TypeError(f"reduce() takes a number, a tensor or a dict of them, not a {type(value).__name__}.")
     return function(path, value)
 

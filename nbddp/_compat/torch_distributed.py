@@ -145,12 +145,14 @@ def wrap_transfers(ours: Callable[..., Any]) -> None:
         _intercept(COLLECTIVES, name, functools.partial(ours, name.rpartition(".")[2]))
 
 
-def replace_init_and_destroy(init: Callable[..., None], destroy: Callable[..., None], timeout: timedelta) -> None:
+def replace_init_and_destroy(
+    init: Callable[..., None], destroy: Callable[..., None], timeout: timedelta | None = None
+) -> None:
     """The functions get torch's own first. `timeout` becomes the default of new groups."""
     for name, ours in (("init_process_group", init), ("destroy_process_group", destroy)):
         _intercept(SCRIPTS, f"{_C10D}:{name}", ours)
         SCRIPTS.patch(f"torch.distributed:{name}", lambda stock: getattr(_c10d(), stock.__name__))
-    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout") if timeout else ():
         SCRIPTS.patch(f"{_C10D}:{name}", lambda _: timeout)
 
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import signal
 import sys
+import weakref
+from collections.abc import Hashable
 from types import FrameType
 from typing import Any
 
@@ -38,6 +42,36 @@ STOPPING = Feature(
         *(f"{_SIGNALS}:{name}" for name in ("_set_SIGCHLD_handler", "_remove_worker_pids")),
     ],
 )
+SAMPLER_EPOCHS = Feature(
+    "sampler epochs",
+    "Call gather() before the next set_epoch() of a DistributedSampler.",
+    patches=["torch.utils.data:DistributedSampler.__iter__"],
+)
+
+# For each DistributedSampler, its epoch when it was last iterated. The sampler is left as it is, or it would count
+# as changed in place.
+_iterated_epochs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def note_sampler_epochs() -> None:
+    """For `iterated_epoch`, from now on."""
+
+    def wrap(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def __iter__(sampler: Any) -> Any:
+            with contextlib.suppress(TypeError):  # A subclass may have no hash.
+                _iterated_epochs[sampler] = sampler.epoch
+            return stock(sampler)
+
+        return __iter__
+
+    SAMPLER_EPOCHS.patch(SAMPLER_EPOCHS.patches[0], wrap)
+
+
+def iterated_epoch(sampler: Any) -> Any:
+    """Its present epoch, if it was not seen being iterated."""
+    return _iterated_epochs.get(sampler, sampler.epoch) if isinstance(sampler, Hashable) else sampler.epoch
 
 
 @WATCHING.or_else(False)
