@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from .._compat import torch_workers
 from .epoch_plans import Shard
+from .epoch_records import EpochRecord, MapRecord, RecentEpochs, StreamRecord
 from .epochs import Epoch
 from .executors import Executor, WorkerExecutor
 from .live.changes import Depth
@@ -38,8 +39,12 @@ class EpochStats:
 class EpochIterator(Iterator[Any]):
     """The iterator of one epoch. It keeps its loader, and so the workers, alive."""
 
-    def __init__(self, loader: DataLoader[Any], epoch: Epoch, executor: Executor, stats: EpochStats) -> None:
-        self._loader, self._epoch, self._executor, self.stats = loader, epoch, executor, stats
+    _record: EpochRecord
+
+    def __init__(
+        self, loader: DataLoader[Any], epoch: Epoch, executor: Executor, stats: EpochStats, recent: RecentEpochs
+    ) -> None:
+        self._loader, self._epoch, self._executor, self.stats, self._recent = loader, epoch, executor, stats, recent
         # In the epoch's order. A task stays here until its batch is returned, so that an interrupt loses nothing.
         self._pending: list[Task] = []
         self._window = executor.settings.workers * (loader.prefetch_factor or 2)
@@ -49,6 +54,7 @@ class EpochIterator(Iterator[Any]):
 
     def __next__(self) -> Any:
         self._epoch.note_batch()
+        self._recent.note_request(self._record)
         try:
             if not torch_workers.is_profiling():
                 return self._next()
@@ -97,10 +103,12 @@ class EpochIterator(Iterator[Any]):
 
 
 class MapIterator(EpochIterator):
-    def __init__(self, loader: DataLoader[Any], executor: Executor, order: EpochOrder) -> None:
-        super().__init__(loader, order.epoch, executor, EpochStats(order.total, order.batching.shard))
-        self._order = order
-        self._jobs: Iterator[ReadBatch] | None = order.jobs()
+    _record: MapRecord
+
+    def __init__(self, loader: DataLoader[Any], executor: Executor, order: EpochOrder, recent: RecentEpochs) -> None:
+        super().__init__(loader, order.epoch, executor, EpochStats(order.total, order.batching.shard), recent)
+        self._order, self._record = order, MapRecord(order, loader.dataset)
+        self._jobs: Iterator[ReadBatch] | None = self._record.noting(order.jobs())
         self._drawn = 0
         self._drawing = False
         self._sampler_error: Exception | None = None
@@ -120,7 +128,9 @@ class MapIterator(EpochIterator):
             executor.submit(self._pending)
             if self._jobs is None and not executor.tracker.graph.volatile:
                 executor.read_ahead(self._order.next_epochs_jobs(self._window)[: self._window + 1 - len(self._pending)])
-        return self._deliver(task, self._result(task), task.job.repeats, task.job.indices)
+        batch = self._result(task)
+        self._record.note(task.job)
+        return self._deliver(task, batch, task.job.repeats, task.job.indices)
 
     def _draw(self, count: int) -> None:
         if self._drawing:
@@ -142,10 +152,20 @@ class MapIterator(EpochIterator):
 class IterableIterator(EpochIterator):
     """Takes batches from the dataset's copies in rotation, as the stock loader does. `jobs` has one for each copy."""
 
+    _record: StreamRecord
+
     def __init__(
-        self, loader: DataLoader[Any], epoch: Epoch, executor: Executor, jobs: list[ReadNext], total: int | None
+        self,
+        loader: DataLoader[Any],
+        epoch: Epoch,
+        executor: Executor,
+        jobs: list[ReadNext],
+        total: int | None,
+        recent: RecentEpochs,
+        record: StreamRecord,
     ) -> None:
-        super().__init__(loader, epoch, executor, EpochStats(total, jobs[0].shard))
+        super().__init__(loader, epoch, executor, EpochStats(total, jobs[0].shard), recent)
+        self._record = record
         self._per_copy = (loader.prefetch_factor or 2) if self._window else 1
         self._pending += [Task(job, only=worker) for _ in range(self._per_copy) for worker, job in enumerate(jobs)]
         if isinstance(executor, WorkerExecutor):
@@ -162,8 +182,16 @@ class IterableIterator(EpochIterator):
                 pending.append(Task(task.job, only=task.only))
             if batch := self._result(task):
                 self._executor.submit(pending)
-                return self._deliver(task, *batch)
+                self._record.note(batch)
+                return self._deliver(task, batch.collated, batch.repeats)
             # That copy is at its end.
             at = pending.index(task)
             pending[at:] = [each for each in pending[at:] if each.only != task.only]
         raise StopIteration
+
+    def _result(self, task: Task) -> Any:
+        try:
+            return super()._result(task)
+        except Exception:
+            self._record.unknown = "its stream has raised an error, and may have lost any number of samples."
+            raise

@@ -18,6 +18,7 @@ from .. import distributed
 from .._compat import torch_workers
 from . import epoch_plans, fetching, lengths, reading, samplers, splitting
 from .cell_state import derive
+from .epoch_records import RecentEpochs, StreamRecord
 from .epochs import Epoch, EpochCounter
 from .executors import Executor, WorkerExecutor
 from .iterators import IterableIterator, MapIterator
@@ -38,6 +39,7 @@ class _ProcessState:
     # The seed of the latest epoch, and the fetches since it began.
     seed: int | None = None
     fetches: int = 0
+    epochs: RecentEpochs = field(default_factory=RecentEpochs)
 
 
 class DataLoader(data.DataLoader[_T_co]):
@@ -150,7 +152,7 @@ class DataLoader(data.DataLoader[_T_co]):
         order = samplers.EpochOrder(samplers.Batching.of(self, self._own_shard()), epoch)
         executor = self._executor(order.own_seed, Depth.EPOCH)
         self._running.seed, self._running.fetches = order.own_seed, 0
-        return MapIterator(self, executor, order)
+        return MapIterator(self, executor, order, self._running.epochs)
 
     def __len__(self) -> int:
         if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
@@ -225,7 +227,13 @@ class DataLoader(data.DataLoader[_T_co]):
             )
         length = lengths.if_harmless(self.dataset)
         total = None if length is None else epoch_plans.count(length, self.batch_size or 1, self.drop_last, shard)
-        return IterableIterator(self, epoch, self._executor(own, Depth.EPOCH), jobs, total)
+        record = StreamRecord(shard, self.batch_size is not None)
+        if copies > jobs[0].stride:
+            record.unknown = "each of its workers reads a stream of its own, and these have no common order."
+        elif (queries.rank or queries.world_size) and distributed.world_size() > 1:
+            record.unknown = "each rank reads a stream of its own, and these have no common order."
+        executor = self._executor(own, Depth.EPOCH)
+        return IterableIterator(self, epoch, executor, jobs, total, self._running.epochs, record)
 
 
 def _pin_device() -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import Subset, default_collate
 
@@ -70,6 +70,15 @@ class ReadNext:
         return self.seed if self.seed == self.own_seed else self.seed + worker
 
 
+class StreamBatch(NamedTuple):
+    """The result of ReadNext. `start` is the place of its first sample in this rank's share of that copy."""
+
+    collated: Any
+    repeats: int
+    start: int
+    size: int
+
+
 Job = ReadBatch | ReadSamples | Collate | ReadNext
 
 
@@ -84,7 +93,7 @@ class Reader:
         self._doing: tuple[str, Any] = ("", None)
 
     def do(self, job: Job) -> Any:
-        """The result of `job`. For ReadNext that is a Batch, or None at the end. Leaves the generators in any state."""
+        """The result of `job`. For ReadNext it is None at the end. Leaves the generators in any state."""
         try:
             if isinstance(job, ReadNext):
                 return self._read_next(job)
@@ -137,7 +146,7 @@ class Reader:
             samples.append(dataset[index])
         return samples
 
-    def _read_next(self, job: ReadNext) -> Batch | None:
+    def _read_next(self, job: ReadNext) -> StreamBatch | None:
         self._doing = ("iterating over the dataset", None)
         if job.close:
             self._cursors.pop(job.cursor, None)
@@ -145,12 +154,13 @@ class Reader:
         if job.cursor not in self._cursors:
             self._cursors[job.cursor] = _Cursor(self._root["dataset"], job, self.seeded_by(job))
         cursor = self._cursors[job.cursor]
-        batch = cursor.stream.resume(cursor.advance)
-        if batch is None:
+        if (found := cursor.stream.resume(cursor.advance)) is None:
             return None
+        start, (samples, repeats) = found
         # collate_fn must not draw from the dataset's stream, or the copies would stop shuffling alike.
         random_streams.seed_all(derive(job.own_seed, cursor.count), self.seeded_by(job))
-        return Batch(self._collate(batch.items if job.batch_size else batch.items[0]), batch.repeats)
+        size = len(samples)  # First, since collate_fn may change the list.
+        return StreamBatch(self._collate(samples if job.batch_size else samples[0]), repeats, start, size)
 
 
 class _Cursor:
@@ -161,18 +171,25 @@ class _Cursor:
         self.stream = random_streams.RandomStream(job.seed, held, job.held_seed)
         # Some iterators start again after their end, and not all are iterable themselves.
         self._items = itertools.chain(dataset)
-        self._batches: Iterator[Batch] | None = None
+        self._batches: Iterator[tuple[int, Batch]] | None = None
 
-    def advance(self) -> Batch | None:
+    def advance(self) -> tuple[int, Batch] | None:
         job = self._job
         self.count += 1
         # Unset meanwhile: an error ends a generator for good, but the dataset's own iterator may be able to go on.
         batches, self._batches = self._batches, None
         if batches is None:
             dealt = epoch_plans.deal(self._items, job.batch_size or 1, job.drop_last, job.shard)
-            batches = itertools.islice(dealt, job.start, None, job.stride)
+            batches = itertools.islice(_with_starts(dealt), job.start, None, job.stride)
         batch, self._batches = next(batches, None), batches
         return batch
+
+
+def _with_starts(batches: Iterator[Batch]) -> Iterator[tuple[int, Batch]]:
+    start = 0
+    for batch in batches:
+        first, start = start, start + len(batch.items)
+        yield first, batch
 
 
 def in_words(indices: Any, most: int = 32) -> str:

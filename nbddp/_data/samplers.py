@@ -20,7 +20,7 @@ from .epochs import Epoch
 from .live import graph
 from .reading import ReadBatch
 
-_FIXED = (data.SequentialSampler, list, tuple, range, np.ndarray, torch.Tensor)
+FIXED = (data.SequentialSampler, list, tuple, range, np.ndarray, torch.Tensor)
 RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 # The attributes by which a sampler shows that it yields one rank's part: torch's, others', and accelerate's.
 _PART_NAMES = ("rank", "process_index")
@@ -53,7 +53,7 @@ class Batching:
     @classmethod
     def of(cls, loader: Any, shard: Shard) -> Batching:
         outer, batched = outermost(loader), loader.batch_sampler is not None
-        if shard.world_size > 1 and any(_splits_itself(each) for each in nested(outer)):
+        if shard.world_size > 1 and splits_itself(outer):
             shard = Shard()
         if type(outer) is data.BatchSampler:
             return cls(outer.sampler, outer.batch_size, outer.drop_last, shard, batched)
@@ -66,7 +66,7 @@ class Batching:
     @property
     def is_pure(self) -> bool:
         """Whether drawing has no effect but on generators, so that it may be done early, or twice."""
-        return type(self.source) in (*_FIXED, *RANDOM, data.DistributedSampler)
+        return type(self.source) in (*FIXED, *RANDOM, data.DistributedSampler)
 
     def generators(self) -> random_streams.Held:
         if not self.is_pure:
@@ -107,6 +107,8 @@ class EpochOrder:
         reseed = epoch.is_seeded or batching.shard.world_size > 1
         self._stream = random_streams.RandomStream(seed, held if reseed else ())
         self._shuffles = bool(held) or type(source) in RANDOM or getattr(source, "shuffle", False) is True
+        # Equal on ranks that have drawn the same order.
+        self.shuffle = seed if self._shuffles and batching.shard.world_size > 1 else own_shuffle(source)
         length = lengths.if_harmless(source)
         self.total = None if length is None else batching.count(length)
         self._order: Iterable[Any]
@@ -201,10 +203,20 @@ def split_marks(sampler: object) -> tuple[Any, Any] | None:
     return (part[0], parts[0]) if part and parts else None
 
 
+def splits_itself(sampler: object) -> bool:
+    """Whether it yields one rank's part, or wraps a sampler that does."""
+    return any(map(_splits_itself, nested(sampler)))
+
+
+def own_shuffle(sampler: object) -> object:
+    """What decides the order of a DistributedSampler that shuffles. None for any other."""
+    return (sampler.seed, sampler.epoch) if type(sampler) is data.DistributedSampler and sampler.shuffle else None
+
+
 def _splits_itself(sampler: object) -> bool:
     if isinstance(sampler, data.DistributedSampler) or split_marks(sampler):
         return True
-    return type(sampler) not in (*_FIXED, *RANDOM, data.BatchSampler) and splitting.sampler_splits(sampler)
+    return type(sampler) not in (*FIXED, *RANDOM, data.BatchSampler) and splitting.sampler_splits(sampler)
 
 
 def _with_epochs(loader: Any) -> list[Any]:
