@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..._fail_soft import fail_soft
 from ..._introspect import notebook
 from ..._introspect.cell_reads import Reads
-from ..._protocol.messages import Done, Fetch, Fetched
+from ..._protocol.messages import Done, Fetch, Fetched, Inspect
 from ..._serialization import object_ids, return_values
 from ..._serialization.explain import Unpicklable
 from ..._serialization.merging import paths
@@ -25,6 +26,7 @@ from ..outcome import Outcome
 from ..rank_group import RankGroup
 from ..states import GroupState
 from ..view import View
+from . import share_hint
 from .edit_finder import EditFinder
 from .merge import own_objects
 from .records import Advice
@@ -54,6 +56,10 @@ class VariablePull:
                     reads |= self._fetch([name], rank or 0, bind=True, required=False)[1]
         if brought := [f"`{name}`" for name in brought if notebook.lookup(name) is not notebook.MISSING]:
             self.view.note(f"Also pulled {listing(brought)}, which code that was defined in the ranks needs.")
+        if rank == 0 and self.group.is_whole and self.group.state is GroupState.READY:
+            with fail_soft("tell whether a pulled value is only one rank's share"):
+                for line in share_hint.hints(values, self._differs_by_rank, self._ranks_have, len(self.group.ranks)):
+                    self.view.note(line)
         return values
 
     def to_send_first(self, names: Sequence[str]) -> Reads:
@@ -80,6 +86,17 @@ class VariablePull:
             if same := [path for path, mark in edits.items() if finder.fingerprint(shared, path) == mark]:
                 same += [(paths.WRITES,)] if (paths.DATA,) in same else []
                 self.sync.table.objects.set_base(shared, finder.reader.read(shared.handle.get()), only=same)
+
+    def _differs_by_rank(self, name: str) -> bool:
+        """And every rank has it. A value that is too costly to compare counts as different."""
+        jobs = dict.fromkeys(self.sync.table.everyone, Inspect(names=(name,)))
+        answers = self.ask(jobs, self.view, independent=True, doing=f"Comparing `{name}` between the ranks").values()
+        summaries = {done.value.summaries.get(name) if done.value else None for done in answers}
+        return None not in summaries and (len(summaries) > 1 or summaries == {""})
+
+    def _ranks_have(self, name: str) -> bool:
+        record = self.sync.table.records.get(name)
+        return record is not None and record.state.own | record.state.copies == self.sync.table.everyone
 
     def _kernel_lacks(self, name: str) -> bool:
         record = self.sync.table.records.get(name)
