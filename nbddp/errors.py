@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import pickle
-import traceback
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -68,6 +67,7 @@ class _CombinedError(RankError):
     rank = 0
     args = vars(BaseException)["args"]
     __str__, __repr__, __setstate__ = BaseException.__str__, BaseException.__repr__, BaseException.__setstate__
+    __getattribute__ = BaseException.__getattribute__
     # A dataclass may be frozen, and has no hash.
     __setattr__, __eq__, __hash__ = BaseException.__setattr__, object.__eq__, object.__hash__
 
@@ -76,6 +76,12 @@ class _CombinedError(RankError):
 
     def __bool__(self) -> bool:
         return True
+
+    def __getattr__(self, name: str) -> Any:
+        # The other class's would be asked for `__notes__` too, and its answer can break the showing of a traceback.
+        if name.startswith("_") or not isinstance(self.__cause__, type(self).__bases__[1]):
+            raise AttributeError(f"'RankError' object has no attribute {name!r}")
+        return getattr(self.__cause__, name)
 
     def __copy__(self) -> RankError:
         return _with_state(str(self), type(self).__bases__[1], vars(self))
@@ -121,14 +127,11 @@ def new_error(kind: type[BaseException], args: tuple[Any, ...]) -> Any:
 
 
 def _with_state(message: str, kind: type, attributes: Mapping[str, Any]) -> RankError:
-    plain = RankError(message)
+    error = RankError(message)
     with contextlib.suppress(Exception):  # The class is final, say, or its metaclass refuses.
-        error: RankError = new_error(_combined_class(kind), (message,)) if _can_combine(kind) else plain
-        # A class's `__getattr__` can break the showing of a traceback.
-        if traceback.format_exception_only(error) == traceback.format_exception_only(plain):
-            plain = error
-    vars(plain).update(attributes)
-    return plain
+        error = new_error(_combined_class(kind), (message,)) if _can_combine(kind) else error
+    vars(error).update(attributes)
+    return error
 
 
 def _can_combine(kind: type) -> bool:
@@ -152,7 +155,7 @@ class _Unset:
     """A class's attribute that only an instance can have a value for."""
 
     def __get__(self, *_: object) -> Any:
-        raise AttributeError("The rank's exception had no value for this attribute.")
+        raise AttributeError
 
 
 def _descriptors(kind: type) -> set[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import re
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from .._introspect import notebook
 from .._protocol.messages import Failure
 from .._serialization import return_values
 from .._wording import name_ranks
-from ..errors import RankDied, RankTimeout, SendError, new_error, rank_error
+from ..errors import RankDied, RankError, RankTimeout, SendError, attributes_of, new_error, rank_error
 from .outcome import Outcome, StopReason
 from .rank_handle import ProcessExit
 from .stop_button import interrupt
@@ -63,7 +64,7 @@ def error_for(
     first, _, more = earliest.headline.partition("\n")
     lines = [f"{name(same)} raised {first}", earliest.traceback, more.strip("\n"), _hint(first, unsent or {})]
     message = "\n".join(filter(None, [*lines, *dead, *_others(failures, own, same), *aftermath]))
-    return rank_error(message, min(same), _exception(causes[min(same)]))
+    return _raised_in(min(same), causes[min(same)], message)
 
 
 def summary(outcome: Outcome, name: Callable[[Iterable[int]], str]) -> str:
@@ -110,12 +111,19 @@ def _hint(headline: str, unsent: Mapping[str, str]) -> str:
     return unsent.get(found[1]) or f"The kernel has a `{found[1]}`. To send it, use `%%ddp -i {found[1]}`."
 
 
-def _exception(failure: Failure) -> BaseException:
-    error: BaseException = Exception(failure.headline)
+def _raised_in(rank: int, failure: Failure, message: str) -> RankError:
+    cause: BaseException = Exception(failure.headline)
+    error = rank_error(message, rank, cause)
     if failure.exception:
         with contextlib.suppress(Exception):
-            error = _load(*return_values.unpack_result(failure.exception)[0])
-    return error.with_traceback(tblib.Traceback.from_dict(failure.frames).as_traceback() if failure.frames else None)
+            loaded = _load(*return_values.unpack_result(failure.exception)[0])
+            error = rank_error(message, rank, loaded)
+            # Without all of its attributes it may fail when it is shown, and so would any traceback that leads to it.
+            traceback.format_exception_only(loaded)
+            cause = loaded
+    frames = tblib.Traceback.from_dict(failure.frames).as_traceback() if failure.frames else None
+    error.__cause__ = BaseException.with_traceback(cause, frames)
+    return error
 
 
 def _load(kind: Any, args: tuple[Any, ...], plain: dict[str, Any], whole: bytes) -> BaseException:
@@ -125,8 +133,9 @@ def _load(kind: Any, args: tuple[Any, ...], plain: dict[str, Any], whole: bytes)
     except Exception:
         error = new_error(kind, args)
     # Pickle leaves out slots, such as an AttributeError's `name`.
+    has = attributes_of(error)
     for name, value in plain.items() if type(error) is kind else ():
-        with contextlib.suppress(Exception):
-            if getattr(error, name, None) is None:
+        if name not in has or (has[name] is None and value is not None):
+            with contextlib.suppress(Exception):  # A property.
                 BaseException.__setattr__(error, name, value)
     return error

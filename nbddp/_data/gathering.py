@@ -29,7 +29,7 @@ from .live import graph
 from .shares import Share, Splitter
 
 _MOST_COMPARED = 8
-_WITHOUT_LOADER = "Leave the loader out to join the values in rank order."
+_WITHOUT_LOADER = "Without a loader, the values are joined in rank order."
 
 
 class Contribution(NamedTuple):

@@ -115,7 +115,7 @@ def _common_depth(shares: Mapping[int, Share]) -> int:
     sizes = ", ".join(f"{share.levels[0].looks[0]:,} on rank {rank}" for rank, share in list(shares.items())[:4])
     raise ValueError(
         f"the ranks have different datasets (their lengths are {sizes}), so these have no common order. "
-        "Leave the loader out to join the values in rank order."
+        "Without a loader, the values are joined in rank order."
     )
 
 

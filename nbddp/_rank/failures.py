@@ -32,7 +32,7 @@ _BROKEN_CONNECTION = re.compile(
     r"Connection (closed|reset) by peer|pair closure|gloo/transport|NCCL communicator was aborted"
     r"|ncclRemoteError|remote process exited|Failed to recv, got 0 bytes"
 )
-_PLAIN = (str, bytes, int, float, bool)
+_PLAIN = (str, bytes, int, float, bool, type(None))
 _MOST_FRAMES = 24
 _MOST_CHARACTERS = 20_000
 

@@ -54,7 +54,7 @@ class Final(Exception, metaclass=Refusing):
     pass
 
 
-class Unshowable(Exception):
+class Forwarding(Exception):
     def __getattr__(self, name):
         return name
 
@@ -71,13 +71,14 @@ COMBINED = [
     (subprocess.CalledProcessError(3, "ls", "out"), {"returncode": 3, "stdout": "out"}),
     (Coded(404, limit=2), {"code": 404, "limit": 2}),
     (Frozen(0.5), {"loss": 0.5}),
+    (Forwarding(), {}),
 ]
 PLAIN = [
     *(StopIteration(), StopAsyncIteration(), SystemExit(1), KeyboardInterrupt(), asyncio.CancelledError()),
     *(IndentationError("bad"), bdb.BdbQuit(), OptionError("bad"), nbddp.RankDied("nested"), Final()),
 ]
 if sys.version_info >= (3, 11):
-    PLAIN += [ExceptionGroup("many", [ValueError()]), Unshowable()]  # noqa: F821
+    PLAIN += [ExceptionGroup("many", [ValueError()])]  # noqa: F821
 
 
 @pytest.mark.parametrize(("cause", "attributes"), COMBINED, ids=[type(cause).__name__ for cause, _ in COMBINED])

@@ -32,7 +32,7 @@ def hints(
         total = f"{audit.key.size:,} samples" if audit.key.size and not others else "samples"
         share = f"`{name}` holds only rank 0's {loop.samples:,} of the {total}"
         start = "" if notebook.lookup("nbddp") is sys.modules["nbddp"] or ranks_have("nbddp") else "import nbddp; "
-        if is_named and _has_known_order(audit):
+        if is_named and _has_known_order(audit, loop):
             fix = f"{name} = nbddp.gather({name}, {loader.title})"
             yield f"{share}. To pull all, in the dataset's order, first run `{start}{fix}` in the ranks."
         else:
@@ -44,10 +44,16 @@ def _split_loaders(world_size: int) -> Iterator[tuple[LoaderEvidence, LoopSnapsh
     if world_size < 2 or not (run := runs.last):
         return
     loops = {section.title: section.loops.get(0) for section in run.snapshot().sections}
-    for loader in run._doctor.gathered().loaders:
+    evidence = run._doctor.gathered()
+    # People keep a loss for each step or each epoch, and with 10 epochs of batches of 10 there is one for each sample.
+    counts = {optimizer.steps for each in evidence.evidence.values() for optimizer in each.optimizers}
+    for loader in evidence.loaders:
+        counts |= {n for each in loader.totals.values() if each.begun > 1 for n in (each.begun, each.batches)}
+    for loader in evidence.loaders:
         loop = loops.get(loader.title)
         is_split = len(loader.audits) == world_size and loader.audits[0][-1].sampler.parts > 1
-        if is_split and loop and loop.state is LoopState.FINISHED and loop.samples >= _LEAST_ROWS:
+        is_telling = loop and loop.samples >= _LEAST_ROWS and loop.samples not in counts
+        if is_split and loop and loop.state is LoopState.FINISHED and is_telling:
             yield loader, loop
 
 
@@ -57,8 +63,10 @@ def _may_be(kernels: object, audit: Audit) -> bool:
     return dataset is None or audit.data.iterable or lengths.of_map(dataset) == audit.key.size
 
 
-def _has_known_order(audit: Audit) -> bool:
+def _has_known_order(audit: Audit, loop: LoopSnapshot) -> bool:
     sampler = audit.sampler
+    if sampler.shuffles and loop.epoch != 1:
+        return False  # The value may be from an earlier epoch than the one that gather would go by.
     if audit.data.iterable:
         return sampler.own and not (audit.data.asks_worker or audit.data.asks_rank)
     return sampler.own or sampler.words.startswith("DistributedSampler(")
@@ -70,9 +78,7 @@ def _has_a_row_for_each(value: Any, loop: LoopSnapshot) -> bool:
         return all(rows) and sum(filter(None, rows)) == loop.samples
     if objects.container_type(value) not in (None, list) and (parts := _parts(value)):
         return all(_has_a_row_for_each(part, loop) for part in parts)
-    # People keep a list with an item for each epoch, or each step, and a batch can be one sample.
-    is_history = type(value) is list and loop.samples in (loop.epoch, loop.done) and set(map(type, value)) == {float}
-    return _rows(value) == loop.samples and not is_history
+    return _rows(value) == loop.samples
 
 
 def _rows(value: Any) -> int | None:

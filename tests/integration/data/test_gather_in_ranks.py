@@ -80,13 +80,11 @@ def test_pulling_one_ranks_share_gives_advice_that_works(notebook):
 
     quiet = notebook.run("""
         %%ddp -o preds,losses,weights,model,whole,history
-        preds, history = nbddp.gather(predict(loader), loader), []
-        for epoch in range(10):
-            losses = [batch.float().mean() for batch in loader]
-            history.append(float(sum(losses)))
-        history.append(0.0)
+        preds, losses = nbddp.gather(predict(loader), loader), [batch.float().mean() for batch in loader]
         weights, model = torch.ones(11, 3), torch.nn.Linear(11, 11)
         unsplit = nbddp.DataLoader(range(9), 4, shard=False)
         whole = torch.cat(predict(unsplit)) + nbddp.rank()
+        train = nbddp.DataLoader(range(40), 4)
+        history = [float(batch.sum()) for epoch in range(4) for batch in train]
     """)
     assert quiet.notes == []

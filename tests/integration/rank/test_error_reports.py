@@ -125,6 +125,16 @@ def test_an_error_is_caught_by_its_own_class(notebook):
     assert notebook.value("caught(Diverged, 'raise Diverged(3, [4])').holds") == [4]
     assert notebook.value("(kept := caught(Diverged, 'raise Diverged(3, threading.Lock())')).step") == 3
     assert notebook.value("caught(AttributeError, 'torch.missing').name") == "missing"
+    notebook.run("""
+        import traceback, urllib.error
+        line = "raise __import__('urllib.error').error.HTTPError('url', 404, 'gone', {}, threading.Lock())"
+        try:
+            get_ipython().run_cell_magic("ddp", "", line)
+        except urllib.error.HTTPError as error:
+            assert error.code == 404 and "HTTP Error 404" in "".join(traceback.format_exception(error))
+        else:
+            assert False
+    """)
     assert notebook.by_rank("(type(kept).__name__, kept.step)") == [("RankError", 3)] * 2
     # IPython has ways of its own to show these, and a magic takes an OptionError to be about its own line.
     for error in ("SyntaxError", "__import__('bdb').BdbQuit", "nbddp.errors.OptionError", "KeyError"):
