@@ -7,7 +7,6 @@ import functools
 import signal
 import sys
 import weakref
-from collections.abc import Hashable
 from types import FrameType
 from typing import Any
 
@@ -71,7 +70,7 @@ def note_sampler_epochs() -> None:
 
 def iterated_epoch(sampler: Any) -> Any:
     """Its present epoch, if it was not seen being iterated."""
-    return _iterated_epochs.get(sampler, sampler.epoch) if isinstance(sampler, Hashable) else sampler.epoch
+    return next((epoch for each, epoch in _iterated_epochs.items() if each is sampler), sampler.epoch)
 
 
 @WATCHING.or_else(False)

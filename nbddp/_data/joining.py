@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._wording import counted
+from .._wording import counted, some
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 _LISTS = (list, range, collections.deque)
+_WHOLE = "the value"
 
 
 class Piece(NamedTuple):
@@ -35,9 +36,10 @@ class Piece(NamedTuple):
         return f"on rank {self.rank}" if self.step is None else f"in batch {self.step} on rank {self.rank}"
 
 
-def join(pieces: Sequence[Piece], path: str = "the value") -> Any:
+def join(pieces: Sequence[Piece], path: str = _WHOLE) -> Any:
     """Raises ValueError if they do not fit each other, or their numbers of samples."""
-    if path != "the value" and all(piece.value is None for piece in pieces):
+    # An optional part, as in a model's output.
+    if path != _WHOLE and all(piece.value is None for piece in pieces):
         return None
     for piece in pieces:
         if piece.samples and is_empty(piece.value):
@@ -94,7 +96,8 @@ def _join_dicts(pieces: Sequence[Piece], path: str) -> dict[Any, Any]:
     for piece in pieces:
         if piece.value.keys() != first.value.keys():
             raise ValueError(
-                f"{path} has the keys {list(first.value)} {first.where}, but {list(piece.value)} {piece.where}."
+                f"{path} has the keys {some(map(repr, first.value))} {first.where}, but "
+                f"{some(map(repr, piece.value))} {piece.where}. For a key for each sample, pass a list of its items."
             )
     return {key: _join_part(pieces, key, path) for key in first.value}
 

@@ -51,7 +51,7 @@ def _split_loaders(world_size: int) -> Iterator[tuple[LoaderEvidence, LoopSnapsh
         counts |= {n for each in loader.totals.values() if each.begun > 1 for n in (each.begun, each.batches)}
     for loader in evidence.loaders:
         loop = loops.get(loader.title)
-        is_split = len(loader.audits) == world_size and loader.audits[0][-1].sampler.parts > 1
+        is_split = loader.audits.keys() == set(range(world_size)) and loader.audits[0][-1].sampler.parts > 1
         is_telling = loop and loop.samples >= _LEAST_ROWS and loop.samples not in counts
         if is_split and loop and loop.state is LoopState.FINISHED and is_telling:
             yield loader, loop

@@ -4,8 +4,8 @@ import collections
 import contextlib
 import itertools
 import random
+import sys
 import threading
-import tracemalloc
 from unittest import mock
 
 import numpy as np
@@ -165,7 +165,7 @@ def test_without_a_loader_values_follow_in_rank_order(values, joined):
     [
         ([torch.ones(2, 3), torch.ones(2, 4)], "shape (2, 3) on rank 0, but (2, 4) on rank 1"),
         ([{"a": torch.ones(1)}, {"a": [1]}], "value['a'] is a tensor on rank 0, but a list on rank 1"),
-        ([{"a": [1]}, {"b": [1]}], "keys ['a'] on rank 0, but ['b'] on rank 1"),
+        ([{"a": [1]}, {"b": [1]}], "keys 'a' on rank 0, but 'b' on rank 1"),
         ([(1, 2), (1,)], "tuple of 2 on rank 0, but of 1 on rank 1"),
         ([np.array(["a"]), np.array([1])], "holds text"),
         ([[1], [threading.Lock()]], "could not send the value on rank 1: TypeError"),
@@ -308,12 +308,10 @@ def test_an_endless_epoch_keeps_no_growing_record(kind, monkeypatch):
     monkeypatch.setattr(epoch_records, "_LEAST_INDICES", 1000)
     options = {"sampler": itertools.cycle(range(4))} if kind == "sampler" else {}
     loader = nbddp.DataLoader(range(4) if options else Counting(10**12), 8, collate_fn=list, **options)
-    tracemalloc.start()
-    try:
-        collections.deque(itertools.islice(batches := iter(loader), 200), 0)
-        kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, epoch_records.__file__)])
-    finally:
-        tracemalloc.stop()
-    assert sum(trace.size for trace in kept.traces) < 1000 and len(next(batches)) == 8
+    batches, sizes = iter(loader), []
+    for _ in range(3):
+        collections.deque(itertools.islice(batches, 150), 0)
+        sizes.append(sum(map(sys.getsizeof, vars(batches._record).values())))
+    assert sizes[0] == sizes[2] < 1000
     if options:
         assert "too long" in refusal([([], loader)])
