@@ -44,7 +44,7 @@ def _split_loaders(world_size: int) -> Iterator[tuple[LoaderEvidence, LoopSnapsh
     if world_size < 2 or not (run := runs.last):
         return
     loops = {section.title: section.loops.get(0) for section in run.snapshot().sections}
-    evidence = run._doctor.gathered()
+    evidence = run.evidence()
     # People keep a loss for each step or each epoch, and with 10 epochs of batches of 10 there is one for each sample.
     counts = {optimizer.steps for each in evidence.evidence.values() for optimizer in each.optimizers}
     for loader in evidence.loaders:

@@ -14,7 +14,7 @@ from typing import Any
 from ... import _log
 from .. import ignoring, metric_log
 from ..doctor import coverage
-from ..doctor.case import Finding, match
+from ..doctor.case import Finding, RunEvidence, match
 from ..doctor.doctor import Doctor
 from ..guard import Guard
 from ..reports import LoopState, RankSnapshot, Report, RunSnapshot, Section, Vitals
@@ -118,6 +118,9 @@ class Run:
         endings = {self._endings.setdefault(rank, "stopped") for rank in self._hosts}
         self._doctor.guards["all"](self._examine, endings == {"done"} and not self.was_stopped)
         _log.debug("the run is over, with the findings %s", [each.code for each in self.findings])
+
+    def evidence(self) -> RunEvidence:
+        return self._doctor.gathered()
 
     def records(self) -> list[dict[str, Any]]:
         with self._reading:

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from ... import _log, distributed
-from ..._compat import torch_distributed, torch_store
+from ..._compat import torch_distributed, torch_loader, torch_store
 from ..._process import timers
 from ..._protocol.channel import LOOPBACK
 from .. import background, gpu
@@ -77,6 +77,7 @@ class ProcessGroups:
         os.environ["MASTER_PORT"] = str(port)
         torch_distributed.replace_init_and_destroy(self._init, _destroy_subgroup, _FOR_EVER)
         torch_distributed.size_older_recorder()
+        torch_loader.note_sampler_epochs()
         lines = self.creation.install(self.uses_nccl)
         self.form(0)
         return lines
