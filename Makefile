@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Three keep two cores busy, since tests also wait.
-PARALLEL ?= -n 3 --dist loadfile
+PARALLEL ?= -n 3 --dist loadfile --no-loadscope-reorder
 # pip would compile on one core. Some packages hold files that are not meant to compile, and half of all are never imported.
 COMPILE := -c 'import compileall, re, sysconfig; compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2, workers=0, \
     rx=re.compile("/tests/|/transformers/models/(?!auto|gpt2|bert)[^/]+/(?!__init__)"))'

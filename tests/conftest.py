@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import functools
 import multiprocessing
@@ -35,6 +36,9 @@ NEWER_TORCH = {
 
 
 def pytest_collection_modifyitems(items):
+    # Files with a few long tests or very many first, and the unit tests last, so that the workers end together.
+    sizes = collections.Counter(item.path for item in items)
+    items.sort(key=lambda item: ("unit" in item.path.parts, item.path.suffix == ".py" and 10 < sizes[item.path] < 80))
     installed = Version(Version(version("torch")).base_version)
     for part, (least, reason) in NEWER_TORCH.items():
         for item in items if installed < Version(least) else ():

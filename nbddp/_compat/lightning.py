@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Callable
 from typing import Any
 
+from .. import _log
 from .registry import Feature
-from .relocation import NotRelocatable, Reducer, Reduction, emptied, guarded, without
+from .relocation import NotRelocatable, Reducer, Reduction, guarded, without
 
 # It chooses a Trainer's devices and strategy, and keeps only the outcome.
 _CONNECTOR = "trainer.connectors.accelerator_connector:_AcceleratorConnector"
 _LOOPS = ("fit_loop:_FitLoop", "evaluation_loop:_EvaluationLoop", "prediction_loop:_PredictionLoop")
+_LOADERS = ("_combined_loader", "_data_fetcher")
 _FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
 _RECORDED = "_nbddp_arguments"
 _STARTS_PROCESSES = re.compile(r"\Addp_(notebook|fork|spawn)")
@@ -21,7 +24,7 @@ RELOCATION = {
     package: Feature(
         f"sending a Trainer of {package}",
         'Make the Trainer in the %%ddp cell, with `strategy="ddp"`.',
-        needs=[f"{package}.loops.{loop}.{name}" for loop in _LOOPS for name in ("_combined_loader", "_data_fetcher")],
+        needs=[f"{package}.loops.{loop}.{name}" for loop in _LOOPS for name in _LOADERS],
         patches=[f"{package}.{_CONNECTOR}.__init__", f"{fabric}.connector:_Connector.__init__"],
     )
     for package, fabric in _FABRICS.items()
@@ -39,6 +42,11 @@ def record_arguments(in_rank: bool) -> None:
             if in_rank and "strategy" in kwargs:
                 kwargs["strategy"] = _for_rank(kwargs["strategy"])
             stock(connector, *args, **kwargs)
+            ranks = int(os.environ.get("WORLD_SIZE", 1)) if in_rank else 1
+            if ranks > 1 and kwargs.get("devices") == "auto" and not connector.strategy.launcher:
+                _log.warn_once(
+                    f"Lightning chose one device, so each rank works alone. To join them: `devices={ranks}`."
+                )
 
         return init
 
@@ -81,12 +89,19 @@ def _set_up_connector(in_rank: bool, trained: Any, precision: Any, connector: An
 
 
 def _reduce_loop(loop: Any, to_ranks: bool) -> Reduction:
-    """It would go on with the loaders that it has made for the sender's share of the data."""
-    return emptied(loop, ["_combined_loader", "_data_fetcher"])
+    """Its loaders are for the sender's share of the data, and its running totals are tied to the sender's strategy."""
+    results = vars(loop).get("_results")
+    new_results = None if results is None else functools.partial(type(results), results.training)
+    return without(loop, [*_LOADERS, "_results"], functools.partial(_set_up_loop, new_results))
+
+
+def _set_up_loop(new_results: Callable[[], Any] | None, loop: Any, state: dict[str, Any]) -> None:
+    vars(loop).update(state | dict.fromkeys(_LOADERS), _results=new_results() if new_results else None)
 
 
 def _reducers(package: str) -> dict[str, Reducer]:
     reducers: dict[str, Reducer] = {f"{package}.{_CONNECTOR}": _reduce_connector}
+    reducers[f"{package}.loops.training_epoch_loop:_TrainingEpochLoop"] = _reduce_loop
     reducers[f"{_FABRICS[package]}.fabric:Fabric"] = _refuse_if_parallel
     return guarded(
         RELOCATION[package], "Trainer", reducers | {f"{package}.loops.{loop}": _reduce_loop for loop in _LOOPS}

@@ -28,6 +28,8 @@ class NotRelocatable(Exception):
     reason: str
     calls: Collection[str] = ()
     fix: str = ""
+    # As opposed to by what was done with it later.
+    is_by_construction: bool = False
 
 
 def guarded(feature: Feature, call: str, reducers: dict[str, Reducer]) -> dict[str, Reducer]:

@@ -6,7 +6,8 @@ import functools
 import inspect
 import re
 import sys
-from typing import Any
+import weakref
+from typing import Any, NoReturn
 
 from . import accelerate
 from .registry import Feature
@@ -41,27 +42,34 @@ RELOCATION = Feature(
     ],
 )
 
+_received: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
 
 def _refuse_if_bound(obj: object, constructor: str) -> None:
     for kind in type(obj).__mro__:
         is_understood = kind.__name__ in _UNDERSTOOD and kind.__module__.startswith(("transformers.", "trl."))
         code = getattr(inspect.unwrap(vars(kind).get(constructor)), "__code__", None)  # type: ignore[arg-type]
         if code and not is_understood and (used := _PROCESS_NAMES.intersection(code.co_names)):
-            reason = f"was set up for the kernel alone, since {kind.__name__}.{constructor} uses `{min(used)}`"
-            raise NotRelocatable(reason, [type(obj).__name__])
+            _refuse(obj, f"{kind.__name__}.{constructor} uses `{min(used)}`")
+
+
+def _refuse(obj: object, why: str) -> NoReturn:
+    fix = "It came from the ranks. Make it again in a %%ddp cell." if _received.get(id(obj)) is obj else ""
+    raise NotRelocatable(f"can be used only where it was made, since {why}", [type(obj).__name__], fix, True)
 
 
 def _reduce_arguments(arguments: Any, to_ranks: bool) -> Reduction:
     if to_ranks:
         _refuse_if_bound(arguments, "__post_init__")
         if arguments.deepspeed:
-            raise NotRelocatable("has set DeepSpeed up for the kernel alone", [type(arguments).__name__])
+            _refuse(arguments, "it sets DeepSpeed up")
     return without(arguments, _OF_ARGUMENTS, _set_up_arguments)
 
 
 def _set_up_arguments(arguments: Any, state: dict[str, Any]) -> None:
     accelerate.separate_states()
     vars(arguments).update(state)
+    _received[id(arguments)] = arguments
     arguments._setup_devices  # noqa: B018 (a cached property)
 
 
@@ -77,7 +85,7 @@ def _set_up_trainer(in_rank: bool, is_seeded: bool, trainer: Any, state: dict[st
     from transformers import logging, trainer_utils
 
     vars(trainer).update(state, model_wrapped=state["model"], is_model_parallel=False)
-    arguments, model = trainer.args, trainer.model
+    arguments, model, _received[id(trainer)] = trainer.args, trainer.model, trainer
     # With more, a kernel that sees several GPUs would use DataParallel, which TRL's trainers cannot.
     arguments._n_gpu = min(1, arguments.n_gpu)
     trainer._train_batch_size = arguments.train_batch_size

@@ -195,7 +195,8 @@ def _miscounted(piece: Piece, rows: int, path: str) -> ValueError:
     batches = "" if piece.sizes is None else f" in {counted(len(piece.sizes), 'batch', 'batches')}"
     return ValueError(
         f"{had} the loader's latest epoch gave that rank {samples}{batches}. It needs a row for each of them, from "
-        "that epoch alone, and not gathered before. Without a loader, values of any lengths are joined in rank order."
+        "that epoch alone, and not gathered before. Lightning loops over a loader of its own, not this one. "
+        "Without a loader, values of any lengths are joined in rank order."
     )
 
 

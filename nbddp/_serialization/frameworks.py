@@ -39,14 +39,23 @@ def uninstall() -> None:
         feature.unpatch()
 
 
-def reducer(returning: bool) -> Callable[[Any, Reducer], Reduction | None] | None:
+def reducer(returning: bool, comparing: bool) -> Callable[[Any, Reducer], Reduction | None] | None:
     """For one pickle, or None if none of these libraries is in use. It takes an object and the reducer for others."""
     found = [(vars(sys.modules[module]).get(name), each) for module, name, each in _REDUCERS if sys.modules.get(module)]
     to_ranks = not returning and distributed.DEVICE_VARIABLE not in os.environ
 
+    def attempt(reduce_kind: Callable[..., Reduction | None], obj: Any) -> Reduction | None:
+        try:
+            return reduce_kind(obj, to_ranks)
+        except NotRelocatable as refusal:
+            # It was made in the ranks and pulled, and edits to it can still reach theirs.
+            if comparing and to_ranks and refusal.is_by_construction:
+                return reduce_kind(obj, False)
+            raise
+
     def reduce(obj: Any, otherwise: Reducer) -> Reduction | None:
         for kind, reduce_kind in found:
-            if kind and type.__subclasscheck__(kind, type(obj)) and (reduction := reduce_kind(obj, to_ranks)):
+            if kind and type.__subclasscheck__(kind, type(obj)) and (reduction := attempt(reduce_kind, obj)):
                 return reduction
         is_model = "accelerate" in sys.modules and issubclass(type(obj), sys.modules["torch"].nn.Module)
         if not (added := is_model and accelerate.added_to_module(obj)):

@@ -115,6 +115,8 @@ class PickleOptions:
     shared_names: frozenset[str] = frozenset()
     # Between the kernel and the ranks, frameworks' objects are set up anew. A loader's worker gets its rank's.
     relocating: bool = False
+    # For a value that the ranks have already, and whose edits are looked for.
+    comparing: bool = False
     # Without the data of its tensors, a value has the same object ids, but cannot be loaded.
     with_data: bool = True
     # Gives a reference for an object that is not to be copied, else None.
@@ -179,7 +181,7 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, stream: io.BytesIO, buffers: list[memoryview], root: object, options: PickleOptions) -> None:
         super().__init__(stream, protocol=5, buffer_callback=blobs.set_aside(buffers, _TINY))
         self.dependencies, self.latest, self.options = Dependencies(), root, options
-        self._relocate = frameworks.reducer(options.returning) if options.relocating else None
+        self._relocate = frameworks.reducer(options.returning, options.comparing) if options.relocating else None
 
     def reducer_override(self, obj: Any) -> Any:
         self.options.progress(0)

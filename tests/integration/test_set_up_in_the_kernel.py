@@ -153,6 +153,21 @@ def a_trainer_that_has_evaluated_or_trained_in_the_kernel_still_trains_on_all_ra
     assert in_step(notebook)
 
 
+def tuning_by_hand_brings_each_runs_model_and_a_dataset_stays_current(notebook):
+    notebook.run("texts = datasets.Dataset.from_list(rows)")
+    for rate in (0.001, 0.1):
+        result = notebook.run(f"""
+            model, arguments = gpt(), transformers.TrainingArguments("out", **OPTIONS | dict(learning_rate={rate}))
+            trainer = transformers.Trainer(model, arguments, train_dataset=texts)
+        """)
+        assert result.notes == []
+        notebook.run("%%ddp -o model\ntrainer.train()")
+        assert notebook.by_rank("weights(trainer.model)") == [notebook.value("weights(model)")] * 2
+        (line,) = notebook.run("trainer.save_model('saved')").notes
+        assert "`%ddp pull trainer model`" in line
+        assert notebook.run("%ddp pull trainer model\ntrainer.save_model('saved'); weights(model)").notes == []
+
+
 def a_loaders_worker_gets_the_arguments_as_its_rank_has_them(notebook):
     notebook.run("""
         arguments = transformers.TrainingArguments("out", **OPTIONS)
@@ -177,6 +192,11 @@ def what_cannot_be_set_up_anew_is_refused_with_its_line(notebook):
     ):
         notebook.run(f"pass\n{line}")
         assert line_to_move(notebook.fail("%%ddp\nmade", "SendError").traceback) == line
+    notebook.run("%%ddp -o made\nmade = Scaled(gpt(), arguments)")
+    notebook.run("made.args.num_train_epochs = 3")
+    assert notebook.by_rank("(made.args.num_train_epochs, made.scale)") == [(3, 2)] * 2
+    assert "Make it again in a %%ddp cell" in notebook.fail("%ddp push made", "SendError").traceback
+    assert "`devices=2`" in notebook.run("%%ddp\nlightning.Trainer(**QUIET);").notes[0]
     line = "made = lightning.Trainer(strategy='ddp', devices=2)"
     assert line_to_move(notebook.fail(line, "MisconfigurationException").stderr) == line
 
@@ -200,8 +220,12 @@ def a_lightning_trainer_comes_back_able_to_test_and_save(notebook):
     )
     assert result.notes == [] and notebook.value("tested['loss']") > 0
     assert notebook.value("int(torch.load('last.ckpt')['optimizer_states'][0]['state'][0]['step'])") == 4
-    result = notebook.run("%%ddp\ntrainer.fit_loop.max_epochs = 2\ntrainer.fit(model, loader)")
-    assert notebook.by_rank("trainer.global_step") == [8, 8] and in_step(notebook)
+    result = notebook.run(
+        "%%ddp\ntrainer.test(model, loader); trainer.fit_loop.max_epochs = 2; trainer.fit(model, loader)"
+    )
+    assert notebook.by_rank("trainer.global_step") == [8, 8] and in_step(notebook) and result.notes == []
+    notebook.run("%ddp pull model trainer\ntrainer.fit_loop.max_epochs = 3\ntrainer.fit(model, loader)")
+    assert notebook.value("trainer.global_step") == 16 and notebook.value("float(trainer.callback_metrics['loss'])") > 0
 
 
 def a_quantized_model_trains_and_comes_back(notebook):
@@ -240,6 +264,7 @@ CASES = (
     a_model_comes_back_from_trl_ready_to_generate_and_draws_no_line,
     another_precision_needs_no_restart_and_spoils_no_earlier_accelerator,
     a_trainer_that_has_evaluated_or_trained_in_the_kernel_still_trains_on_all_ranks,
+    tuning_by_hand_brings_each_runs_model_and_a_dataset_stays_current,
     a_loaders_worker_gets_the_arguments_as_its_rank_has_them,
     what_cannot_be_set_up_anew_is_refused_with_its_line,
     accelerates_wrappers_stay_in_the_ranks,

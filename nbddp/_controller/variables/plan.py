@@ -186,7 +186,7 @@ class Plan:
         key = item.record.key
         self._progress.begin(key)
         try:
-            found = serialize(value, self._options(with_data=with_data))
+            found = serialize(value, self._options(with_data=with_data, comparing=not with_data))
         except explain.Unpicklable as problem:
             name = "" if key == CALL else classes.name_in(key)
             item.error = explain.send_error(problem, name, to="ranks", reader=reader)

@@ -26,7 +26,7 @@ from ..outcome import Outcome
 from ..rank_group import RankGroup
 from ..states import GroupState
 from ..view import View
-from . import share_hint
+from . import share_hint, superseded
 from .edit_finder import EditFinder
 from .merge import own_objects
 from .records import Advice
@@ -75,6 +75,8 @@ class VariablePull:
                 is_wanted = bool(table.objects.places_in([value], deep=False))
             else:
                 is_wanted = not record.advice.is_reassigned if record.advice else is_advised and not record.state.behind
+                # A new `model` has reached them inside `trainer`, and their name still has the one before.
+                is_wanted |= bool(record.state.behind and record.was_unsent and table.objects.find(value))
             if is_wanted:
                 found.names[name] = frozenset()
                 found.doubtful.add(name)
@@ -194,6 +196,8 @@ class VariablePull:
             shared.twins = list(filter(None, map(objects.get, fetched[rank].twins.get(shared.object_id, ()))))
             for twin in shared.twins:
                 twin.twins.append(shared)
+        for name in values:
+            superseded.note_pull(name, closure(filter(None, [table.records[name].root])))
 
 
 def _load(fetched: Fetched, what: str) -> tuple[dict[str, Any], list[Any]]:

@@ -54,6 +54,8 @@ class Record:
     # The ranks that have assigned it since the kernel last did, or pulled it, and how often any has.
     newer: Ranks = NOBODY
     assignments: int = 0
+    # Whether the ranks lacked the kernel's value, under any name, when the kernel assigned it.
+    was_unsent: bool = False
     # Until either side's value is replaced.
     advice: Advice | None = None
 
@@ -112,7 +114,7 @@ class VariableTable:
     def rebind(self, record: Record, value: object, *, outdated: bool) -> None:
         record.binding, record.outdated, record.newer = Handle(value), outdated, NOBODY
         record.original = record.checked = record.advice = None
-        record.dependencies = Dependencies()
+        record.dependencies, record.was_unsent = Dependencies(), not self.objects.find(value)
 
     def split_off(self, owner: SharedObject, path: Path, obj: object) -> SharedObject:
         shared = self.objects.split_off(owner, path, obj, (self.new_version(), 0))

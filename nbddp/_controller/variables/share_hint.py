@@ -36,7 +36,8 @@ def hints(
             fix = f"{name} = nbddp.gather({name}, {loader.title})"
             yield f"{share}. To pull all, in the dataset's order, first run `{start}{fix}` in the ranks."
         else:
-            yield f"{share}. To pull all, rank by rank, first run `{start}{name} = nbddp.gather({name})` in the ranks."
+            fix = f"first run `{start}{name} = nbddp.gather({name})` in the ranks"
+            yield f"{share}. To pull all, rank by rank, {fix}. That is not the dataset's order."
 
 
 def _split_loaders(world_size: int) -> Iterator[tuple[LoaderEvidence, LoopSnapshot]]:

@@ -184,14 +184,15 @@ class StaleCheck:
 
     def _line(self, stale: Mapping[str, set[int]], by_name: Mapping[str, list[UsedObjects]]) -> str:
         ranks = set[int]().union(*stale.values())
-        # A part of a model, or its optimizer, stays one with it only if they are pulled together.
+        # A part of a model, its optimizer or its trainer stays one with it only if they are pulled together.
         held = {twin for name in stale for use in by_name[name] for each in use.inside for twin in (each, *each.twins)}
+        is_holder = not any(tensors.is_model(notebook.lookup(name)) for name in stale)
         partners = [
             key
             for key, record in self._table.records.items()
-            if key not in stale and record.root and record.is_followed() and tensors.is_model(notebook.lookup(key))
-            if record.root not in held
-            and any(each.is_a(torch.nn.Parameter) and each in held for each in closure([record.root]))
+            if key not in stale and record.root and record.is_followed()
+            if (key in by_name or tensors.is_model(notebook.lookup(key))) and (record.root not in held or is_holder)
+            if any(each.is_a(torch.nn.Parameter) and each in held for each in closure([record.root]))
         ]
         command = f"%ddp pull {' '.join([*stale, *partners])}" + (f" --rank {min(ranks)}" if min(ranks) else "")
         who = "the ranks have" if 0 in ranks else f"{name_ranks(ranks)} {'has' if len(ranks) == 1 else 'have'}"

@@ -32,6 +32,7 @@ from ..._wording import listing, name_ranks
 from ...errors import SendError
 from ..rank_group import RankGroup
 from ..view import View
+from . import superseded
 from .delivered import record_delivery
 from .merge import Merge, variables_holding
 from .name_rules import Decision, Ranks
@@ -114,6 +115,7 @@ class VariableSync:
                 *self._conflicts(plan, merge),
                 *self._fixed_gpus(items, packed, reads),
                 *self._hooks(plan),
+                *_superseded_weights(items, packed),
                 *remarks,
             ]
             record_delivery(self.table, plan, merge, packed, drops)
@@ -289,6 +291,14 @@ class VariableSync:
                 self._warned.add(where)
                 quoted = listing(f'"{text}"' for text in sorted(strings))
                 yield f'{where} has {quoted}, which is the same GPU on every rank. Use nbddp.device() or "cuda".'
+
+
+def _superseded_weights(items: Mapping[str, Item], packed: Mapping[str, Packed]) -> Iterator[str]:
+    for key in packed.keys() & items.keys() - {CALL}:
+        whole = items[key].serialized
+        # A push overwrites also what it only refers to.
+        copied = [obj for _, obj in whole.shareable.values()] if whole and items[key].forced else []
+        yield from superseded.lines(classes.name_in(key), copied or packed[key].brought.values())
 
 
 def any_change(record: Record) -> Compare:

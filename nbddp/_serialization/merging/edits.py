@@ -84,7 +84,7 @@ def _get(obj: Any, step: Step) -> Any:
     if step == DEVICE:
         return obj.device
     if step == STATE and not array_data.is_plain_array(obj):
-        return reducer(PickleOptions(relocating=True))(obj)[2]
+        return reducer(PickleOptions(relocating=True, comparing=True))(obj)[2]
     if step == DATA:
         return obj.view() if array_data.is_plain_array(obj) else obj.detach()
     return obj

@@ -46,6 +46,7 @@ class Reading:
     hidden: list[Any] = field(default_factory=list)
     # By id.
     inline: dict[int, Path] = field(default_factory=dict)
+    unshared: set[int] = field(default_factory=set)
 
 
 class PartReader:
@@ -58,7 +59,7 @@ class PartReader:
         self, find: Callable[[Any], Any], hasher: Hasher, *, counts_writes: bool = False, on_device: bool = False
     ) -> None:
         self._find, self.hasher, self._counts_writes, self._on_device = find, hasher, counts_writes, on_device
-        self._reduce = reducer(PickleOptions(relocating=True, with_data=False))
+        self._reduce = reducer(PickleOptions(relocating=True, comparing=True, with_data=False))
 
     def read(self, obj: object, like: Reading | None = None, *, with_data: bool = True) -> Reading:
         """To be compared with the earlier reading `like`. Without data, that one's is taken to hold."""
@@ -177,11 +178,14 @@ class PartReader:
                 return "object", id(value)
         if id(value) not in self._like.inline and (shared := self._find(value)):
             self._reading.children.append(shared)
-            return shared.token
-        if not object_ids.allows_weak_references(kind) and id(value) not in self._entered:
+            # In a rank, an object that has got its id from a pull since is still the same part.
+            if self._counts_writes or id(value) not in self._like.unshared:
+                return shared.token
+        elif not object_ids.allows_weak_references(kind) and id(value) not in self._entered:
             self._entered.add(id(value))
             self._reading.inline[id(value)] = path
             self._enter(value, path)
+        self._reading.unshared.add(id(value))
         return "object", id(value)
 
     def _whole(self, value: object, path: Path, size: int = 0) -> None:
@@ -209,7 +213,9 @@ class PartReader:
             checksums.append(array_data.Checksum(storage))
             return torch.zeros(1, device="cpu").untyped_storage()
 
-        options = PickleOptions(relocating=True, stand_in=stand_in, to_host=to_host, progress=self.hasher.progress)
+        options = PickleOptions(
+            relocating=True, comparing=True, stand_in=stand_in, to_host=to_host, progress=self.hasher.progress
+        )
         return self.hasher.of_serialized(serialize(value, options)), *checksums
 
 

@@ -1,4 +1,4 @@
-"""Sharded models and optimizers come back whole and ordinary, and a pull that fails says what is old."""
+"""Sharded values come back whole and ordinary, and the user hears what a pull has left old."""
 
 import pytest
 
@@ -60,3 +60,15 @@ def test_a_failed_output_says_that_the_kernels_copy_is_old(notebook):
     assert "Nothing was pulled for `model` and `steps`, so the kernel's copy is old" in error.traceback
     notebook.run("%ddp pull steps")
     assert notebook.value("steps") == 5
+
+
+def test_sending_a_holder_of_the_model_from_before_a_pull_draws_a_line(notebook):
+    notebook.run("model = torch.nn.Linear(1, 1); holder = {'model': model}")
+    notebook.run("%%ddp -n 1 -o model\nholder['model'].bias.data += 1")
+    notebook.run("%ddp restart")
+    (line,) = notebook.run("%%ddp\nholder;").notes
+    assert line.startswith("`holder` has the weights from before `model` was pulled")
+    notebook.run("holder = {'model': model}")
+    assert notebook.run("%%ddp -o model,holder\nholder['model'].bias.data += 1").notes == []
+    notebook.run("%ddp restart")
+    assert notebook.run("%%ddp\nholder;").notes == []
