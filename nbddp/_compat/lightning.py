@@ -90,8 +90,9 @@ def _set_up_connector(in_rank: bool, trained: Any, precision: Any, connector: An
 
 def _reduce_loop(loop: Any, to_ranks: bool) -> Reduction:
     """Its loaders are for the sender's share of the data, and its running totals are tied to the sender's strategy."""
-    results = vars(loop).get("_results")
-    new_results = None if results is None else functools.partial(type(results), results.training)
+    results: Any = vars(loop).get("_results")
+    kind: Any = type(results)
+    new_results = None if results is None else functools.partial(kind, results.training)
     return without(loop, [*_LOADERS, "_results"], functools.partial(_set_up_loop, new_results))
 
 
