@@ -1,4 +1,4 @@
-"""The models that DistributedDataParallel wraps in this process, and its optimizers. Importing it imports no torch."""
+"""This process's wrapped and sharded models, and its optimizers. Importing it imports no torch."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from ._compat import torch_training
+from ._compat import torch_fsdp, torch_tensors, torch_training
 from ._fail_soft import fail_soft
-from ._introspect import heap, objects
+from ._introspect import heap, notebook, objects
 
 
 class WrappedModel:
@@ -61,6 +61,43 @@ def restart_serials(generation: int) -> None:
     """After a fault, which may have cut a wrap short on some ranks only."""
     global _serials
     _serials = zip(itertools.repeat(generation), itertools.count())
+
+
+def modules() -> list[Any]:
+    """All on the heap, but for those that are half made."""
+    return [each for each in heap.instances(sys.modules["torch"].nn.Module) if "_modules" in objects.variables(each)]
+
+
+def is_shard(weight: Any) -> bool:
+    """Whether FSDP or tensor parallelism has spread it over ranks."""
+    return torch_tensors.is_dtensor(weight) or torch_fsdp.is_flat(weight)
+
+
+def parameters(module: Any) -> dict[str, Any]:
+    """By name. Its own `named_parameters` could be the user's code."""
+    return dict(sys.modules["torch"].nn.Module.named_parameters(module))
+
+
+def sharded(candidates: Iterable[Any]) -> list[Any]:
+    """The outermost of these modules that hold shards."""
+    found = [each for each in candidates if any(map(is_shard, parameters(each).values()))]
+    inner = {id(part) for each in found for part in each.modules() if part is not each}
+    return [each for each in found if id(each) not in inner]
+
+
+def sharded_variables() -> dict[str, Any]:
+    """The notebook's sharded models, by name."""
+    named = ((name, each) for name, each in list(notebook.namespace().items()) if type(name) is str and name[:1] != "_")
+    kind = sys.modules["torch"].nn.Module
+    found = {name: each for name, each in named if issubclass(type(each), kind) and "_modules" in vars(each)}
+    outermost = set(map(id, sharded(found.values())))
+    return {name: each for name, each in found.items() if id(each) in outermost}
+
+
+def ranks_holding(weights: Iterable[Any]) -> tuple[int, ...]:
+    """Those in the meshes of the DTensors among them."""
+    meshes = {weight.device_mesh for weight in weights if torch_tensors.is_dtensor(weight)}
+    return tuple(sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}))
 
 
 def optimizers() -> list[Any]:

@@ -26,7 +26,10 @@ settings.load_profile("seeded")
 
 # By a part of the test's id: the first torch on which it can pass, and why.
 NEWER_TORCH = {
-    **dict.fromkeys(("[FSDP]", "[fully_shard]"), ("2.7", "fully_shard does not run on the CPU before")),
+    **dict.fromkeys(
+        ("[FSDP]", "[fully_shard]", "test_sharded_fault_matrix", "test_sharded_recovery"),
+        ("2.7", "fully_shard does not run on the CPU before"),
+    ),
     **dict.fromkeys(
         ("[never wrapped, with a metric summed]", "[the wrapper was not kept, and predictions are gathered]"),
         ("2.8", "the sizes of gloo's collectives are not recorded before"),

@@ -1,4 +1,7 @@
-"""Whole, ordinary models and optimizers from sharded ones. Every rank must reduce the same ones, in the same order."""
+"""Whole, ordinary models and optimizers from sharded ones, and the two halves of a ZeroRedundancyOptimizer's step.
+
+Every rank must reduce the same ones, in the same order.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,8 @@ from .registry import Feature
 from .torch_tensors import SHARDING
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
-# The packages whose hooks shard, gather and convert what goes through a module.
-_HOOK_HOMES = ("torch.distributed.fsdp", "torch.distributed.tensor")
+# The packages whose hooks shard, gather and convert what goes through a module, or refuse it after a fault.
+_HOOK_HOMES = ("torch.distributed.fsdp", "torch.distributed.tensor", "nbddp._rank.recovery")
 _MARKS = ("__composable_api", "_fsdp", "_is_fsdp", "_flat_param", "_distribute_module_applied")
 
 ZERO = Feature(
@@ -19,6 +22,35 @@ ZERO = Feature(
     "A pulled ZeroRedundancyOptimizer has no state. Consolidate it, and pull its state dict.",
     needs=[f"{_ZERO}:ZeroRedundancyOptimizer.optim", "torch.utils._pytree:tree_map_only"],
 )
+ZERO_STEPS = Feature(
+    "recovering ZeRO optimizers",
+    "After a fault in the step of a ZeroRedundancyOptimizer, wrap its model again.",
+    needs=[f"{_ZERO}:ZeroRedundancyOptimizer.{name}" for name in ("_local_step", "_sync_params", "_overlap_with_ddp")],
+)
+
+
+def is_zero(optimizer: Any) -> bool:
+    return issubclass(type(optimizer), getattr(sys.modules.get(_ZERO), "ZeroRedundancyOptimizer", ()))
+
+
+def local_optimizer(optimizer: Any) -> Any:
+    """The one that updates this rank's weights and has their state. Only ZeRO's is another than itself."""
+    return vars(optimizer).get("optim", optimizer) if is_zero(optimizer) else optimizer
+
+
+@ZERO_STEPS.or_else(False)
+def steps_in_backward(zero: Any) -> bool:
+    return bool(vars(zero).get("_overlap_with_ddp"))
+
+
+@ZERO_STEPS.or_else(None)
+def step_own_weights(zero: Any) -> None:
+    zero._local_step()
+
+
+@ZERO_STEPS.or_else(None)
+def broadcast_own_weights(zero: Any) -> None:
+    zero._sync_params()
 
 
 def reduce_module(module: Any, with_data: bool) -> tuple[Any, ...] | None:
@@ -38,9 +70,8 @@ def reduce_module(module: Any, with_data: bool) -> tuple[Any, ...] | None:
 
 def whole_optimizer(optimizer: Any, with_data: bool) -> Any:
     """For a ZeroRedundancyOptimizer, one of the class that it wraps with all ranks' state. Else None."""
-    kind = getattr(sys.modules.get(_ZERO), "ZeroRedundancyOptimizer", ())
     # With `overlap_with_ddp` it wraps a functional optimizer, which could not step by itself.
-    if not (isinstance(optimizer, kind) and ZERO.is_on and hasattr(getattr(optimizer, "optim", None), "defaults")):
+    if not (is_zero(optimizer) and ZERO.is_on and hasattr(getattr(optimizer, "optim", None), "defaults")):
         return None
     import torch
     import torch.distributed as dist

@@ -74,9 +74,13 @@ def open_shared_storage(handle: tuple[Any, ...]) -> Any:
         return torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), handle[1])  # type: ignore[attr-defined]
 
 
+def is_dtensor(tensor: Any) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
 def local_part(tensor: Any) -> Any:
     """This rank's part of a DTensor, without any collective or autograd. Other tensors are returned as they are."""
-    if type(tensor).__name__ != "DTensor":
+    if not is_dtensor(tensor):
         return tensor
     return tensor._local_tensor if SHARDING.is_on else tensor.detach().to_local()
 

@@ -39,6 +39,16 @@ AUTOGRAD = Feature(
     needs=["torch.autograd:_get_sequence_nr", "torch:Tensor._version", "torch:Tensor._backward_hooks"],
     patches=["torch.autograd:backward"],
 )
+_CLIP = "torch.nn.utils.clip_grad"
+GRADIENT_WRITES = Feature(
+    "following gradients",
+    "After a fault, the shards of a model may stay a step apart. A line says so.",
+    patches=[
+        "torch.autograd:backward",
+        *(f"{_CLIP}:{name}" for name in ("_clip_grads_with_norm_", "clip_grad_value_")),
+        *(f"torch.nn.utils:{name}" for name in ("clip_grads_with_norm_", "clip_grad_value_")),
+    ],
+)
 SCHEDULES = Feature(
     "GradScaler and schedulers",
     "After a fault, make a new GradScaler. A scheduler that was sent to the ranks may warn of a wrong order.",
@@ -84,6 +94,11 @@ def list_parameters_again(ddp: Any) -> None:
 def is_joined(ddp: Any) -> bool:
     """Whether Join has been set up for it."""
     return bool(ddp is not None and ddp._join_config.enable)
+
+
+@DDP.or_else(True)
+def has_comm_hook(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks)
 
 
 @DDP.or_else(frozenset())

@@ -2,16 +2,17 @@
 
 import importlib
 import inspect
+import re
 
 import pytest
 import torch
 from harness import run_python
 
-from nbddp._compat import accelerate, stdlib_process, torch_distributed, torch_training
+from nbddp._compat import accelerate, stdlib_process, torch_distributed, torch_fsdp, torch_sharded, torch_training
 from nbddp._compat.registry import Feature
 from nbddp._introspect import heap
 
-MODULES = (accelerate, stdlib_process, torch_distributed, torch_training)
+MODULES = (accelerate, stdlib_process, torch_distributed, torch_fsdp, torch_sharded, torch_training)
 FEATURES = [each for module in MODULES for each in vars(module).values() if isinstance(each, Feature)]
 
 
@@ -31,6 +32,47 @@ def test_forget_groups_clears_every_table_that_torch_does():
     cleared = {line.split(".")[1] for line in source.splitlines() if line.endswith(".clear()")}
     # `comms` is for torchcomms, which nbddp does not use.
     assert cleared - {"comms"} == set(torch_distributed._TABLES.split())
+
+
+def changed_by(*functions):
+    """The attributes that their source assigns or clears."""
+    return set(re.findall(r"\.(\w+)(?: = |\.clear\(\))", "".join(map(inspect.getsource, functions))))
+
+
+def test_resetting_fsdp2_covers_all_that_torchs_own_reset_does():
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPCommContext, FSDPParamGroup
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState, FSDPStateContext
+
+    if not hasattr(FSDPState, "_reset_iter_state"):
+        pytest.skip("this torch has no reset of its own")
+    ours = changed_by(torch_fsdp.reset_fsdp2, FSDPStateContext.__init__) | {*torch_fsdp._PENDING_IN_GROUP.split()}
+    made_anew = set(re.findall(r"self\.(\w+)", inspect.getsource(FSDPCommContext.lazy_init)))
+    made_anew |= vars(FSDPStateContext()).keys()
+    theirs = changed_by(FSDPState._reset_iter_state, FSDPParamGroup._reset_iter_state)
+    assert len(theirs) > 10 and theirs <= ours | made_anew
+    assert "_comm_ctx.lazy_init(" in inspect.getsource(FSDPState._init_shared_state)
+
+
+def test_resetting_fsdp1_covers_all_that_the_end_of_a_backward_pass_does():
+    from torch.distributed.fsdp import _runtime_utils as runtime
+
+    ours = changed_by(torch_fsdp.reset_fsdp1) | {*torch_fsdp._FLAGS_OF_HANDLE.split(), "_post_backward_callback_queued"}
+    theirs = changed_by(runtime._post_backward_final_callback, runtime._finalize_params)
+    assert len(theirs) > 5 and theirs <= ours | {"_pre_forward_order_index", "_post_forward_index"}
+
+
+def test_a_zero_step_is_a_local_step_and_a_broadcast():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    calls = re.findall(r"self\.(\w+)\(", inspect.getsource(ZeroRedundancyOptimizer.step))
+    assert calls == ["_local_step", "_sync_params"]
+
+
+def test_clipping_by_norm_goes_through_the_function_that_is_counted(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", lambda *_: calls.append(1))
+    torch.nn.utils.clip_grad_norm_([torch.nn.Parameter(torch.ones(1))], 1)
+    assert calls == [1]
 
 
 def test_an_accelerators_accumulation_starts_again():

@@ -146,6 +146,9 @@ class StepTracker:
         """In the thread that trained, and only where there are other ranks."""
         self._replicas = self._models.conclude(ok) if self._models else ()
         if ok:
+            alone = [each.optimizer() for each in self._records.values() if not each.profile.replica_set]
+            if optimizers := [each for each in alone if each is not None]:
+                self._replicas += tuple(wrapped_models.unsharded_layers(optimizers))
             self._compare_unwrapped()
             self._model_gpus = _gpus_of_models()
 

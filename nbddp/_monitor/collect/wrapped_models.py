@@ -6,16 +6,18 @@ import collections
 import contextlib
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..._compat import torch_compile, torch_tensors, torch_training
+from ... import _model_registry
+from ..._compat import torch_compile, torch_fsdp, torch_tensors, torch_training
 from ..._fail_soft import fail_soft
 from ..._model_registry import WrappedModel, models
 from ..doctor.evidence import ReplicaChecksums
+from ..doctor.models import UnshardedChecksums
 from . import labels
 
 # The elements of each parameter that a coarse checksum covers.
@@ -64,6 +66,29 @@ class TrainedModels:
         if self._trained.pop(model, None) and not was_wrapped_again and os.getpid() == self._pid:
             with fail_soft("examine the models"), contextlib.suppress(RuntimeError):  # After a CUDA error.
                 self._deleted.append(_replica(model, True))
+
+
+def unsharded_layers(optimizers: Sequence[Any]) -> Iterator[ReplicaChecksums]:
+    """Of each sharded model that one of these optimizers updates."""
+    for name, model in _model_registry.sharded_variables().items():
+        named = _model_registry.parameters(model)
+        weights = list(named.values())
+        ranks = _model_registry.ranks_holding(weights)
+        # What FSDP2 has gathered is equal, and what it was told to ignore is meant to differ.
+        skipped = {id(each) for module in torch_fsdp.under_fsdp2(model.modules()) for each in module.parameters()}
+        own = {key: part for key, each in named.items() if id(each) not in skipped for part in _replica_of(each, ranks)}
+        if own and len(ranks) > 1 and any(_model_registry.updates(each, weights) for each in optimizers):
+            sums = checksums(list(own.values()), None)
+            key = f"{os.environ.get('TORCHELASTIC_RUN_ID')} {name} {ranks} {list(own)}"
+            yield UnshardedChecksums(key, f"`{name}`", ranks, tuple(own), sums, sums)
+
+
+def _replica_of(weight: Any, ranks: tuple[int, ...]) -> list[Any]:
+    """Its data, if each of these ranks has all of it."""
+    is_split = torch_tensors.is_dtensor(weight) and (
+        weight.device_mesh.size() != len(ranks) or not all(each.is_replicate() for each in weight.placements)
+    )
+    return [] if is_split else plain([torch_tensors.local_part(weight)])
 
 
 def keys() -> frozenset[object]:

@@ -8,10 +8,15 @@ from collections.abc import Iterator
 from ..._wording import counted, listing, name_ranks
 from .case import Audits, LoaderEvidence, Problem, RunEvidence, alike, splits_in_loop
 from .coverage import cover
+from .evidence import ReplicaChecksums
 from .sharding import reading_alike, split_sampler
 
 # Ranks may average their models now and then, so a run that is not over gets this long to do so.
 _GRACE_SECONDS, _GRACE_STEPS = 30.0, 100
+
+
+class UnshardedChecksums(ReplicaChecksums):
+    """Of the parameters of a tensor-parallel model that every rank has whole. Nothing in torch keeps those equal."""
 
 
 def diverged(run: RunEvidence) -> Iterator[Problem]:
@@ -26,10 +31,26 @@ def diverged(run: RunEvidence) -> Iterator[Problem]:
                 replicas,
                 f"The replicas of {first.name} differ between rank {min(sums)} and {name_ranks(apart)}, in "
                 f"{len(names):,} of {counted(len(first.parameters), 'parameter')}, first `{names[0]}`.",
-                "call the wrapped model rather than its `.module`, and step, load and change weights alike on all "
-                "ranks. `model = nbddp.wrap(model.module)` copies rank 0's weights to the others.",
+                _how_to_make_equal(first, run.world_size),
                 first.name,
             )
+
+
+def _how_to_make_equal(replica: ReplicaChecksums, world_size: int) -> str:
+    if not isinstance(replica, UnshardedChecksums):
+        return (
+            "call the wrapped model rather than its `.module`, and step, load and change weights alike on all "
+            "ranks. `model = nbddp.wrap(model.module)` copies rank 0's weights to the others."
+        )
+    advice = "seed the ranks alike before you make the layers that are not sharded, and give all the same batches."
+    model = replica.name.strip("`")
+    copy = (
+        " This copies rank 0's to the others, after which you need a new optimizer: "
+        "`import torch.distributed.checkpoint.state_dict as s; "
+        "o = s.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True); "
+        f"s.set_model_state_dict({model}, s.get_model_state_dict({model}, options=o), options=o)`."
+    )
+    return advice + copy * (len(replica.ranks) == world_size)
 
 
 def unsynced(run: RunEvidence) -> Iterator[Problem]:

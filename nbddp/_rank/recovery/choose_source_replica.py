@@ -35,6 +35,8 @@ class ReplicaStatus:
     spoiled: bool = False
     # The rank that an earlier attempt at this recovery began to copy from.
     source: int | None = None
+    # ZeRO's steps are not counted here. Each ends with equal replicas, so they cannot be meant to differ.
+    has_zero: bool = False
 
     @property
     def clean(self) -> bool:
@@ -65,7 +67,7 @@ def choose_source(replicas: Sequence[ReplicaStatus], unreduced: bool = False) ->
     began_equal = len({each.at_start for each in replicas}) == 1
     if len(usable) < len(replicas):
         return best if began_equal else None
-    if unreduced and _have_diverged(replicas):
+    if (unreduced or any(each.has_zero for each in replicas)) and _have_diverged(replicas):
         return best
     states = {(each.steps, each.schedule_digest) for each in replicas}
     if len(replicas) < 2 or (len(states) == 1 and all(each.clean for each in replicas)):

@@ -17,10 +17,10 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import _model_registry, _optimizer_state
-from ..._compat import torch_tensors, torch_training
+from ..._compat import torch_fsdp, torch_tensors, torch_training
 from ..._introspect import heap
 from ..._step_hooks import step_hooks
-from . import spoiled
+from . import sharded_steps, spoiled
 from .snapshot import Snapshot
 
 # The GPU is asked which steps are over only when more than this many are on record.
@@ -53,6 +53,8 @@ class BeforeAbort:
     snapshot: Snapshot
     # The last step that the GPU had begun.
     reached: _Step | None
+    # Its optimizer, if that step has a collective which is the stuck one.
+    half_way: list[Any]
     # Tensors like the weights that may have been made behind the stuck collective, so that their copies hold nothing.
     recent: list[torch.Tensor]
 
@@ -94,6 +96,7 @@ class QueuedSteps:
 
     def drop_partial_state(self) -> None:
         """After a failure. A first step that ran out of memory has made only some of a parameter's state."""
+        sharded_steps.keep_optimizers()
         while self._open:
             step = self._open.pop()
             if optimizer := step.optimizer():
@@ -122,7 +125,7 @@ class QueuedSteps:
 
         # A state_dict's tensors are new, but their memory is the model's.
         sound = {each.untyped_storage() for each in (*trained, *filter(is_old, alike))}
-        return BeforeAbort(snapshot, reached, [each for each in alike if each.untyped_storage() not in sound])
+        return BeforeAbort(snapshot, reached, begun, [each for each in alike if each.untyped_storage() not in sound])
 
     def restore(self, preserved: BeforeAbort) -> dict[int, int]:
         """Once the aborted work has drained. Returns how many whole steps were undone, by the optimizer's id."""
@@ -139,6 +142,7 @@ class QueuedSteps:
                 undone[id(optimizer)] = sum(step.finished is not None for step in steps)
             else:
                 spoiled.mark(_tensors_of(optimizer))
+        sharded_steps.note_abort(undone, preserved.half_way)
         return undone
 
     def spoil_all(self) -> None:
@@ -183,7 +187,8 @@ def _host_count(optimizer: Any) -> float | None:
 
 
 def _addresses(optimizer: Any) -> tuple[int, ...]:
-    return tuple(tensor.data_ptr() for tensor in _on_gpu([_first_weight(optimizer), *_first_state(optimizer).values()]))
+    weight = None if torch_fsdp.is_flat(first := _first_weight(optimizer)) else first
+    return tuple(tensor.data_ptr() for tensor in _on_gpu([weight, *_first_state(optimizer).values()]))
 
 
 def _on_gpu(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -196,6 +201,11 @@ def _on_gpu(values: Iterable[Any]) -> list[torch.Tensor]:
 
 def _tensors_of(optimizer: Any) -> list[torch.Tensor]:
     weights = [weight for weight in _model_registry.weights_of(optimizer) if weight.requires_grad]
+    if any(map(torch_fsdp.is_flat, weights)):
+        own = set(map(id, weights))
+        wrappers = torch_fsdp.under_fsdp1(_model_registry.modules())
+        shards = torch_fsdp.fsdp1_shards([each for each in wrappers if own & torch_fsdp.fsdp1_layouts([each]).keys()])
+        weights = [*shards, *(weight for weight in weights if not torch_fsdp.is_flat(weight))]
     return _on_gpu([*weights, *_optimizer_state.tensors_in(list(optimizer.state.values()))])
 
 
@@ -204,6 +214,10 @@ def _trained_otherwise() -> Iterator[torch.Tensor]:
     for ddp in heap.instances(DistributedDataParallel):
         if "_modules" in vars(ddp):  # Also one that is being made, which broadcasts the weights.
             yield from _on_gpu([*ddp.buffers(), *(weight for weight in ddp.parameters() if weight.requires_grad)])
+    # A forward pass on weights that were never gathered would leave its mark in running statistics.
+    modules = _model_registry.modules()
+    for model in (*_model_registry.sharded(modules), *torch_fsdp.under_fsdp2(modules)):
+        yield from _on_gpu(model.buffers())
     for scaler in heap.instances(torch.amp.GradScaler):
         yield from _on_gpu(torch_training.scaler_tensors(scaler))
     for optimizer in _model_registry.optimizers():
@@ -213,10 +227,17 @@ def _trained_otherwise() -> Iterator[torch.Tensor]:
 def _like_weights(trained: list[torch.Tensor]) -> list[torch.Tensor]:
     """Averages and copies of the model, which are recognized by their shapes, and all buffers."""
     shapes = {tensor.shape for tensor in trained if tensor.dim()}
-    gradients = {id(tensor.grad) for tensor in trained if tensor.is_leaf}
-    modules = [each for each in heap.instances(torch.nn.Module) if "_buffers" in vars(each)]
+    modules, tensors = _model_registry.modules(), heap.instances(torch.Tensor)
+    weights = (*trained, *filter(torch_tensors.is_dtensor, tensors))
+    passing = [tensor.grad for tensor in weights if tensor.is_leaf]
+    # FSDP frees these in place, and may do so in the middle of a copy.
+    if found := torch_fsdp.under_fsdp2(modules):
+        passing += torch_fsdp.fsdp2_buffers(found)
+    if found := torch_fsdp.under_fsdp1(modules):
+        passing += torch_fsdp.fsdp1_buffers(found)
+    skipped = {each.untyped_storage() for each in _on_gpu(passing)}
     return [
-        *(each for each in _on_gpu(heap.instances(torch.Tensor)) if each.shape in shapes and id(each) not in gradients),
+        *(each for each in _on_gpu(tensors) if each.shape in shapes and each.untyped_storage() not in skipped),
         *_on_gpu(buffer for module in modules for buffer in module.buffers(recurse=False)),
     ]
 

@@ -2,7 +2,8 @@
 
 An interrupt or an error can cut it off at any line, and at a different one on each rank. The kernel then asks all
 ranks again, and each starts from the top. So every step must be safe to repeat, and every wait must be one that an
-abort or an interrupt ends. Two things carry over between attempts: the `GroupRebuild`, and each model's `source`.
+abort or an interrupt ends. Three things carry over between attempts: the `GroupRebuild`, each model's `source`,
+and the gradients of a sharded optimizer's step that this rank may have missed.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from ..._protocol.messages import Recover
 from .. import gpu
 from ..collectives.process_groups import ProcessGroups
 from ..output import silenced_stdout
-from . import resync_replicas
+from . import resync_replicas, resync_shards, sharded_models, sharded_steps
 from .rebuild_groups import GroupRebuild
 
 
@@ -35,14 +36,21 @@ class Recovery:
         self._request, self.raised = 0, False
         # The wrappers for which a recovery has failed to build a reducer.
         self._failed: weakref.WeakSet[Any] = weakref.WeakSet()
+        sharded_steps.track()
         resync_replicas.track()
 
-    def begin(self, request: int) -> None:
+    def begin(self, request: int, takes_part: bool = True) -> None:
         self._request, self.raised = request, False
+        sharded_steps.restart(takes_part)
         resync_replicas.restart_histories()
 
     def run(self, job: Recover) -> list[str]:
         """Returns lines for the user."""
+        if self._request != job.failed:
+            self.begin(job.failed, takes_part=False)
+        lines = sharded_models.reset()
+        with fail_soft("keep the gradients of a sharded model"):
+            sharded_steps.set_gradients_aside()
         # The fault may be that memory ran out. So all that can be freed is freed first, also for NCCL's buffers.
         _drop_gradients()
         gpu.free_cache()
@@ -60,10 +68,11 @@ class Recovery:
         self._rebuild = None
         _log.debug("formed the process groups again, as generation %d", job.generation)
         gpu.free_cache()
-        if self._request != job.failed:
-            self.begin(job.failed)
         _model_registry.restart_serials(job.generation)
-        lines = resync_replicas.make_equal(self.raised, job.unreduced)
+        lines += resync_shards.make_even()
+        lines += resync_replicas.make_equal(self.raised, job.unreduced)
+        with fail_soft("keep a spoiled model from being used"):
+            sharded_models.refuse_spoiled()
         self._build_reducers()
         with fail_soft("restart a loader's persistent workers"):
             stock_loader.restart_failed_workers()
@@ -93,6 +102,9 @@ def _drop_gradients() -> None:
     for model in list(_model_registry.models.values()):
         with fail_soft("clear a model's gradients"):
             model.module().zero_grad(set_to_none=True)  # type: ignore[union-attr]
+    with fail_soft("clear a model's gradients"):
+        for module in _model_registry.sharded(_model_registry.modules()):
+            module.zero_grad(set_to_none=True)
     for scaler in heap.instances(torch.amp.GradScaler):
         torch_training.reset_scaler(scaler)
     accelerate.restart_accumulation(heap.instances)

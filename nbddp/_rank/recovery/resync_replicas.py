@@ -19,7 +19,7 @@ from ..._model_registry import WrappedModel, models
 from ..._monitor.collect import wrapped_models
 from ..._serialization import tensors
 from ..._step_hooks import step_hooks
-from . import choose_source_replica, spoiled
+from . import choose_source_replica, sharded_steps, spoiled
 from .training_state import TrainingState, digest
 
 _STEPS_REMEMBERED = 64
@@ -52,7 +52,7 @@ class _History:
 
     def __init__(self, weights: list[Any], source: int | None = None) -> None:
         self.steps = self.undone = 0
-        self.mid_step = False
+        self.mid_step = self._has_zero = False
         # The rank that a recovery has begun to copy from.
         self.source = source
         # The ids of the optimizers that have finished a step of it.
@@ -66,7 +66,11 @@ class _History:
 
     def begin_step(self, optimizer: Any) -> None:
         if (is_own := self._is_own.get(optimizer)) is None:
-            is_own = self._is_own[optimizer] = _model_registry.updates(optimizer, self._weights)
+            is_own = _model_registry.updates(optimizer, self._weights)
+            # After ZeRO's steps, each weight is copied from the rank that updates it.
+            if is_own and sharded_steps.follows(optimizer):
+                is_own, self._has_zero = False, True
+            self._is_own[optimizer] = is_own
         self.mid_step |= is_own
 
     def end_step(self, optimizer: Any) -> None:
@@ -91,6 +95,7 @@ class _History:
             raised=raised,
             spoiled=bool(spoiled.reason(self._weights)),
             source=self.source,
+            has_zero=self._has_zero,
         )
 
 

@@ -13,20 +13,16 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ... import _model_registry
 from ..._compat import torch_training
+from ..._compat.torch_sharded import is_zero, local_optimizer
 from ..._introspect import heap, notebook
 from . import spoiled
 
 
-class TrainingState:
-    """A wrapped model with its optimizers, schedulers and scalers."""
+class Schedules:
+    """The schedulers of some weights, and the scalers."""
 
-    def __init__(self, model: _model_registry.WrappedModel) -> None:
-        module: Any = model.module()
-        self._weights = model.weights
-        self._buffers = [buffer for name, buffer in module.named_buffers() if name in model.buffer_names]
-        optimizers = [each for each in _model_registry.optimizers() if _model_registry.updates(each, self._weights)]
-        # ZeRO holds a different share of the state on each rank.
-        self._optimizers = [] if any(hasattr(each, "consolidate_state_dict") for each in optimizers) else optimizers
+    def __init__(self, weights: list[Any], optimizers: list[Any]) -> None:
+        self._weights, self._optimizers = weights, optimizers
         self._scalers = heap.instances(torch.amp.GradScaler)
         self._schedulers = [
             each
@@ -41,6 +37,33 @@ class TrainingState:
         steps = sum(epochs) + sum(map(torch_training.scaler_streak, scalers))
         rates = sorted(repr(_numbers(group)) for each in self._optimizers for group in each.param_groups)
         return steps, digest([epochs, sorted(map(repr, scalers)), rates])
+
+    def counters(self) -> dict[tuple[str, int], dict[str, Any]]:
+        return {
+            label: _numbers(each.state_dict()) for label, each in _labelled(self._schedulers + self._scalers).items()
+        }
+
+    def set_counters(self, counters: dict[tuple[str, int], dict[str, Any]]) -> None:
+        """To another rank's."""
+        own = _labelled(self._schedulers + self._scalers)
+        for label, state in counters.items():
+            if isinstance(own.get(label), torch.amp.GradScaler):
+                own[label].load_state_dict(own[label].state_dict() | state)
+            elif label in own:
+                vars(own[label]).update(state)
+
+
+class TrainingState(Schedules):
+    """A wrapped model with its optimizers, schedulers and scalers."""
+
+    def __init__(self, model: _model_registry.WrappedModel) -> None:
+        module: Any = model.module()
+        self._buffers = [buffer for name, buffer in module.named_buffers() if name in model.buffer_names]
+        found = [each for each in _model_registry.optimizers() if _model_registry.updates(each, model.weights)]
+        # ZeRO, torch's or another library's, holds a different share of the state on each rank.
+        of_zero = {id(part) for each in found if is_zero(each) for part in (each, local_optimizer(each))}
+        is_unknown = any(hasattr(each, "consolidate_state_dict") and not is_zero(each) for each in found)
+        super().__init__(model.weights, [each for each in found if not (is_unknown or id(each) in of_zero)])
 
     def copy_from(self, source: int, group: Any) -> None:
         """On all ranks of the group. Nothing is written on the source, so a copy that was cut off can be repeated."""
@@ -59,7 +82,8 @@ class TrainingState:
                 if is_receiver:
                     tensor.detach().copy_(dense)
             self._copy_optimizers(share, is_receiver)
-            self._copy_schedules(share, is_receiver)
+            counters = share(self.counters())
+            self.set_counters(counters if is_receiver else {})
         except BaseException:
             spoiled.mark(self._weights if is_receiver else (), spoiled.HALF_COPIED)
             raise
@@ -78,14 +102,6 @@ class TrainingState:
                 if optimizer and is_receiver:
                     optimizer.state.pop(weight, None)
                     optimizer.state.update({weight: _from_host(state, weight.device)} if state else {})
-
-    def _copy_schedules(self, share: Callable[[Any], Any], is_receiver: bool) -> None:
-        own = _labelled(self._schedulers + self._scalers)
-        for label, state in share({label: _numbers(each.state_dict()) for label, each in own.items()}).items():
-            if is_receiver and isinstance(own.get(label), torch.amp.GradScaler):
-                own[label].load_state_dict(own[label].state_dict() | state)
-            elif is_receiver and label in own:
-                vars(own[label]).update(state)
 
 
 def _labelled(objects: list[Any]) -> dict[tuple[str, int], Any]:
