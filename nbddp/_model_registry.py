@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ._compat import torch_fsdp, torch_tensors, torch_training
-from ._fail_soft import fail_soft
+from ._fail_soft import fail_soft, ignoring_own_errors
 from ._introspect import heap, notebook, objects
 
 
@@ -75,7 +75,9 @@ def is_shard(weight: Any) -> bool:
 
 def parameters(module: Any) -> dict[str, Any]:
     """By name. Its own `named_parameters` could be the user's code."""
-    return dict(sys.modules["torch"].nn.Module.named_parameters(module))
+    with ignoring_own_errors():  # It has a part that is half made.
+        return dict(sys.modules["torch"].nn.Module.named_parameters(module))
+    return {}
 
 
 def sharded(candidates: Iterable[Any]) -> list[Any]:

@@ -17,6 +17,7 @@ STEPPING_FRAMES = {
     ("torch.optim.lr_scheduler", "step"),
     ("torch.amp.grad_scaler", "step"),
     ("torch.amp.grad_scaler", "update"),
+    (__name__, "uninterrupted"),
 }
 RECEIVING_BATCH_FRAMES = {("torch.multiprocessing.reductions", "rebuild_storage_fd")}
 
@@ -59,6 +60,11 @@ SAVING = Feature(
     "A torch.save behind a stuck collective cannot be stopped, and may write spoiled weights.",
     patches=["torch.serialization:save", "torch:save", "torch:UntypedStorage.copy_"],
 )
+
+
+def uninterrupted(call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call for which an interrupt waits as it does for an optimizer's step."""
+    return call(*args, **kwargs)
 
 
 @AUTOGRAD.or_else(0)

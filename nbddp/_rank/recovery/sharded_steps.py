@@ -67,7 +67,7 @@ class ShardHistory:
         """
         samples = collections.defaultdict(list)
         for layout, _, sample in self._shards:
-            samples[layout].append(None if sample is None else sample.tolist())
+            samples[layout].append(sample and (sample[0], sample[1].tolist()))
         digests = {layout: digest(each) for layout, each in samples.items()}
         return [(position, digests[layout]) for layout, position, _ in self._shards]
 
@@ -119,16 +119,24 @@ def track() -> None:
 
 @functools.cache  # A function that has two names must stay one, in order to be pickled by name.
 def _counting(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Clipping a DTensor does not show in its version."""
+    """For a backward pass, and for clipping, which does not show in a DTensor's version.
+
+    With shards an interrupt waits for either to end, since by then another rank may have taken its step.
+    """
+
+    def count(*args: Any, **kwargs: Any) -> Any:
+        _cell.writes_begun += 1
+        result = stock(*args, **kwargs)
+        _cell.writes_ended += 1
+        return result
 
     @functools.wraps(stock)
     def counted(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return stock(*args, **kwargs)
-        _cell.writes_begun += 1
-        result = stock(*args, **kwargs)
-        _cell.writes_ended += 1
-        return result
+        if _cell.histories:
+            return torch_training.uninterrupted(count, *args, **kwargs)
+        return count(*args, **kwargs)
 
     return counted
 
@@ -171,9 +179,12 @@ def set_gradients_aside() -> None:
     # Unscaling shows nowhere, and a step on scaled gradients would ruin the weights.
     is_scaled = alive and any(map(torch_training.scaler_tensors, heap.instances(torch.amp.GradScaler)))
     is_known = _cell.trusts_gradients and not is_scaled and torch_training.GRADIENT_WRITES.is_on
+    # Of two that are alike and have no variable, nothing tells which one the other ranks stepped first.
+    unused = collections.Counter(history.key[:2] for history, _ in alive if not history.inputs)
     for history, optimizer in alive:
+        is_matched = history.inputs or unused[history.key[:2]] == 1
         gradients = [weight.grad for weight in _model_registry.weights_of(optimizer)]
-        if is_known and not history.mid_step and any(each is not None for each in gradients):
+        if is_known and is_matched and not history.mid_step and any(each is not None for each in gradients):
             history.gradients, history.pending = gradients, _inputs_of(optimizer)
     for _, optimizer in alive:
         optimizer.zero_grad(set_to_none=True)
@@ -236,7 +247,7 @@ def _shard_of(weight: Any, size: int, flat: dict[int, Any]) -> tuple[Hashable, H
         if math.prod(map(mesh.size, split)) == size:
             return layout, position, None
     local = torch_tensors.local_part(weight).detach()
-    return layout, position, local.as_strided((min(_SAMPLE_SIZE, local.numel()),), (1,)).clone()
+    return layout, position, (weight.shape, local.as_strided((min(_SAMPLE_SIZE, local.numel()),), (1,)).clone())
 
 
 def _inputs_of(optimizer: Any) -> StepInputs:

@@ -89,7 +89,7 @@ def names() -> tuple[str, ...]:
 
 def _variables() -> list[tuple[str, Any]]:
     skipped = (torch.utils.data.Dataset, torch.utils.data.DataLoader)
-    variables = list(notebook.namespace().items())
+    variables = [(name, value) for name, value in list(notebook.namespace().items()) if type(name) is str]
     return [(name, value) for name, value in variables if name[:1] != "_" and not issubclass(type(value), skipped)]
 
 
