@@ -119,13 +119,14 @@ def test_a_copy_that_was_made_behind_the_stuck_collective_is_marked_and_older_on
         %%ddp
         with torch.inference_mode(): unversioned = torch.ones(4, 4, device="cuda")
         for n in range(44):
-            assert (n, nbddp.rank()) != (40, 1)
+            if (n, nbddp.rank()) == (40, 1): wait_for("queued"); raise ValueError
             step()
             if n == 9: late_average = Average(model)
             if n > 9: late_average.update_parameters(model.module)
             if n == 12: earlier = copy.deepcopy(model.state_dict())
             if n in (13, 42): best = copy.deepcopy(model.state_dict())
         alias = model.state_dict()
+        open("queued", "w").close()
     """)
     assert "Spoiled on rank 0: `best`." in result.traceback
     assert "`best` is spoiled" in notebook.fail("%ddp pull best").traceback
