@@ -82,7 +82,9 @@ def test_loaders():
     assert list(inspect.signature(hooks["deliver"]).parameters) == ["self", "data", *told]
     loader = torch.utils.data.DataLoader(range(9), num_workers=1, persistent_workers=True)
     assert torch_loader.install_child_handler().__module__ == "torch.utils.data._utils.signal_handling"
-    assert set(torch_loader.WORKER_ARGUMENTS) < inspect.signature(hooks["worker"]).parameters.keys()
+    # An earlier test may have had loaders watched in this process.
+    worker_loop = getattr(hooks["worker"], "_stock", hooks["worker"])
+    assert set(torch_loader.WORKER_ARGUMENTS) < inspect.signature(worker_loop).parameters.keys()
     batches = iter(loader)
     (process,) = torch_loader.loader_workers(batches)
     assert process.is_alive() and torch_loader.running_workers(batches) == {0} and hooks["draw"](batches) == [2]

@@ -1,6 +1,7 @@
 """Every kind of fault, at every stage of a cell, on 2 and 3 ranks, on the CPU and on GPUs. It hits the last rank."""
 
 import itertools
+import re
 
 import pytest
 from harness import EXHAUSTIVE, eventually
@@ -122,7 +123,9 @@ def test_the_cell_ends_and_the_model_survives(armed, fault, stage, size):
     if stage == "returning" and fault == "raise":
         expected = "SendError"
     assert result.error == expected, result.traceback
-    assert fault == "interrupt" or expected == "SendError" or f"rank {victim}" in result.traceback
+    # On a busy machine the time can be up while all ranks are still on one line, and they are then named together.
+    named = rf"ranks? (0 (and|to) )?{victim}" if fault == "timeout" else f"rank {victim}"
+    assert fault == "interrupt" or expected == "SendError" or re.search(named, result.traceback)
     assert "nbddp/_" not in result.traceback
     if fault in SIGNALS:
         assert f"was killed by {SIGNALS[fault]}" in result.traceback

@@ -18,7 +18,8 @@ ONE_RANK = """
 
 def on_a_small_folder(tmp_path, *cells):
     code = ONE_RANK + "".join(f"        group.execute({cell!r})\n" for cell in cells)
-    return run_python(tmp_path, code, prefix=small_mounts(tmp_path, temp="1m"))
+    output = run_python(tmp_path, code, prefix=small_mounts(tmp_path, temp="1m"))
+    return output.removeprefix("nbddp: Starting the ranks, which are still importing torch\n")
 
 
 def test_output_that_was_sent_is_freed_and_none_is_lost(tmp_path):
