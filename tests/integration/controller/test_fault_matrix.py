@@ -124,7 +124,7 @@ def test_the_cell_ends_and_the_model_survives(armed, fault, stage, size):
         expected = "SendError"
     assert result.error == expected, result.traceback
     # On a busy machine the time can be up while all ranks are still on one line, and they are then named together.
-    named = rf"ranks? (0 (and|to) )?{victim}" if fault == "timeout" else f"rank {victim}"
+    named = rf"ranks? (0(, 1)? and )?{victim}" if fault == "timeout" else f"rank {victim}"
     assert fault == "interrupt" or expected == "SendError" or re.search(named, result.traceback)
     assert "nbddp/_" not in result.traceback
     if fault in SIGNALS:
