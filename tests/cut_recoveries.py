@@ -20,7 +20,7 @@ STEPS = {
     "references replaced": ("recovery.rebuild_groups.GroupRebuild.replace_references", 1, True),
     "reducers dropped": ("compat.torch_training.drop_reducer", 1, True),
     "old groups dropped": ("recovery.rebuild_groups.GroupRebuild.drop_old", 1, True),
-    "comparing the replicas": ("dist.all_gather_object", 2, True),
+    "comparing the replicas": ("dist.all_gather_object", 3, True),
     "copying weights": ("dist.broadcast", 2, True),
     "copying optimizer state": ("dist.broadcast_object_list", 4, True),
     "building a reducer": ("torch.nn.parallel.DistributedDataParallel._ddp_init_helper", 1, True),

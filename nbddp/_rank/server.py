@@ -180,8 +180,8 @@ class Server:
         return None
 
     def _fetch(self, job: m.Fetch) -> m.Fetched:
-        for name in job.names if job.carry else ():
-            spoiled.refuse(notebook.lookup(name), f"`{name}`")
+        for name in job.names:
+            (spoiled.refuse if job.carry else spoiled.refuse_gathering)(notebook.lookup(name), f"`{name}`")
         try:
             with receivers.towards(self._kernel):
                 return self._variables.fetch(job)
