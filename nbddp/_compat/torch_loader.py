@@ -147,3 +147,11 @@ def _kill_workers(iterator: Any) -> None:
         sys.modules[_SIGNALS]._remove_worker_pids(id(iterator))
     for process in getattr(iterator, "_workers", ()):
         process.kill()
+
+
+def is_tqdm_setting_up() -> bool:
+    """Whether `tqdm.auto`'s constructor has called the caller, an `__iter__`. It does so for `async for`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name == "__iter__":
+        frame = frame.f_back
+    return bool(frame and frame.f_code.co_name == "__init__" and frame.f_globals.get("__name__") == "tqdm.asyncio")

@@ -13,6 +13,7 @@ from typing import Any
 
 from . import lengths
 from .epoch_plans import Batch, Shard
+from .loader_state import LatestProgress
 from .reading import ReadBatch, StreamBatch
 from .samplers import EpochOrder
 
@@ -126,6 +127,7 @@ class RecentEpochs:
 
     def __init__(self) -> None:
         self.records: list[EpochRecord] = []
+        self.progress = LatestProgress()
 
     def note_request(self, record: EpochRecord) -> None:
         record.requests += 1

@@ -12,8 +12,12 @@ import torch
 
 from .. import distributed
 from .._serialization.environment import seeds
-from . import cell_state
+from . import cell_state, loader_state
 from .cell_state import derive
+from .loader_state import LoaderState
+
+# With more peeks than this, they are how the loop takes its batches, and must not all get the same.
+_MOST_PEEKS_BEFORE_RESUMING = 16
 
 
 class _Sequence:
@@ -48,6 +52,8 @@ class Epoch:
     generator: Any
     # The number that it is to spend from the loader's sequence and, without a seed, from that of similar loaders.
     claims: list[tuple[_Sequence, int]]
+    # The loaded state that it begins at, if any.
+    resumes: LoaderState | None = None
     begun: bool = False
     counted: bool = False
 
@@ -93,7 +99,8 @@ class EpochCounter:
 
     def __getstate__(self) -> dict[str, Any]:
         # Iterating must not make a loader count as changed in place, or it would be sent to the ranks again.
-        return {"_looks": self._description, "_first": self._first, "_token": self._token}
+        state = {"_looks": self._description, "_first": self._first, "_token": self._token}
+        return state | ({"_loaded": self._loaded_as_dict} if self._loaded else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._description, self._first, self._token = state["_looks"], state["_first"], state["_token"]
@@ -101,9 +108,22 @@ class EpochCounter:
         # Tells this loader's seed from those of similar loaders, once it has had an epoch.
         self._salt: int | None = None
         self._followed: object = None
+        self._take_loaded(loader_state.from_dict(state["_loaded"]) if "_loaded" in state else None)
+
+    def load(self, state: LoaderState) -> None:
+        """Its seed holds from now on, and its position for the next epoch."""
+        self.set(state.epoch)
+        self._take_loaded(state)
+
+    def _take_loaded(self, state: LoaderState | None) -> None:
+        self._loaded, self._loaded_as_dict = state, state and loader_state.as_dict(state)
+        self._has_resumed = False
 
     def set(self, number: int) -> None:
         self._follow()
+        # Loops set each epoch, also the one that they are about to resume.
+        if (loaded := self._loaded) and (self._has_resumed or number != loaded.epoch):
+            self._take_loaded(LoaderState(loaded.epoch, loaded.seed, loaded.is_seeded))
         self._first, self._sequence = number, _Sequence(number)
         if not cell_state.current:
             # What the ranks reached with their copies no longer applies.
@@ -114,6 +134,13 @@ class EpochCounter:
         """The next epoch, without taking it."""
         common, is_seeded = self._follow(), seed is not None
         claims = [(self._sequence, self._sequence.free())]
+        if loaded := self._loaded:
+            peeks, number = self._sequence.peeks, claims[0][1]
+            is_due = number == loaded.epoch and not self._has_resumed and peeks <= _MOST_PEEKS_BEFORE_RESUMING
+            shift = loaded.shift if is_due and loaded.read else max(0, peeks - 1)
+            return Epoch(
+                self, loaded.seed, number, shift, loaded.is_seeded, generator, claims, loaded if is_due else None
+            )
         if seed is None:
             # Two loaders, or one that is made anew for each epoch, must not shuffle alike.
             if self._salt is None:
@@ -128,7 +155,8 @@ class EpochCounter:
         epoch = self.upcoming(seed, generator)
         for sequence, number in epoch.claims:
             sequence.waiting[epoch] = number
-        if distributed.world_size() == 1:
+        # A peek must not use up the rest of an epoch.
+        if distributed.world_size() == 1 and not (epoch.resumes and epoch.resumes.read):
             self.count(epoch)
         return epoch
 
@@ -141,6 +169,7 @@ class EpochCounter:
             self._salt = epoch.claims[1][1]
         if epoch.claims[0][0] is self._sequence:
             cell_state.report(self._token, self._sequence.next)
+        self._has_resumed |= epoch.resumes is not None and epoch.resumes is self._loaded
         epoch.counted = True
 
     def _follow(self) -> int:

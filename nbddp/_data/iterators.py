@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,8 +19,10 @@ from .epoch_records import EpochRecord, MapRecord, RecentEpochs, StreamRecord
 from .epochs import Epoch
 from .executors import Executor, WorkerExecutor
 from .live.changes import Depth
-from .reading import ReadBatch, ReadNext
+from .loader_state import CopyPosition, EpochProgress, LoaderState, with_more
+from .reading import ReadBatch
 from .samplers import EpochOrder
+from .stream_cursor import ReadNext
 from .workers import worker_errors
 from .workers.pool import Task, cancel
 
@@ -27,8 +31,10 @@ from .workers.pool import Task, cancel
 class EpochStats:
     """What an iterator has yielded, for the monitor."""
 
+    # In a resumed epoch, the batches that are left.
     total: int | None
     shard: Shard
+    is_resumed: bool = False
     # The indices and the worker of the last batch.
     latest: tuple[Any, int | None] = (None, None)
     # Samples that were repeated to even out the ranks.
@@ -40,10 +46,15 @@ class EpochIterator(Iterator[Any]):
     """The iterator of one epoch. It keeps its loader, and so the workers, alive."""
 
     _record: EpochRecord
+    progress: EpochProgress
+    # What `progress` has as its mark, unless a batch is held back.
+    _mark: Any
+    _keeps_order = False
 
     def __init__(
         self, loader: DataLoader[Any], epoch: Epoch, executor: Executor, stats: EpochStats, recent: RecentEpochs
     ) -> None:
+        stats.is_resumed = bool(epoch.resumes and epoch.resumes.read)
         self._loader, self._epoch, self._executor, self.stats, self._recent = loader, epoch, executor, stats, recent
         # In the epoch's order. A task stays here until its batch is returned, so that an interrupt loses nothing.
         self._pending: list[Task] = []
@@ -55,14 +66,26 @@ class EpochIterator(Iterator[Any]):
     def __next__(self) -> Any:
         self._epoch.note_batch()
         self._recent.note_request(self._record)
+        self._recent.progress.note_request(self.progress)
+        self._mark_before = self.progress.mark = self._mark
         try:
             if not torch_workers.is_profiling():
                 return self._next()
             with torch.profiler.record_function("enumerate(DataLoader)#nbddp.__next__"):
                 return self._next()
         except Exception as error:
+            if isinstance(error, StopIteration):
+                self.progress.is_over = True
+                self._count_if_resumed()
             worker_errors.trimmed(error)
             raise
+
+    @contextlib.contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """The last batch has not reached the loop yet, and never does if this block raises."""
+        self.progress.mark = self._mark_before
+        yield
+        self.progress.mark = self._mark
 
     def __len__(self) -> int:
         if self.stats.total is not None:
@@ -85,21 +108,40 @@ class EpochIterator(Iterator[Any]):
     def _wait(self) -> Task:
         """The task whose batch comes next."""
         self._executor.sync(self._loader, Depth.BATCH)
-        return self._executor.wait(self._pending, self._loader.timeout, in_order=self._loader.in_order)
+        return self._executor.wait(
+            self._pending, self._loader.timeout, in_order=self._keeps_order or self._loader.in_order
+        )
 
     def _result(self, task: Task) -> Any:
         try:
             return self._executor.result(task)
         except Exception:
             # As with the stock loader, the epoch goes on with the batch after it.
-            self._pending.remove(task)
+            self._pass(task)
             raise
+
+    def _mark_after(self, task: Task) -> Any:
+        raise NotImplementedError
+
+    def _pass(self, task: Task) -> None:
+        mark = self._mark_after(task)
+        # Python looks for an interrupt at calls and loops, so none gets between these two.
+        self._mark = self.progress.mark = mark
+        self._pending.remove(task)
 
     def _deliver(self, task: Task, batch: Any, repeats: int, indices: Any = None) -> Any:
         self.stats.padded += repeats
         self.stats.latest = (indices, task.worker)
-        self._pending.remove(task)
+        self._pass(task)
+        # A loop that counts its batches asks for no second one, and would get this one in every epoch.
+        if self.stats.total == 1:
+            self._count_if_resumed()
         return batch
+
+    def _count_if_resumed(self) -> None:
+        """What is left of an epoch can be so short that it looks like a peek."""
+        if self.stats.is_resumed and not self._epoch.counted:
+            self._epoch.counter.count(self._epoch)
 
 
 class MapIterator(EpochIterator):
@@ -109,6 +151,8 @@ class MapIterator(EpochIterator):
         super().__init__(loader, order.epoch, executor, EpochStats(order.total, order.batching.shard), recent)
         self._order, self._record = order, MapRecord(order, loader.dataset)
         self._jobs: Iterator[ReadBatch] | None = self._record.noting(order.jobs())
+        self._mark = 0, frozenset[int]()
+        self.progress = EpochProgress(self, order.epoch.number, order.describer(), self._mark)
         self._drawn = 0
         self._drawing = False
         self._sampler_error: Exception | None = None
@@ -131,6 +175,15 @@ class MapIterator(EpochIterator):
         batch = self._result(task)
         self._record.note(task.job)
         return self._deliver(task, batch, task.job.repeats, task.job.indices)
+
+    def _mark_after(self, task: Task) -> tuple[int, frozenset[int]]:
+        first, later = self._mark
+        if task.job.step == first and not later:
+            return first + 1, later
+        later |= {task.job.step}
+        while first in later:
+            first += 1
+        return first, frozenset(step for step in later if step > first)
 
     def _draw(self, count: int) -> None:
         if self._drawing:
@@ -163,11 +216,19 @@ class IterableIterator(EpochIterator):
         total: int | None,
         recent: RecentEpochs,
         record: StreamRecord,
+        start: LoaderState,
     ) -> None:
         super().__init__(loader, epoch, executor, EpochStats(total, jobs[0].shard), recent)
         self._record = record
         self._per_copy = (loader.prefetch_factor or 2) if self._window else 1
-        self._pending += [Task(job, only=worker) for _ in range(self._per_copy) for worker, job in enumerate(jobs)]
+        # The position in a stream that the workers share is one number.
+        self._keeps_order = jobs[0].stride > 1
+        turns = [(start.turn + at) % len(jobs) for at in range(len(jobs))]
+        self._pending += [Task(jobs[worker], only=worker) for _ in range(self._per_copy) for worker in turns]
+        self._mark, self._snapshot = (0, start.copies, start.turn), None
+        # With several streams, the dataset's length does not tell the number of batches.
+        describe = functools.partial(_stream_state, start, total if len(start.copies) == 1 else None)
+        self.progress = EpochProgress(self, epoch.number, describe, self._mark)
         if isinstance(executor, WorkerExecutor):
             closing = [Task(replace(job, close=True), only=worker) for worker, job in enumerate(jobs)]
             weakref.finalize(self, executor.pool.submit, closing).atexit = False
@@ -183,11 +244,19 @@ class IterableIterator(EpochIterator):
             if batch := self._result(task):
                 self._executor.submit(pending)
                 self._record.note(batch)
+                self._snapshot = batch.snapshot
                 return self._deliver(task, batch.collated, batch.repeats)
             # That copy is at its end.
             at = pending.index(task)
             pending[at:] = [each for each in pending[at:] if each.only != task.only]
         raise StopIteration
+
+    def _mark_after(self, task: Task) -> tuple[int, tuple[CopyPosition, ...], int]:
+        assert task.only is not None
+        (count, copies, _), snapshot, self._snapshot = self._mark, self._snapshot, None
+        at = task.only % len(copies)
+        moved = CopyPosition(copies[at].batches + 1, snapshot or copies[at].snapshot)
+        return count + 1, (*copies[:at], moved, *copies[at + 1 :]), task.only + 1
 
     def _result(self, task: Task) -> Any:
         try:
@@ -195,3 +264,10 @@ class IterableIterator(EpochIterator):
         except Exception:
             self._record.unknown = "its stream has raised an error, and may have lost any number of samples."
             raise
+
+
+def _stream_state(start: LoaderState, total: int | None, mark: Any) -> LoaderState | None:
+    count, copies, turn = mark
+    if count == total:
+        return None
+    return replace(start, read=with_more(start.read, count), copies=copies, turn=turn % len(copies))

@@ -7,27 +7,30 @@ import itertools
 import numbers
 import os
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils import data
 
-from .. import distributed
-from .._compat import torch_workers
-from . import epoch_plans, fetching, lengths, reading, samplers, splitting
+from .. import _log, distributed
+from .._compat import lightning_resuming, torch_loader, torch_workers
+from . import epoch_plans, fetching, lengths, loader_state, random_streams, samplers, splitting
 from .cell_state import derive
 from .epoch_records import RecentEpochs, StreamRecord
 from .epochs import Epoch, EpochCounter
 from .executors import Executor, WorkerExecutor
 from .iterators import IterableIterator, MapIterator
 from .live.changes import Depth
+from .loader_state import CopyPosition, LatestProgress, LoaderState
+from .stream_cursor import ReadNext
 from .workers.pool import PoolSettings
 
 _T_co = TypeVar("_T_co", covariant=True)
 
 _cursors = itertools.count()
+lightning_resuming.install(loader_state.at_next_epoch)
 
 
 @dataclass
@@ -116,6 +119,38 @@ class DataLoader(data.DataLoader[_T_co]):
             raise ValueError(f"epoch must be 0 or more, but is {epoch}.")
         self._epochs.set(epoch)
         samplers.give_epoch(self, epoch, asked=True)
+        self._process_state().epochs.progress = LatestProgress()
+
+    @property
+    def epoch(self) -> int:
+        """That of the batch after the last one that was handed out, counted from 0."""
+        # Subclasses and scripts have long kept an `epoch` of their own on loaders.
+        return vars(self)["epoch"] if "epoch" in vars(self) else self._position().epoch
+
+    @epoch.setter
+    def epoch(self, value: int) -> None:
+        vars(self)["epoch"] = value
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was handed out, as plain data. Any rank's serves all ranks."""
+        return loader_state.as_dict(self._position())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next loop start at that position, and later epochs follow from it. Every rank must load it."""
+        loaded = loader_state.from_dict(state)
+        if loaded.is_stream != self._is_iterable:
+            kinds = ("a map-style", "an iterable")
+            raise ValueError(
+                f"This state is of a loader over {kinds[loaded.is_stream]} dataset, "
+                f"but this loader has {kinds[self._is_iterable]} one."
+            )
+        if loaded.read and loaded.samples != self._samples():
+            raise ValueError(
+                f"This state is in the middle of an epoch over {loaded.samples} samples, but the dataset has "
+                f'{self._samples()}. To begin that epoch again with this dataset, load `{{**state, "read": []}}`.'
+            )
+        self.set_epoch(loaded.epoch)
+        self._epochs.load(loaded)
 
     def fetch(self, indices: Any) -> Any:
         """One collated batch of these samples, in this order, read by the workers ahead of their other work.
@@ -143,15 +178,18 @@ class DataLoader(data.DataLoader[_T_co]):
         if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
             # These shard and seed themselves through the stock iterators.
             return super().__iter__()
+        if torch_loader.is_tqdm_setting_up():
+            # It then loops with another iterator, and every other epoch would go unread.
+            return itertools.chain.from_iterable([self])
         if (number := samplers.take_users_epoch(self)) is not None:
             self._epochs.set(number)
         epoch = self._epochs.take(self.seed, self.generator)
         if self._is_iterable:
             return self._iterable_iterator(epoch)
         samplers.give_epoch(self, epoch.number)
-        order = samplers.EpochOrder(samplers.Batching.of(self, self._own_shard()), epoch)
+        order = samplers.EpochOrder(samplers.Batching.of(self, self._own_shard(), bool(epoch.resumes)), epoch)
         executor = self._executor(order.own_seed, Depth.EPOCH)
-        self._running.seed, self._running.fetches = order.own_seed, 0
+        self._running.seed, self._running.fetches = order.own_seed, epoch.resumes.fetches if epoch.resumes else 0
         return MapIterator(self, executor, order, self._running.epochs)
 
     def __len__(self) -> int:
@@ -171,6 +209,24 @@ class DataLoader(data.DataLoader[_T_co]):
     @property
     def _is_iterable(self) -> bool:
         return isinstance(self.dataset, data.IterableDataset)
+
+    def _samples(self) -> int | None:
+        return None if self._is_iterable else lengths.of_map(self.dataset)
+
+    def _position(self) -> LoaderState:
+        running = self._process_state()
+        progress = running.epochs.progress.get()
+        if state := progress and progress.state():
+            return replace(state, samples=self._samples(), fetches=running.fetches)
+        epoch = self._epochs.upcoming(self.seed, self.generator)
+        if epoch.resumes and (epoch.resumes.read or epoch.resumes.generators):
+            return epoch.resumes
+        batching = None if self._is_iterable else samplers.Batching.of(self, self._own_shard())
+        world_size = (batching.shard if batching else self._own_shard()).world_size
+        states = [random_streams.state_of(each) for _, each in samplers.free_generators(batching, epoch, world_size)]
+        # In a rank, an epoch of one batch counts only once the loop has asked for a second.
+        number = max(epoch.number, progress.epoch + 1 if progress else 0)
+        return LoaderState(number, epoch.seed, epoch.is_seeded, self._is_iterable, self._samples(), states)
 
     def _own_shard(self) -> epoch_plans.Shard:
         if self.shard is False or (self._is_iterable and self.shard is not True):
@@ -212,28 +268,56 @@ class DataLoader(data.DataLoader[_T_co]):
                 f"{type(self.dataset).__name__} asks for the world size, so it seems to split itself among the ranks, "
                 "and shard=True would split it again and lose samples. Leave shard=True out."
             )
-        common, own = epoch.seeds(shard.world_size)
+        is_common = self.shard is True and not queries.worker
+        start = self._stream_start(epoch, 1 if is_common else copies, is_common)
+        world_size = start.read[0].world_size if self.shard is True else 1
+        start = replace(start, generators=samplers.rewind_generators(None, epoch, world_size))
+        common, own = epoch.seeds(world_size)
         splits_itself = any(queries) or self.worker_init_fn is not None
         cursor, jobs = next(_cursors), []
         for copy in range(copies):
             # As with the stock loader, the workers' seeds are consecutive.
             own_seed = (own >> 1) + copy
             seed = common >> 1 if self.shard is True else own_seed
-            start, stride = (copy, copies) if self.shard is True and not queries.worker else (0, 1)
+            first, stride = (copy, copies) if is_common else (0, 1)
             held_seed = own_seed if self.reseed else None if splits_itself and self.shard is not True else seed
             held = None if self.reseed is False else held_seed
-            jobs.append(
-                reading.ReadNext(cursor, self.batch_size, self.drop_last, shard, start, stride, seed, held, own_seed)
-            )
+            job = ReadNext(cursor, self.batch_size, self.drop_last, shard, first, stride, seed, held, own_seed)
+            batches, snapshot = start.copies[0 if is_common else copy]
+            read = start.read if is_common else (start.read[0]._replace(batches=batches),)
+            jobs.append(replace(job, read=read, snapshot=snapshot))
         length = lengths.if_harmless(self.dataset)
         total = None if length is None else epoch_plans.count(length, self.batch_size or 1, self.drop_last, shard)
+        total = None if total is None or len(start.read) > 1 else max(0, total - start.batches)
         record = StreamRecord(shard, self.batch_size is not None)
         if copies > jobs[0].stride:
             record.unknown = "each of its workers reads a stream of its own, and these have no common order."
         elif (queries.rank or queries.world_size) and distributed.world_size() > 1:
             record.unknown = "each rank reads a stream of its own, and these have no common order."
         executor = self._executor(own, Depth.EPOCH)
-        return IterableIterator(self, epoch, executor, jobs, total, self._running.epochs, record)
+        return IterableIterator(self, epoch, executor, jobs, total, self._running.epochs, record, start)
+
+    def _stream_start(self, epoch: Epoch, streams: int, is_common: bool) -> LoaderState:
+        """With `is_common`, all workers and ranks read one stream, and take their batches from it."""
+        state = epoch.resumes or LoaderState(epoch.number, epoch.seed, epoch.is_seeded)
+        world_size = 1 if self.shard is False else distributed.world_size()
+        read = state.continued(epoch_plans.Stretch(world_size, self.batch_size or 1, self.drop_last))
+        copies = state.copies if state.read else (CopyPosition(),) * streams
+        if len(copies) != streams or (len(read) > 1 and not is_common):
+            raise state.cannot_resume(
+                "each rank or worker reads a stream of its own, so it needs the same batches, and as many ranks "
+                f"({state.read[-1].world_size}) and workers ({len(copies)}) as before."
+            )
+        rank = None if self.shard is True and not self.reseed else distributed.rank()
+        if state.rank not in (None, rank) and any(each.snapshot for each in copies):
+            _log.warn_once(
+                f"The loader's state is that of rank {state.rank}'s stream, so other ranks read theirs from the start "
+                "of the epoch, and skip as many batches. To save that time, give each rank its own state."
+            )
+            copies = tuple(CopyPosition(each.batches) for each in copies)
+        turn = state.batches if is_common else state.turn
+        rank = rank if world_size > 1 else None
+        return replace(state, is_stream=True, read=read, shift=epoch.shift, copies=copies, rank=rank, turn=turn)
 
 
 def _pin_device() -> int | None:

@@ -94,8 +94,34 @@ def state_of(generator: Any) -> Any:
     return _bits(generator).state
 
 
+def with_global(held: Held = ()) -> Held:
+    return (*held, *_GLOBAL)
+
+
+def as_plain(state: Any) -> Any:
+    """A generator's state, in lists, dicts, strings and numbers."""
+    if isinstance(state, dict):
+        return {key: as_plain(value) for key, value in state.items()}
+    if isinstance(state, tuple):
+        return [list(each) if isinstance(each, tuple) else each for each in state]
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
+def set_states(held: Held, states: Sequence[Any]) -> None:
+    """Each may be `as_plain`."""
+    for (_, generator), state in zip(held, map(as_plain, states), strict=True):
+        if generator is random or isinstance(generator, random.Random):
+            generator.setstate(tuple(tuple(each) if isinstance(each, list) else each for each in state))
+        elif generator is np.random or isinstance(generator, np.random.RandomState):
+            generator.set_state(state)
+        elif isinstance(generator, torch.Generator):
+            generator.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))
+        else:
+            _bits(generator).state = state
+
+
 def _save(held: Held) -> _States:
-    return [(each, state_of(each)) for _, each in (*held, *_GLOBAL)]
+    return [(each, state_of(each)) for _, each in with_global(held)]
 
 
 def _restore(states: _States) -> None:

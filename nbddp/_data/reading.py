@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.utils.data import Subset, default_collate
 
 from .._compat import torch_workers
-from . import epoch_plans, random_streams
+from . import random_streams
 from .cell_state import derive
-from .epoch_plans import Batch
+from .loader_state import StreamSnapshot
+from .stream_cursor import ReadNext, StreamCursor
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class ReadBatch:
     indices: Any
     seed: int
     batched: bool
-    # Its number in the epoch, and how many of its samples are padding.
+    # Its number among those of the iterator, and how many of its samples are padding.
     step: int
     repeats: int
 
@@ -47,29 +47,6 @@ class Collate:
     seed: int
 
 
-@dataclass(frozen=True)
-class ReadNext:
-    """The next batch of one copy of an iterable dataset, in the epoch that `cursor` names."""
-
-    cursor: int
-    batch_size: int | None
-    drop_last: bool
-    shard: epoch_plans.Shard
-    # This copy keeps every `stride`th of the rank's batches, from `start` on.
-    start: int
-    stride: int
-    # For the global generators, for those that the dataset holds (None leaves them alone), and for the rest.
-    seed: int
-    held_seed: int | None
-    own_seed: int
-    # The epoch is over: forget the position, and read nothing.
-    close: bool = False
-
-    def info_seed(self, worker: int) -> int:
-        """For get_worker_info(). Datasets seed shuffles from it, so it is shared wherever `seed` is."""
-        return self.seed if self.seed == self.own_seed else self.seed + worker
-
-
 class StreamBatch(NamedTuple):
     """The result of ReadNext. `start` is the place of its first sample in this rank's share of that copy."""
 
@@ -77,6 +54,7 @@ class StreamBatch(NamedTuple):
     repeats: int
     start: int
     size: int
+    snapshot: StreamSnapshot | None
 
 
 Job = ReadBatch | ReadSamples | Collate | ReadNext
@@ -87,7 +65,7 @@ class Reader:
 
     def __init__(self, root: dict[str, Any], between: Callable[[], None] | None = None) -> None:
         self._root, self._between = root, between
-        self._cursors: dict[int, _Cursor] = {}
+        self._cursors: dict[int, StreamCursor] = {}
         self.held: random_streams.Held = ()
         # What is being done, in words, for an error's message.
         self._doing: tuple[str, Any] = ("", None)
@@ -152,7 +130,7 @@ class Reader:
             self._cursors.pop(job.cursor, None)
             return None
         if job.cursor not in self._cursors:
-            self._cursors[job.cursor] = _Cursor(self._root["dataset"], job, self.seeded_by(job))
+            self._cursors[job.cursor] = StreamCursor(self._root["dataset"], job, self.seeded_by(job))
         cursor = self._cursors[job.cursor]
         if (found := cursor.stream.resume(cursor.advance)) is None:
             return None
@@ -160,36 +138,8 @@ class Reader:
         # collate_fn must not draw from the dataset's stream, or the copies would stop shuffling alike.
         random_streams.seed_all(derive(job.own_seed, cursor.count), self.seeded_by(job))
         size = len(samples)  # First, since collate_fn may change the list.
-        return StreamBatch(self._collate(samples if job.batch_size else samples[0]), repeats, start, size)
-
-
-class _Cursor:
-    """The position in one copy of an iterable dataset."""
-
-    def __init__(self, dataset: Any, job: ReadNext, held: random_streams.Held) -> None:
-        self._job, self.count = job, 0
-        self.stream = random_streams.RandomStream(job.seed, held, job.held_seed)
-        # Some iterators start again after their end, and not all are iterable themselves.
-        self._items = itertools.chain(dataset)
-        self._batches: Iterator[tuple[int, Batch]] | None = None
-
-    def advance(self) -> tuple[int, Batch] | None:
-        job = self._job
-        self.count += 1
-        # Unset meanwhile: an error ends a generator for good, but the dataset's own iterator may be able to go on.
-        batches, self._batches = self._batches, None
-        if batches is None:
-            dealt = epoch_plans.deal(self._items, job.batch_size or 1, job.drop_last, job.shard)
-            batches = itertools.islice(_with_starts(dealt), job.start, None, job.stride)
-        batch, self._batches = next(batches, None), batches
-        return batch
-
-
-def _with_starts(batches: Iterator[Batch]) -> Iterator[tuple[int, Batch]]:
-    start = 0
-    for batch in batches:
-        first, start = start, start + len(batch.items)
-        yield first, batch
+        collated = self._collate(samples if job.batch_size else samples[0])
+        return StreamBatch(collated, repeats, start, size, cursor.snapshot)
 
 
 def in_words(indices: Any, most: int = 32) -> str:

@@ -69,9 +69,10 @@ class WatchedEpoch(ShownLoop):
         self._workers = WorkerMeters(loader.num_workers, started)
         self._auditor: Auditor | None = None
         self._seen: Observation | None = None
-        self._is_resumed = False
+        # What was read before the state was loaded would count as missed.
+        self._is_resumed = type(stats) is not StockStats and stats.is_resumed
         self._enter(seen)
-        if record.is_due_for_audit():
+        if record.is_due_for_audit() and not self._is_resumed:
             self._auditor = record.guard(Auditor, seen, record, loader, stats)
 
     def before_batch(self, seen: Observation) -> None:
