@@ -7,6 +7,7 @@ from ._compat import old_pickles as _old_pickles
 from .errors import NbddpError, RankDied, RankError, RankTimeout, SendError
 
 if _TYPE_CHECKING:
+    from ._checkpoint.registration import checkpoint
     from ._data.gathering import gather
     from ._data.loader import DataLoader
     from ._ipython.extension import load_ipython_extension as load_ipython_extension
@@ -26,6 +27,7 @@ __all__ = [
     "RankError",
     "RankTimeout",
     "SendError",
+    "checkpoint",
     "device",
     "disable",
     "enable",
@@ -45,6 +47,7 @@ __all__ = [
 
 # Every spawned worker imports this package, so a name costs nothing until it is used.
 _HOMES = {
+    "._checkpoint.registration": ("checkpoint",),
     "._data.gathering": ("gather",),
     "._data.loader": ("DataLoader",),
     "._ipython.extension": ("load_ipython_extension", "unload_ipython_extension"),

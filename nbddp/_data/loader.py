@@ -30,7 +30,6 @@ from .workers.pool import PoolSettings
 _T_co = TypeVar("_T_co", covariant=True)
 
 _cursors = itertools.count()
-lightning_resuming.install(loader_state.at_next_epoch)
 
 
 @dataclass
@@ -318,6 +317,19 @@ class DataLoader(data.DataLoader[_T_co]):
         turn = state.batches if is_common else state.turn
         rank = rank if world_size > 1 else None
         return replace(state, is_stream=True, read=read, shift=epoch.shift, copies=copies, rank=rank, turn=turn)
+
+
+def _load_at_next_epoch(loader: Any, state: Any) -> None:
+    if (
+        isinstance(loader, DataLoader)
+        and type(loader).load_state_dict is DataLoader.load_state_dict
+        and "read" in state
+    ):
+        rest = {"epoch": state["epoch"] + 1, "read": [], "generators": []} if state["read"] else {}
+        loader.load_state_dict(state | rest)
+
+
+lightning_resuming.install(_load_at_next_epoch)
 
 
 def _pin_device() -> int | None:

@@ -164,12 +164,6 @@ def from_dict(given: Any) -> LoaderState:
     return state if state.read else state.at_start()
 
 
-def at_next_epoch(given: Any) -> Any:
-    """A state without the rest of its epoch. That of any other kind of loader is returned as it is."""
-    is_ours = isinstance(given, dict) and given.get("version") == VERSION and given.keys() >= {"seeded", "read"}
-    return given | {"epoch": given["epoch"] + 1, "read": [], "generators": []} if is_ours and given["read"] else given
-
-
 def _stretch(given: Mapping[str, Any]) -> Stretch:
     size = None if given["batch_size"] is None else _number(given["batch_size"], 1)
     options = bool(given["drop_last"]), bool(given["pad"])

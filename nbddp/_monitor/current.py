@@ -1,4 +1,4 @@
-"""Where the hooks find the present run's Observation, and a rank's step boundaries."""
+"""Where the hooks find the present run's Observation, and the step boundaries."""
 
 from __future__ import annotations
 
@@ -14,11 +14,17 @@ if TYPE_CHECKING:
 class RequestCounter(Protocol):
     requests: int
 
-    def request(self) -> None:
-        """A loop asks for a batch, and there is one. This may be a step boundary, and so hold or raise."""
+    def request(self, source: int | None) -> None:
+        """A loop asks for a batch, and there is one. This may be a step boundary, and so hold or raise.
+
+        `source` tells loaders apart, and is None for a bar.
+        """
+
+    def finish(self, source: int | None) -> None:
+        """A loop has come to its end."""
 
 
-# Set in ranks.
+# Set in ranks, and elsewhere by the first nbddp.checkpoint.
 boundaries: RequestCounter | None = None
 # Set by a rank's reporter, by the extension, or by the first progress() or log() of a script.
 get_observation: Callable[[], Observation | None] | None = None

@@ -1,51 +1,35 @@
-"""Step boundaries: the places in a loop at which all ranks can hold with whole and equal training state.
-
-A boundary is the main thread's request for a batch, if no gradients are half accumulated: the first after an optimizer
-step, and each one in a loop that does not train. A request that ends an epoch is none, since the epoch's own scheduler
-step is still to come. Where nothing hands out batches, it is the next forward of the stepped model.
-
-Until the kernel asks for a pause, this only counts.
-"""
+"""Hold a rank at the step boundary that the kernel names. Until the kernel asks for a pause, this only counts."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from .. import _model_registry
 from .._compat import torch_training
+from .._introspect import notebook
+from .._monitor.boundary_counter import BoundaryCounter
+from .._monitor.collect import batch_requests
 from .._protocol.messages import Boundary, NextBoundary, Pause, Paused
-from .._step_hooks import step_hooks
+from .._wording import counted
+from .recovery import spoiled
 
-# A loop that has done nothing for this long is not waited for.
-_ADVANCING_SECONDS = 5.0
-# With more steps than this since the last batch, the batches are those of an outer loop, such as one over epochs.
-_MOST_STEPS_FOR_A_BATCH = 8
 # In code that puts an interrupt off, the signal does not end a hold.
 _SIGNAL_SECONDS = 1.0
 _ANY = Boundary(0, 0)
 
 
-class StepBoundaries:
+class StepBoundaries(BoundaryCounter):
     def __init__(self, send: Callable[[object], None]) -> None:
-        self._catch_up, self._send = step_hooks().catch_up, send
-        self._main = threading.main_thread().ident
-        self._forward_hook = contextlib.ExitStack()
+        self._send = send
         # The last request that the kernel has sent a Pause for, and the last that it has aborted.
         self._pause = Pause(0)
         self._aborted = (0, 0.0)
         self._pause_changed = threading.Event()
-        # Counts on across cells, so that an outer loop can tell whether an inner one has made a request.
-        self.requests = 0
-        self.begin(0)
-        step_hooks().on_end.append(self._end_step)
+        super().__init__()
         torch_training.AUTOGRAD.patch("torch.autograd:backward", self._watch_backward)
 
     def _watch_backward(self, stock: Any) -> Any:
@@ -59,14 +43,40 @@ class StepBoundaries:
         return backward
 
     def begin(self, serial: int) -> None:
-        self._steps = self._since_step = 0
-        self._steps_for_batch = _MOST_STEPS_FOR_A_BATCH + 1
         self._has_gradients = False
-        self._advanced_at = -_ADVANCING_SECONDS
-        # Where an interrupt ended a hold, unless training has gone on since.
-        self.stopped_at: Boundary | None = None
-        self._serial = serial
-        self._forward_hook.close()
+        super().begin(serial)
+
+    def spoiled_reason(self, value: object) -> str | None:
+        return spoiled.reason(value)
+
+    def end(self, has_failed: bool) -> bool:
+        """After a cell's code. Returns whether it has trained something that is yet to be saved."""
+        return bool(self.listener and self.listener.end(has_failed))
+
+    def save_checkpoints(self) -> None:
+        """On all ranks. A rank that has no checkpoint of its own takes part too."""
+        from .._checkpoint import saving  # It imports torch.distributed.checkpoint, which takes a second.
+
+        saving.listener().save_at_end()
+
+    def how_to_resume(self) -> tuple[str, ...]:
+        """A line for each loader that the cell has trained on, and left in the middle of an epoch."""
+        if not self.training_sources:
+            return ()
+        kind = getattr(sys.modules.get("nbddp._data.loader"), "DataLoader", ())
+        variables = sorted(notebook.namespace().items(), reverse=True)
+        loaders = {
+            id(value): (name, value) for name, value in variables if name[0] != "_" and issubclass(type(value), kind)
+        }
+        lines = []
+        for name, loader in loaders.values():
+            if batch_requests.source_of(loader) in self.training_sources and (state := loader._position()).read:
+                lines.append(
+                    f"`{name}` is {counted(state.batches, 'batch', 'batches')} into epoch {state.epoch}. To go on from "
+                    f"there rather than with a new epoch, run `{name}.load_state_dict({name}.state_dict())` in the "
+                    f"ranks before the next loop, and count the epochs from `{name}.epoch`."
+                )
+        return tuple(lines)
 
     # --- In the listening thread ---
 
@@ -74,7 +84,7 @@ class StepBoundaries:
         self._pause = message
         self._pause_changed.set()
         if message.target is None:
-            is_advancing = message.serial == self._serial and time.monotonic() - self._advanced_at < _ADVANCING_SECONDS
+            is_advancing = message.serial == self.serial and self._is_advancing
             following = (
                 Boundary(self._steps, self._since_step + 1) if self._has_batches else Boundary(self._steps + 1, 1)
             )
@@ -86,39 +96,18 @@ class StepBoundaries:
 
     # --- In the loop's thread ---
 
-    def request(self) -> None:
-        """A loop asks for a batch, and there is one."""
-        if threading.get_ident() != self._main:
-            return
-        self._catch_up()
-        self.requests += 1
-        self._since_step += 1
-        self._steps_for_batch, self._advanced_at = 0, time.monotonic()
-        if self._is_pausing and (self._since_step == 1 or not self._has_gradients):
-            self._hold(Boundary(self._steps, self._since_step))
-
     def _end_step(self, optimizer: Any) -> None:
-        if threading.get_ident() != self._main:
-            return
-        self._since_step, self._has_gradients = 0, False
-        self._steps += 1
-        self._steps_for_batch += 1
-        self._advance()
-        if self._is_pausing and not self._has_batches:
-            self._await_forward(optimizer)
-
-    @property
-    def _has_batches(self) -> bool:
-        return self._steps_for_batch <= _MOST_STEPS_FOR_A_BATCH
+        if threading.get_ident() == self._main:
+            self._has_gradients = False
+        super()._end_step(optimizer)
 
     @property
     def _is_pausing(self) -> bool:
-        return self._pause.serial == self._serial != self._aborted[0]
-
-    def _advance(self) -> None:
-        self._advanced_at, self.stopped_at = time.monotonic(), None
+        return self._pause.serial == self.serial != self._aborted[0]
 
     def _hold(self, here: Boundary) -> None:
+        if self._since_step > 1 and self._has_gradients:
+            return
         answered = None
         try:
             while self._is_pausing or time.monotonic() - self._aborted[1] < _SIGNAL_SECONDS:
@@ -128,24 +117,8 @@ class StepBoundaries:
                     return
                 if pause.target and pause is not answered:
                     answered = pause
-                    self._send(Paused(self._serial, here))
+                    self._send(Paused(self.serial, here))
                 self._pause_changed.wait(0.05)
         except KeyboardInterrupt:
             self.stopped_at = here
             raise
-
-    def _await_forward(self, optimizer: Any) -> None:
-        """A hook on all modules slows each of them down, so it is there only until the next forward."""
-        stepped = set(map(id, _model_registry.weights_of(optimizer)))
-
-        def before_forward(module: torch.nn.Module, _: object) -> None:
-            if torch.compiler.is_compiling() or threading.get_ident() != self._main:
-                return
-            if not stepped.isdisjoint(map(id, module.parameters())):
-                self._forward_hook.close()
-                if self._is_pausing and not self._since_step:
-                    self._hold(Boundary(self._steps, 1))
-
-        self._forward_hook.close()
-        warnings.filterwarnings("ignore", "Using `torch.compile\\(module\\)` when there are global hooks")
-        self._forward_hook.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(before_forward))

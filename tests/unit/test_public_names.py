@@ -1,7 +1,7 @@
 import nbddp
 
 PUBLIC = {
-    *("enable", "disable", "launch", "Group", "DataLoader"),
+    *("enable", "disable", "launch", "Group", "DataLoader", "checkpoint"),
     *("rank", "local_rank", "world_size", "device", "wrap", "reduce", "gather"),
     *("progress", "log", "history", "findings", "ignore", "DoctorWarning"),
     *("NbddpError", "SendError", "RankError", "RankDied", "RankTimeout"),

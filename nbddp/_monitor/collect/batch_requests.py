@@ -1,10 +1,11 @@
-"""Tell a rank's step boundaries of each request for a batch.
+"""Tell the step boundaries of each request for a batch.
 
 The stop button depends on this, so it shares no state and no guard with the rest of the watching.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -16,13 +17,19 @@ _T = TypeVar("_T")
 
 
 def begin_epoch(loader: Any, iterator: Any, own: bool) -> None:
-    """Note on the iterator how many batches it has given, and how many it is sure to have."""
+    """Note on the iterator what it reads, how many batches it has given, and how many it is sure to have."""
     if current.boundaries:
         with fail_soft("find the length of a loader"):
             from . import stock_loader
 
+            vars(iterator)["_nbddp_source"] = source_of(loader)
             length = iterator.stats.total if own else stock_loader.length(loader)
             vars(iterator)["_nbddp_count"] = 0, 0 if stock_loader.is_iterable(loader.dataset) else length or 0
+
+
+def source_of(loader: Any) -> int:
+    """The same for a loader that is made anew in each epoch."""
+    return id(loader.dataset)
 
 
 def with_requests(stock: Any) -> Any:
@@ -34,13 +41,19 @@ def with_requests(stock: Any) -> Any:
         if (counter := current.boundaries) is None:
             return stock(iterator)
         taken, length = vars(iterator).get("_nbddp_count", (0, 0))
+        source = vars(iterator).get("_nbddp_source")
         # Before the batch if it is sure to come, so that a stop loses none. Not for the first, which can take long.
         if is_sure := 0 < taken < length:
-            counter.request()
-        batch = stock(iterator)
+            counter.request(source)
+        try:
+            batch = stock(iterator)
+        except StopIteration:
+            counter.finish(source)
+            raise
         iterator._nbddp_count = taken + 1, length
         if not is_sure:
-            counter.request()
+            with getattr(iterator, "holding_back", contextlib.nullcontext)():
+                counter.request(source)
         return batch
 
     return __next__
@@ -55,6 +68,7 @@ def requesting(iterable: Iterable[_T]) -> Iterator[_T]:
     before = counter.requests
     for item in iterable:
         if counter.requests == before:
-            counter.request()
+            counter.request(None)
         yield item
         before = counter.requests
+    counter.finish(None)

@@ -1,0 +1,160 @@
+"""Step boundaries: the places in a loop at which training state is whole, and equal on all ranks.
+
+A boundary is the main thread's request for a batch, if no gradients are half accumulated: the first after an optimizer
+step, and each one in a loop that does not train. A request that ends an epoch is none, since the epoch's own scheduler
+step is still to come. Where nothing hands out batches, it is the next forward of the stepped model.
+
+A stop takes any boundary. A checkpoint takes only those of the loop that trains, since the epoch's scheduler step is
+also still to come in the validation loop that follows it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+import warnings
+from typing import Any, Protocol
+
+import torch
+
+from .. import _model_registry
+from .._protocol.messages import Boundary
+from .._step_hooks import step_hooks
+
+# A loop that has done nothing for this long is not waited for.
+_ADVANCING_SECONDS = 5.0
+# With more steps than this since the last batch, the batches are those of an outer loop, such as one over epochs.
+_MOST_STEPS_FOR_A_BATCH = 8
+# After so many batches without a boundary of the loop that trains, it seems to have a new dataset for each.
+_MOST_MISSED = 2
+
+
+class BoundaryListener(Protocol):
+    def begin(self) -> None:
+        """The next cell or request begins."""
+
+    def stepped(self, optimizer: Any, has_batches: bool, is_pausing: bool) -> bool:
+        """Returns whether it has use for the next boundary."""
+
+    def requested(self, source: int | None, is_boundary: bool) -> None:
+        """`is_boundary` is true once after a step, in the loop that trains."""
+
+    def end(self, has_failed: bool) -> bool:
+        """The cell's code has ended. Returns whether there is work for `save_at_end`."""
+
+    def save_at_end(self) -> None:
+        """On all ranks, once all have ended."""
+
+
+class BoundaryCounter:
+    def __init__(self) -> None:
+        self._catch_up, self._main = step_hooks().catch_up, threading.main_thread().ident
+        self._forward_hook = contextlib.ExitStack()
+        self.listener: BoundaryListener | None = None
+        # Counts on across cells, so that an outer loop can tell whether an inner one has made a request.
+        self.requests = 0
+        self.begin(0)
+        step_hooks().on_end.append(self._end_step)
+
+    def begin(self, serial: int) -> None:
+        self.serial = serial
+        self._steps = self._since_step = self._missed = 0
+        self._steps_for_batch = _MOST_STEPS_FOR_A_BATCH + 1
+        self._advanced_at = -math.inf
+        # Where an interrupt ended a hold, unless training has gone on since.
+        self.stopped_at: Boundary | None = None
+        # The loops that the last step had its batches from, and those that were asked since.
+        self.training_sources: set[int | None] = set()
+        self._sources: set[int | None] = set()
+        self.latest_source: int | None = None
+        # Whether the loop that trains has come to its end.
+        self.is_loop_over = False
+        self._forward_hook.close()
+        if self.listener:
+            self.listener.begin()
+
+    def spoiled_reason(self, value: object) -> str | None:
+        """Why a fault has left garbage in it, if one has."""
+        return None
+
+    def request(self, source: int | None) -> None:
+        """A loop asks for a batch, and there is one."""
+        if threading.get_ident() != self._main:
+            return
+        self._catch_up()
+        self.requests += 1
+        self._since_step += 1
+        self._steps_for_batch, self._advanced_at = 0, time.monotonic()
+        is_training = not self.training_sources or self._missed >= _MOST_MISSED
+        if torch.is_grad_enabled():
+            self._sources.add(source)
+            is_training |= source in self.training_sources
+        self._arrive(Boundary(self._steps, self._since_step), source, is_training)
+
+    def finish(self, source: int | None) -> None:
+        self._catch_up()
+        self.is_loop_over |= source in self.training_sources
+
+    @property
+    def _has_batches(self) -> bool:
+        return self._steps_for_batch <= _MOST_STEPS_FOR_A_BATCH
+
+    @property
+    def _is_advancing(self) -> bool:
+        return time.monotonic() - self._advanced_at < _ADVANCING_SECONDS
+
+    @property
+    def _is_pausing(self) -> bool:
+        raise NotImplementedError
+
+    def _hold(self, here: Boundary) -> None:
+        """While it is pausing, at each request and at the next forward. It raises if the loop is to stop here."""
+        raise NotImplementedError
+
+    def _arrive(self, here: Boundary, source: int | None, is_training: bool) -> None:
+        is_boundary, self.latest_source = is_training and self._missed > 0, source
+        if is_training:
+            self._missed, self.is_loop_over = 0, False
+        if self._is_pausing:
+            self._hold(here)
+        try:
+            if self.listener:
+                self.listener.requested(source, is_boundary)
+        except KeyboardInterrupt:
+            self.stopped_at = here if is_boundary else None
+            raise
+
+    def _advance(self) -> None:
+        self._advanced_at, self.stopped_at, self.is_loop_over = time.monotonic(), None, False
+
+    def _end_step(self, optimizer: Any) -> None:
+        if threading.get_ident() != self._main:
+            return
+        self._missed = self._missed + 1 if self._since_step else max(1, self._missed)
+        if self._sources:
+            self.training_sources, self._sources = self._sources, set()
+        self._since_step = 0
+        self._steps += 1
+        self._steps_for_batch += 1
+        self._advance()
+        is_awaited = self.listener and self.listener.stepped(optimizer, self._has_batches, self._is_pausing)
+        if (is_awaited or self._is_pausing) and not self._has_batches:
+            self._await_forward(optimizer)
+
+    def _await_forward(self, optimizer: Any) -> None:
+        """A hook on all modules slows each of them down, so it is there only until the next forward."""
+        stepped = set(map(id, _model_registry.weights_of(optimizer)))
+
+        def before_forward(module: torch.nn.Module, _: object) -> None:
+            if torch.compiler.is_compiling() or threading.get_ident() != self._main:
+                return
+            if not stepped.isdisjoint(map(id, module.parameters())):
+                self._forward_hook.close()
+                if not self._since_step:
+                    self._arrive(Boundary(self._steps, 1), None, is_training=True)
+
+        self._forward_hook.close()
+        warnings.filterwarnings("ignore", "Using `torch.compile\\(module\\)` when there are global hooks")
+        self._forward_hook.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(before_forward))
