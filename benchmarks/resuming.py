@@ -137,14 +137,14 @@ def kills():
         folder = Path(name)
         unbroken = weights(folder, saves=False)
         for kill in range(KILLS):
-            with training(folder, announced=chance.randint(1, 25)) as (notebook, running):
+            with training(folder, announced=chance.randint(1, 15)) as (notebook, running):
                 running.wait_for("now")
                 process = psutil.Process(notebook.pid)
                 family = process.children(recursive=True)
                 if kill % 2:
                     eventually(lambda: any(folder.glob("run/.nbddp-partial-*/*.distcp")))
                 else:
-                    time.sleep(chance.uniform(0, 0.1))
+                    time.sleep(chance.uniform(0, 0.04))
                 # The ranks would outlive the kernel for long enough to finish a write, as they do not in a power cut.
                 for each in [*family, process] if kill % 4 else [process]:
                     with contextlib.suppress(psutil.NoSuchProcess):

@@ -46,11 +46,9 @@ class LocalBoundaries(BoundaryCounter):
         return self._timer is not None
 
     def _hold(self, here: Boundary) -> None:
-        # With more requests since the step, gradients may be half accumulated.
-        if self._since_step <= 1 or self.is_loop_over:
-            self._drop_timer()
-            self.stopped_at = here
-            raise KeyboardInterrupt
+        self._drop_timer()
+        self.stopped_at = here
+        raise KeyboardInterrupt
 
     def _on_interrupt(self, *_: object) -> None:
         if self._drop_timer() or not self._is_advancing or self.is_loop_over or current.boundaries is not self:

@@ -38,6 +38,7 @@ from .write_group import NotWritten, WriteGroup
 _LEAD_SECONDS = 1.0
 # How long a rank waits for the others to come to the last checkpoint when the next is due, and at a script's end.
 _LATE_SECONDS, _EXIT_SECONDS = 10.0, 600.0
+_STALE_SECONDS = 60.0
 _SOFTLY = fail_soft("save a checkpoint")
 
 
@@ -55,6 +56,11 @@ class _Attempt:
         self.group, self.name = group, name
         self.is_off, self.is_over = threading.Event(), threading.Event()
         self.has_met = False
+        self.give_up_at = math.inf
+
+    @property
+    def is_done(self) -> bool:
+        return self.is_over.is_set() or time.monotonic() > self.give_up_at
 
     def call_off(self) -> None:
         if not self.is_over.is_set() and self.group.call_off(self.name):
@@ -64,8 +70,8 @@ class _Attempt:
         """For the write, unless the other ranks stay away for so many seconds."""
         if not self.is_over.wait(patience):
             self.call_off()
-        while not self.is_over.wait(0.1):  # On Windows no signal ends an unlimited wait.
-            pass
+        while not self.is_done:
+            self.is_over.wait(0.1)
 
 
 class FolderSaver:
@@ -99,6 +105,9 @@ class FolderSaver:
             self.begin_cell()
 
     def begin_cell(self) -> None:
+        if self._attempt:
+            # If it has outlasted its cell, it may wait for a machine that has gone.
+            self._attempt.give_up_at = min(self._attempt.give_up_at, time.monotonic() + _STALE_SECONDS)
         self.earlier_steps += self.steps
         self._has_ended, self._said = False, ""
         # Those of this cell. A GAN's two optimizers, or one inside another, take one step between them.
@@ -198,7 +207,7 @@ class FolderSaver:
             if self._target is not None and self._target < self.steps:
                 group.call_off(f"round {self._round}")
                 self._round, self._target = self._round + 1, None
-        elif now - since >= seconds and (not self._attempt or self._attempt.is_over.is_set()):
+        elif now - since >= seconds and (not self._attempt or self._attempt.is_done):
             rate = (self.steps - steps) / (now - since)
             self._target = self.steps + (math.ceil(self._lead * max(1, rate * lead)) if group.size > 1 else 0)
             group.post(f"target {self._round}", self._target)
@@ -226,7 +235,9 @@ class FolderSaver:
         # After the loop, a scheduler's step may still be to come.
         is_behind = any(each.last_epoch == at for each, at in self._schedulers)
         is_past_loop = boundaries.is_loop_over and not is_behind
-        self.is_settled = not self._in_step and (not has_failed or bool(boundaries.stopped_at) or is_past_loop)
+        # A cell that has caught an error ends well, wherever that was raised.
+        has_ended_well = not has_failed and not boundaries.is_in_step
+        self.is_settled = not self._in_step and (has_ended_well or bool(boundaries.stopped_at) or is_past_loop)
         if not (self.steps and self.is_settled):
             return
         if not boundaries.stopped_at:

@@ -91,12 +91,17 @@ class WriteGroup:
 
     def _send(self, value: object, rank: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        for tensor in torch.tensor([len(data)], device="cpu"), data:
-            self._gloo.send([tensor], rank, 0).wait(_WRITING)
+        # That rank has gone, which shows in what is received from it. The others still need their answers.
+        with contextlib.suppress(RuntimeError):
+            for tensor in torch.tensor([len(data)], device="cpu"), data:
+                self._gloo.send([tensor], rank, 0).wait(_WRITING)
 
     def _receive(self, rank: int) -> Any:
-        self._gloo.recv([size := torch.zeros(1, dtype=torch.int64, device="cpu")], rank, 0).wait(_WRITING)
-        self._gloo.recv([data := torch.empty(int(size), dtype=torch.uint8, device="cpu")], rank, 0).wait(_WRITING)
+        try:
+            self._gloo.recv([size := torch.zeros(1, dtype=torch.int64, device="cpu")], rank, 0).wait(_WRITING)
+            self._gloo.recv([data := torch.empty(int(size), dtype=torch.uint8, device="cpu")], rank, 0).wait(_WRITING)
+        except RuntimeError:
+            return NotWritten(f"the connection to rank {rank} broke")
         return pickle.loads(data.numpy().tobytes())
 
 

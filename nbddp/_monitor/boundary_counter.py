@@ -11,6 +11,7 @@ also still to come in the validation loop that follows it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -20,6 +21,7 @@ from typing import Any, Protocol
 import torch
 
 from .. import _model_registry
+from .._compat import torch_training
 from .._protocol.messages import Boundary
 from .._step_hooks import step_hooks
 
@@ -57,11 +59,23 @@ class BoundaryCounter:
         self.requests = 0
         self.begin(0)
         step_hooks().on_end.append(self._end_step)
+        torch_training.AUTOGRAD.patch("torch.autograd:backward", self._watch_backward)
+
+    def _watch_backward(self, stock: Any) -> Any:
+        @functools.wraps(stock)
+        def backward(*args: Any, **kwargs: Any) -> None:
+            self._catch_up()
+            self._has_gradients = True
+            self._advance()
+            stock(*args, **kwargs)
+
+        return backward
 
     def begin(self, serial: int) -> None:
         self.serial = serial
         self._steps = self._since_step = self._missed = 0
         self._steps_for_batch = _MOST_STEPS_FOR_A_BATCH + 1
+        self._has_gradients = False
         self._advanced_at = -math.inf
         # Where an interrupt ended a hold, unless training has gone on since.
         self.stopped_at: Boundary | None = None
@@ -98,6 +112,11 @@ class BoundaryCounter:
         self.is_loop_over |= source in self.training_sources
 
     @property
+    def is_in_step(self) -> bool:
+        """Whether the loop was left with gradients from a batch. Those of an epoch's last few batches do not count."""
+        return self._has_gradients and self._has_batches and not self._missed and not self.is_loop_over
+
+    @property
     def _has_batches(self) -> bool:
         return self._steps_for_batch <= _MOST_STEPS_FOR_A_BATCH
 
@@ -110,14 +129,14 @@ class BoundaryCounter:
         raise NotImplementedError
 
     def _hold(self, here: Boundary) -> None:
-        """While it is pausing, at each request and at the next forward. It raises if the loop is to stop here."""
+        """While it is pausing, at each boundary. It raises if the loop is to stop here."""
         raise NotImplementedError
 
     def _arrive(self, here: Boundary, source: int | None, is_training: bool) -> None:
         is_boundary, self.latest_source = is_training and self._missed > 0, source
         if is_training:
             self._missed, self.is_loop_over = 0, False
-        if self._is_pausing:
+        if self._is_pausing and (self._since_step <= 1 or not self._has_gradients):
             self._hold(here)
         try:
             if self.listener:
@@ -135,7 +154,7 @@ class BoundaryCounter:
         self._missed = self._missed + 1 if self._since_step else max(1, self._missed)
         if self._sources:
             self.training_sources, self._sources = self._sources, set()
-        self._since_step = 0
+        self._since_step, self._has_gradients = 0, False
         self._steps += 1
         self._steps_for_batch += 1
         self._advance()

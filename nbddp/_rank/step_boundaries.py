@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
-from .._compat import torch_training
 from .._introspect import notebook
 from .._monitor.boundary_counter import BoundaryCounter
 from .._monitor.collect import batch_requests
@@ -30,21 +27,6 @@ class StepBoundaries(BoundaryCounter):
         self._aborted = (0, 0.0)
         self._pause_changed = threading.Event()
         super().__init__()
-        torch_training.AUTOGRAD.patch("torch.autograd:backward", self._watch_backward)
-
-    def _watch_backward(self, stock: Any) -> Any:
-        @functools.wraps(stock)
-        def backward(*args: Any, **kwargs: Any) -> None:
-            self._catch_up()
-            self._has_gradients = True
-            self._advance()
-            stock(*args, **kwargs)
-
-        return backward
-
-    def begin(self, serial: int) -> None:
-        self._has_gradients = False
-        super().begin(serial)
 
     def spoiled_reason(self, value: object) -> str | None:
         return spoiled.reason(value)
@@ -96,18 +78,11 @@ class StepBoundaries(BoundaryCounter):
 
     # --- In the loop's thread ---
 
-    def _end_step(self, optimizer: Any) -> None:
-        if threading.get_ident() == self._main:
-            self._has_gradients = False
-        super()._end_step(optimizer)
-
     @property
     def _is_pausing(self) -> bool:
         return self._pause.serial == self.serial != self._aborted[0]
 
     def _hold(self, here: Boundary) -> None:
-        if self._since_step > 1 and self._has_gradients:
-            return
         answered = None
         try:
             while self._is_pausing or time.monotonic() - self._aborted[1] < _SIGNAL_SECONDS:

@@ -43,6 +43,19 @@ def test_the_stop_button_waits_for_a_boundary_and_the_run_goes_on_exactly(kernel
     assert kernel.value("(weights(run) == weights(unbroken), saved_steps('run')[-1])") == (True, 30)
 
 
+def test_a_cell_that_leaves_its_loop_in_mid_step_saves_nothing(kernel):
+    result = kernel.run(
+        SET_UP
+        + """
+fit(**run, epochs=1)
+for x in run["loader"]:
+    run["model"](x).sum().backward()
+    break
+"""
+    )
+    assert "did not end at a step boundary" in result.notes[-1]
+
+
 def test_a_loop_without_a_loader_resumes_exactly(kernel):
     kernel.run("""
         def by_hand(folder, until):
