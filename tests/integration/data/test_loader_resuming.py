@@ -69,7 +69,7 @@ def test_out_of_order_each_batch_still_comes_once():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("limit", [None, 4])
+@pytest.mark.parametrize("limit", [None, 4] if EXHAUSTIVE else [4])
 def test_lightning_goes_on_from_each_of_its_checkpoints(tmp_path, limit):
     lightning = pytest.importorskip("lightning")
 
