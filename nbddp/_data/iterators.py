@@ -49,7 +49,6 @@ class EpochIterator(Iterator[Any]):
     progress: EpochProgress
     # What `progress` has as its mark, unless a batch is held back.
     _mark: Any
-    _keeps_order = False
 
     def __init__(
         self, loader: DataLoader[Any], epoch: Epoch, executor: Executor, stats: EpochStats, recent: RecentEpochs
@@ -108,9 +107,7 @@ class EpochIterator(Iterator[Any]):
     def _wait(self) -> Task:
         """The task whose batch comes next."""
         self._executor.sync(self._loader, Depth.BATCH)
-        return self._executor.wait(
-            self._pending, self._loader.timeout, in_order=self._keeps_order or self._loader.in_order
-        )
+        return self._executor.wait(self._pending, self._loader.timeout, in_order=self._loader.in_order)
 
     def _result(self, task: Task) -> Any:
         try:
@@ -221,8 +218,6 @@ class IterableIterator(EpochIterator):
         super().__init__(loader, epoch, executor, EpochStats(total, jobs[0].shard), recent)
         self._record = record
         self._per_copy = (loader.prefetch_factor or 2) if self._window else 1
-        # The position in a stream that the workers share is one number.
-        self._keeps_order = jobs[0].stride > 1
         turns = [(start.turn + at) % len(jobs) for at in range(len(jobs))]
         self._pending += [Task(jobs[worker], only=worker) for _ in range(self._per_copy) for worker in turns]
         self._mark, self._snapshot = (0, start.copies, start.turn), None
@@ -255,6 +250,8 @@ class IterableIterator(EpochIterator):
         assert task.only is not None
         (count, copies, _), snapshot, self._snapshot = self._mark, self._snapshot, None
         at = task.only % len(copies)
+        # Out of order, the snapshot of a common stream may be beyond batches that are still to come.
+        snapshot = snapshot if snapshot and snapshot.steps <= copies[at].batches + 1 else None
         moved = CopyPosition(copies[at].batches + 1, snapshot or copies[at].snapshot)
         return count + 1, (*copies[:at], moved, *copies[at + 1 :]), task.only + 1
 

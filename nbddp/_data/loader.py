@@ -314,6 +314,11 @@ class DataLoader(data.DataLoader[_T_co]):
                 "of the epoch, and skip as many batches. To save that time, give each rank its own state."
             )
             copies = tuple(CopyPosition(each.batches) for each in copies)
+        if state.read and is_common and self.num_workers > 1 and not self.in_order:
+            _log.warn_once(
+                "With in_order=False, a stream's state does not tell which batches had come early. So in the rest "
+                "of this epoch a few may come again, and as many be left out. in_order=True resumes exactly."
+            )
         turn = state.batches if is_common else state.turn
         rank = rank if world_size > 1 else None
         return replace(state, is_stream=True, read=read, shift=epoch.shift, copies=copies, rank=rank, turn=turn)
