@@ -30,7 +30,7 @@ from .._protocol import messages as m
 from .._serialization import receivers, return_values
 from .._serialization.environment import kernel_state
 from ..errors import NbddpError, OptionError, RankError, SendError
-from . import error_report, health, open_groups, recovery_request, stop_button, view
+from . import after_training, error_report, health, open_groups, recovery_request, stop_button, view
 from .launch import node, start
 from .launch.host_options import HostOptions
 from .launch.placement import Placement
@@ -178,7 +178,7 @@ class Controller:
             outcome = await PendingRequest(self.group, jobs, options).run()
             if outcome.stopped and self._lasting:
                 outcome.aftermath = await recovery_request.after_fault(self.group, outcome)
-            return outcome
+            return await after_training.finish(self.group, outcome, self._lasting)
 
         return event_loop.submit(run())
 

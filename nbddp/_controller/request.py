@@ -198,7 +198,9 @@ class PendingRequest:
         if isinstance(error, Exception):
             raise error
         job, stage = self._job, self._stage
-        if (stage or isinstance(job, m.Recover)) and time.monotonic() - self._since < _PROTECTED_SECONDS:
+        if (
+            stage or isinstance(job, m.Recover | m.SaveCheckpoints)
+        ) and time.monotonic() - self._since < _PROTECTED_SECONDS:
             return
         if isinstance(stage, ReleaseControl):
             if not stage.is_preserving:

@@ -257,6 +257,11 @@ class Fetched:
 
 
 @dataclass(frozen=True)
+class SaveCheckpoints:
+    """Save what the last request has trained, if all ranks ended it between the same two steps."""
+
+
+@dataclass(frozen=True)
 class Recover:
     """Rebuild the process groups and resync the replicas. Answer with lines for the user."""
 
@@ -266,7 +271,7 @@ class Recover:
     unreduced: bool
 
 
-Job = Join | Follow | Inspect | Deliver | Settle | Execute | Call | Fetch | Recover
+Job = Join | Follow | Inspect | Deliver | Settle | Execute | Call | Fetch | Recover | SaveCheckpoints
 
 
 @dataclass(frozen=True)
@@ -476,6 +481,9 @@ class Done:
     # The step boundary at which the interrupt ended its loop, if it did.
     boundary: Boundary | None = None
     damage: Damage = Damage()
+    # Whether it has trained objects of nbddp.checkpoint, and how to go on with the loaders that it left in mid-epoch.
+    unsaved: bool = False
+    how_to_resume: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

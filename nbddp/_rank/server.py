@@ -128,6 +128,7 @@ class Server:
         """Send the last output and progress, and add to the Done what the kernel must know of this rank."""
         if not (is_lost := bool(done.failure and _guarded("look at the GPU", gpu.is_lost))):
             step_hooks().catch_up()
+        unsaved = runs_code and _guarded("save a checkpoint", self._boundaries.end, done.failure is not None)
         _guarded("stop watching the cell", self._reporter.pause)
         _guarded("send the last of the output", self._capture.finish)
         modules = None
@@ -145,6 +146,8 @@ class Server:
             damage=dataclasses.replace(self._releaser.damage, device_lost=is_lost, spoiled=names),
             epochs=_guarded("report the loaders' epochs", cell_state.take_reports) or {},
             boundary=self._boundaries.stopped_at,
+            unsaved=bool(unsaved),
+            how_to_resume=_guarded("look at the loaders", self._boundaries.how_to_resume) or (),
         )
 
     def _after_raise(self, serial: int, error: BaseException | None) -> None:
@@ -174,6 +177,8 @@ class Server:
                 self._execute(job)
             case m.Call():
                 return self._call(job)
+            case m.SaveCheckpoints():
+                self._boundaries.save_checkpoints()
             case m.Recover():
                 self._reserve.release()
                 return self._recovery.run(job)
