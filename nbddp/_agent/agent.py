@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from .._process import crashes, machine, temp_folders
@@ -55,7 +56,9 @@ class Agent:
             n.NodeTask.MEASURE_MEMORY: self._supervisor.memory,
             n.NodeTask.FIND_DESCENDANTS: self._supervisor.find_descendants,
             n.NodeTask.KILL: self._supervisor.kill,
+            n.NodeTask.RESPAWN: self._respawn,
         }
+        self._shims: dict[int, tuple[Connection, RankSpec]] = {}
         # For each rank of this node, the variables that overrule torchrun's.
         self._own_variables: tuple[dict[str, str], ...] = ()
         address, port = Listener(ticket.key, lambda channel: Connection(channel, self._on_shim)).address
@@ -103,6 +106,13 @@ class Agent:
                 if message.node_rank:
                     threading.Thread(target=self._probe, args=(master,), name="nbddp-probe", daemon=True).start()
 
+    def _respawn(self, rank: int, port: int) -> None:
+        """In the place of one that has ended. The kernel now listens at `port`."""
+        shim, spec = self._shims[rank]
+        spec.remove_files()
+        crashes.mark()
+        shim.post(replace(spec, address=(self._kernel_address, port)))
+
     def _probe(self, master: tuple[str, int]) -> None:
         """Ranks would wait for ever over a broken link between nodes, of which the kernel's pings see nothing."""
         while True:
@@ -139,6 +149,7 @@ class Agent:
             authkey = hmac.digest(key, b"multiprocessing", "sha256")
             spec = RankSpec(int(environment["RANK"]), kernel, key, authkey, environment, self._folders, True)
             shim.on_message = lambda _, news: self._supervisor.hear(spec, news)
+            self._shims[spec.rank] = shim, spec
             shim.post(spec)
 
 

@@ -1,4 +1,4 @@
-"""What torchrun runs for each rank: a small process that starts the rank, and stays when the rank has gone.
+"""What torchrun runs for each rank: a small process that starts the rank, and stays to start its replacement.
 
 When one of torchrun's processes fails, it kills all the others on the node, and their models with them.
 """
@@ -19,8 +19,6 @@ def main(ticket_file: str) -> None:
     ticket = Ticket.decode(Path(ticket_file).read_text())
     agent = dial((ticket.addresses[0], ticket.port), ticket.key)
     agent.send(dict(os.environ))
-    spec = agent.receive()
-    assert isinstance(spec, RankSpec)
-    spawn_rank(spec, agent.send)
     with contextlib.suppress(EOFError):
-        agent.receive()
+        while isinstance(spec := agent.receive(), RankSpec):
+            spawn_rank(spec, agent.send)

@@ -17,8 +17,10 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
+import torch
 import xxhash
 
 from .._data import cell_state
@@ -35,6 +37,7 @@ from .launch import node, start
 from .launch.host_options import HostOptions
 from .launch.placement import Placement
 from .outcome import Outcome
+from .replacement import Replacement
 from .request import PendingRequest, RequestOptions
 from .states import GroupState
 from .variables import pull, stale_copies
@@ -69,7 +72,8 @@ class Controller:
             # Through a proxy, so that dropping a Group ends its ranks at once.
             self.variables = VariableSync(self.placement.size, len(set(self.placement.gpus)), weakref.proxy(self))
             # The kernel's state as the ranks have it.
-            self._followed = kernel_state.KernelState(self.group.hosts.environment)
+            self._at_start = self._followed = kernel_state.KernelState(self.group.hosts.environment)
+            self._replacement = Replacement(self.group, self.variables, weakref.proxy(self))
             self._finalizer = weakref.finalize(self, start.close_group, self.group)
             open_groups.add(self.variables.table, self._finalizer)
             on_failure.pop_all()
@@ -80,7 +84,7 @@ class Controller:
         with self._command(timeout) as shown:
             self._prepare(shown)
             reachable = self.variables.send(shown, pushed={m.CALL: call}, ranks=chosen)
-            job = m.Call(self.variables.table.shared_names(), self._cells.next_cell(self._followed.seeding))
+            job = m.Call(self.variables.table.shared_names(), self.next_cell(), reachable if self._lasting else None)
             answers = self._run(job, chosen, Reads(), reachable, shown)
             payloads = [answers[rank].value for rank in sorted(chosen)]
             return [payload and return_values.unpack_result(payload)[0] for payload in payloads]
@@ -106,17 +110,38 @@ class Controller:
             self._prepare(shown, code)
             reachable = self.variables.send(shown, reads=reads, pushed=pushed, epoch=epoch)
             contested = self.variables.table.contested_in_ranks(reads.binds)
-            job = m.Execute(
-                code, source, contested, is_cell, self._cells.next_cell(self._followed.seeding), notebook.futures()
-            )
+            touched = reachable.union(reads.names, reads.binds)
+            job = m.Execute(code, source, contested, is_cell, self.next_cell(), notebook.futures(), touched)
             self._run(job, chosen, reads, reachable, shown, output)
 
     def push(self, values: dict[str, object]) -> None:
         for name in values:
             check_name(name)
         with self._command() as shown:
+            if any(not self.group.ranks[rank].exit for rank in self.group.to_replace - self.group.newcomers):
+                health.require_ready(self.group)  # Only a cell ends a rank that lives.
             self._prepare(shown)
             self.variables.send(shown, pushed=values)
+
+    def take_over(self, old: Controller) -> None:
+        """Give these new ranks the variables of another group's. If that fails, those are as they were."""
+        with old._command() as shown:
+            if not old.group.trouble:
+                old._recover(shown)
+            saved = old._replacement.export_all(self.placement.size, shown)
+        # What the ranks' objects are known by must stay unique.
+        self.group.serials, self._cells = old.group.serials, old._cells
+        with self._command() as shown:
+            self._prepare(shown)
+            try:
+                self._replacement.import_all(saved, old.variables, shown)
+            except torch.OutOfMemoryError:
+                old._replacement.park(shown)
+                self._replacement.import_all(saved, old.variables, shown)
+        # They now have the old ranks' settings and streams, so what the kernel has changed since is still to be sent.
+        then, now = old._followed, self._followed
+        seeds = {name: seed for name, seed in now.seeds.items() if then.seeds.get(name, seed)[1] == seed[1]}
+        self._followed = replace(now, folder=then.folder, path=then.path, torch=then.torch, seeds=seeds)
 
     def pull(
         self, names: Sequence[str], rank: int | None, *, bind: bool, timeout: float | None = None, epoch: object = None
@@ -157,6 +182,11 @@ class Controller:
                 for line in check.lines(inspect):
                     shown.note(line)
 
+    @property
+    def is_beyond_repair(self) -> bool:
+        """Whether nothing is left of any rank."""
+        return all(each.exit for each in self.group.ranks) and not self._replacement.has_saved
+
     def held_by(self, rank: int, names: Iterable[str]) -> list[str]:
         """Those of the names that the rank has been sent or has assigned."""
         states = {name: record.state for name in names if (record := self.variables.table.records.get(name))}
@@ -190,8 +220,18 @@ class Controller:
             if outcome.stopped:
                 if run := options.get("run"):
                     run.was_stopped = True
-                raise error_report.error_for(outcome, self.group.name, self.variables.unsent)
+                why_absent = self.variables.table.why_absent
+                raise error_report.error_for(outcome, self.group.name, self.variables.unsent, why_absent)
             return outcome.done
+
+    def next_cell(self) -> cell_state.CellSeeds:
+        return self._cells.next_cell(self._followed.seeding)
+
+    def catch_up(self, ranks: Ranks, shown: View) -> dict[int, m.Job]:
+        """The jobs with which new processes follow the kernel as far as the other ranks have."""
+        jobs = self.group.hosts.follow(kernel_state.changes(self._at_start, self._followed), "", shown)
+        first = next(self.group.serials) * self.placement.size
+        return {rank: m.Follow(job.changes, first + rank) for rank, job in jobs.items() if rank in ranks}
 
     def uninterrupted(self) -> contextlib.AbstractContextManager[Any]:
         return self.group.updates.uninterrupted()
@@ -233,6 +273,8 @@ class Controller:
 
     def _prepare(self, shown: View, code: str = "") -> None:
         """Make the ranks ready to run `code`, or raise with the reason why they cannot."""
+        if self._lasting and self.group.to_replace and self.group.is_connected:
+            self._replacement.run(shown)
         self._recover(shown)
         health.require_ready(self.group)
         hosts = self.group.hosts

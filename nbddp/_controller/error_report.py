@@ -33,7 +33,10 @@ _FIRST_LINES = {
 
 
 def error_for(
-    outcome: Outcome, name: Callable[[Iterable[int]], str], unsent: Mapping[str, str] | None = None
+    outcome: Outcome,
+    name: Callable[[Iterable[int]], str],
+    unsent: Mapping[str, str] | None = None,
+    why_absent: Callable[[str, Iterable[int]], str] = lambda name, ranks: "",
 ) -> BaseException:
     """`name` names ranks, and `unsent` has the reasons why variables were not sent."""
     failures, aftermath = outcome.failures, outcome.aftermath
@@ -62,7 +65,9 @@ def error_for(
         return SendError(earliest.headline)
     same = {rank for rank, failure in causes.items() if _looks(failure) == _looks(earliest)}
     first, _, more = earliest.headline.partition("\n")
-    lines = [f"{name(same)} raised {first}", earliest.traceback, more.strip("\n"), _hint(first, unsent or {})]
+    undefined = re.match(r"NameError: name '(\w+)' is not defined", first)
+    hint = (why_absent(undefined[1], same) or _hint(undefined[1], unsent or {})) if undefined else ""
+    lines = [f"{name(same)} raised {first}", earliest.traceback, more.strip("\n"), hint]
     message = "\n".join(filter(None, [*lines, *dead, *_others(failures, own, same), *aftermath]))
     return _raised_in(min(same), causes[min(same)], message)
 
@@ -104,11 +109,10 @@ def _others(failures: Mapping[int, Failure], own: Mapping[int, Failure], shown: 
     return lines
 
 
-def _hint(headline: str, unsent: Mapping[str, str]) -> str:
-    found = re.match(r"NameError: name '(\w+)' is not defined", headline)
-    if not found or notebook.lookup(found[1]) is notebook.MISSING:
+def _hint(name: str, unsent: Mapping[str, str]) -> str:
+    if notebook.lookup(name) is notebook.MISSING:
         return ""
-    return unsent.get(found[1]) or f"The kernel has a `{found[1]}`. To send it, use `%%ddp -i {found[1]}`."
+    return unsent.get(name) or f"The kernel has a `{name}`. To send it, use `%%ddp -i {name}`."
 
 
 def _raised_in(rank: int, failure: Failure, message: str) -> RankError:

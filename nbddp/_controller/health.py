@@ -11,13 +11,15 @@ from .rank_group import RankGroup
 from .states import GroupState, RankState
 
 _PING_SECONDS = 5.0
-_HOW_TO_GO_ON = "`%ddp restart` then starts new ranks."
+_OTHER_MACHINES = (
+    "`%ddp restart --keep` starts new ranks, with other `--hosts` if you give them, and carries it all over."
+)
 
 
 def require_ready(group: RankGroup) -> None:
     """Raise unless the group can run code."""
     for each in group.ranks:
-        if end := each.exit:
+        if (end := each.exit) and (end.with_node or not any(other.node and other.node.lost for other in group.ranks)):
             # No cell has told of a node that was lost between two of them.
             first = [f"{end.line(each.rank)}, so these ranks cannot run code.", *(end.details if end.with_node else ())]
             raise RankDied("\n".join(first + lines(group)), each.rank, end.exitcode)
@@ -30,12 +32,21 @@ def require_reachable(group: RankGroup, rank: int) -> None:
     """Raise unless this rank can hand out values."""
     if end := group.ranks[rank].exit:
         raise RankDied("\n".join([f"{end.line(rank)}, and its variables are lost.", *lines(group)]), rank, end.exitcode)
+    if rank in group.newcomers:
+        raise NbddpError("\n".join([f"rank {rank} is new, and has yet to get its variables.", *lines(group)]))
     if rank in group.silent:
         raise RankTimeout("\n".join([f"rank {rank} cannot be reached.", *lines(group)]), rank)
-    if group.ranks[rank].state is RankState.STUCK and not group.answers_ping(rank, _PING_SECONDS):
+    if group.ranks[rank].state is RankState.STUCK and not can_be_read(group, rank):
         raise NbddpError(
             "\n".join([f"rank {rank} is busy in code that does not let Python run.", *lines(group, [rank])])
         )
+
+
+def can_be_read(group: RankGroup, rank: int) -> bool:
+    handle = group.ranks[rank]
+    if handle.exit or rank in group.newcomers | group.silent:
+        return False
+    return handle.state is not RankState.STUCK or group.answers_ping(rank, _PING_SECONDS)
 
 
 def spoiled_lines(group: RankGroup) -> list[str]:
@@ -51,6 +62,8 @@ def spoiled_lines(group: RankGroup) -> list[str]:
 
 def lines(group: RankGroup, busy: Iterable[int] = ()) -> list[str]:
     found, fault = [*filter(None, [group.trouble]), *spoiled_lines(group)], group.fault
+    if lost := [each.rank for each in group.ranks if each.has_lost_device and not each.exit]:
+        found.insert(0, f"After this CUDA error, the values that {name_ranks(lost)} had on the GPU are lost.")
     dead, stuck = group.in_state(RankState.DEAD), group.in_state(RankState.STUCK)
     if silent := group.silent:
         handles = [group.ranks[rank] for rank in sorted(silent)]
@@ -64,14 +77,24 @@ def lines(group: RankGroup, busy: Iterable[int] = ()) -> list[str]:
     if unexplained := set(stuck) - silent - (fault.beyond_release if fault else set()):
         found.append(f"Nothing could stop {group.name(unexplained)}. If that changes, the ranks will work again.")
         found += [f"  {place}" for place in fault.stuck_places] if fault else []
-    alive = sorted(set(range(len(group.ranks))) - {*dead, *busy, *silent})
+    alive = sorted(set(range(len(group.ranks))) - {*dead, *busy, *silent, *group.newcomers})
     if not alive:
-        return [*found, "No rank is left." if len(dead) == len(group.ranks) else _HOW_TO_GO_ON]
-    damaged = {each.rank for each in group.ranks if each.answer.damage.device_lost or each.answer.damage.spoiled}
+        return [*found, "No rank is left." if len(dead) == len(group.ranks) else _how_to_go_on(group)]
+    damaged = {each.rank for each in group.ranks if each.has_lost_device or each.answer.damage.spoiled}
     rank = min(alive, key=lambda rank: (rank in damaged, rank in stuck))
     pull = f"`%ddp pull NAME --rank {rank}`, or Group.pull(name, rank={rank})"
     which = "Other values" if rank in damaged else "Values"
-    return [*found, f"{which} can still be pulled from {name_ranks(alive)}: {pull}. {_HOW_TO_GO_ON}"]
+    return [*found, f"{which} can still be pulled from {name_ranks(alive)}: {pull}.", _how_to_go_on(group)]
+
+
+def _how_to_go_on(group: RankGroup) -> str:
+    if not group.is_connected:
+        return _OTHER_MACHINES
+    if not (ranks := group.to_replace):
+        return "If that keeps failing, `%ddp restart --keep` starts new ranks with these variables."
+    living = [rank for rank in ranks - group.newcomers if not group.ranks[rank].exit]
+    kept = ", and carries over what can still be read there" if living else ""
+    return f"The next %%ddp cell replaces {name_ranks(ranks)}{kept}."
 
 
 def status_table(group: RankGroup) -> str:
@@ -85,6 +108,8 @@ def status_table(group: RankGroup) -> str:
             state = f"dead: {each.exit.ending}"
         elif each.quiet >= node.QUIET_SECONDS:
             state = f"no answer for {each.quiet:.0f} s"
+        elif each.has_lost_device or each.rank in group.newcomers:
+            state = "its GPU is lost" if each.has_lost_device else "new, without variables"
         elif partition and each.rank in partition.ranks:
             state = f"cut off from {group.hosts.placement.hosts[0]}"
         else:

@@ -17,7 +17,7 @@ from .launch import node
 from .launch.hosts import Hosts
 from .outcome import Outcome
 from .rank_handle import ProcessExit, RankHandle
-from .states import TRANSITIONS, GroupState, RankState, checked
+from .states import GroupState, RankState, checked
 from .updates import Updates
 
 
@@ -28,9 +28,11 @@ class RankGroup:
         self.ranks: list[RankHandle] = []
         self.updates = Updates()
         self.serials = itertools.count(1)
-        # The request that went wrong, until the group has recovered from it, and why it is BROKEN or cannot recover.
+        # The request that went wrong, until the group has recovered from it, and why it cannot.
         self.fault: Outcome | None = None
         self.trouble = ""
+        # The ranks that have yet to get their variables, from when their replacement begins.
+        self.newcomers: frozenset[int] = frozenset()
         # The ranks' answers, late ones too, until a cell's thread has taken note of the variables in them.
         self.answers: collections.deque[tuple[int, m.Done]] = collections.deque()
         # Set by the request that is under way. It gets a rank and its event, or None and a press of stop or an error.
@@ -54,10 +56,19 @@ class RankGroup:
         return self.unheard(node.SILENT_SECONDS) | (self.unheard(node.QUIET_SECONDS) & fault.silent if fault else set())
 
     @property
+    def to_replace(self) -> frozenset[int]:
+        """The ranks that are dead or of no use, and those whose replacement has not come to its end."""
+        return self.newcomers.union(each.rank for each in self.ranks if not each.is_usable)
+
+    @property
+    def is_connected(self) -> bool:
+        """Whether all machines are there, and reach the kernel and each other."""
+        return not (self.silent or self.hosts.partition() or any(each.node and each.node.lost for each in self.ranks))
+
+    @property
     def is_whole(self) -> bool:
         """Whether every rank can take a job, at least that of recovering."""
-        is_idle = all(each.state is RankState.IDLE for each in self.ranks)
-        return is_idle and self.state is not GroupState.BROKEN and not self.silent and not self.hosts.partition()
+        return not self.to_replace and self.is_connected
 
     @property
     def is_closed(self) -> bool:
@@ -89,15 +100,10 @@ class RankGroup:
     # --- On the event loop ---
 
     def enter(self, state: GroupState) -> None:
-        """Once it is BROKEN or CLOSED, a request that is still under way cannot change that."""
-        is_final = self.state in (GroupState.BROKEN, GroupState.CLOSED) and state not in TRANSITIONS[self.state]
-        if state is not self.state and not is_final:
+        """Once it is CLOSED, a request that is still under way cannot change that."""
+        if self.state not in (state, GroupState.CLOSED):
             self.state = checked(self.state, state)
             self.updates.debug(f"the group is {state.name}")
-
-    def break_down(self, reason: str) -> None:
-        self.trouble = reason
-        self.enter(GroupState.BROKEN)
 
     async def tell_request(self, error: BaseException) -> None:
         if self.on_event:
@@ -113,19 +119,18 @@ class RankGroup:
         match event:
             case RankState():
                 self.updates.debug(f"rank {handle.rank} is {event.name}")
-                if self.state is GroupState.STARTING:
+                if self.state is GroupState.STARTING or handle.rank in self.newcomers:
                     self.updates.wake()
                 return
             case m.Log():
                 self.updates.log(f"rank {handle.rank}", event)
             case m.Position(poll=0):
                 self._pings[handle.rank].set()
-            case ProcessExit():
-                self.enter(GroupState.BROKEN)
+            case ProcessExit() if self.state is GroupState.READY:
+                self.enter(GroupState.FAULTED)
             case m.Done() if event is handle.answer:
                 self.answers.append((handle.rank, event))
-                if event.damage.device_lost:
-                    lost = name_ranks(each.rank for each in self.ranks if each.answer.damage.device_lost)
-                    self.break_down(f"After this CUDA error, the values that {lost} had on the GPU are lost.")
+                if handle.has_lost_device and self.state is GroupState.READY:
+                    self.enter(GroupState.FAULTED)
         if self.on_event:
             self.on_event(handle.rank, event)

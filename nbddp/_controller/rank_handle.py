@@ -14,6 +14,7 @@ from .._protocol.connection import Connection
 from .._wording import on_hosts
 from .launch.hosts import EXIT_LAG_SECONDS, Hosts
 from .states import RankState, checked
+from .variables.inheritance import DigestHistory
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class RankHandle:
         self.hello: m.Hello | None = None
         self.answer = m.Done(0)
         self.exit: ProcessExit | None = None
+        self.has_lost_device = False
+        self.digests = DigestHistory()
         self.has_exited = threading.Event()
         self._connection: Connection | None = None
         self._serial = 0
@@ -66,6 +69,11 @@ class RankHandle:
         """For how many seconds its machine has not answered."""
         return self.node.quiet if self.node and not self.node.lost and not self.exit else 0.0
 
+    @property
+    def is_usable(self) -> bool:
+        """Whether it can take part in the next cell."""
+        return self.state is RankState.IDLE and not self.has_lost_device
+
     def post(self, message: object) -> None:
         if self._connection:
             self._connection.post(message)
@@ -74,6 +82,8 @@ class RankHandle:
         self.post(m.Request(serial, job, aside=self.state is RankState.STUCK))
         if self.state is RankState.IDLE:
             self._serial = serial
+            if isinstance(job, m.Execute | m.Call):
+                self.digests.begin_cell()
             self._enter(RankState.RUNNING)
 
     def give_up(self) -> None:
@@ -111,7 +121,11 @@ class RankHandle:
             # No exit is reported if the fork server was killed, or if the rank closed its channel and lives on.
             self._note_end() if self._ended else event_loop.get().call_later(EXIT_LAG_SECONDS, self.kill)
             return
+        if isinstance(message, m.StepDigests):
+            self.digests.hear(message.digests, message.steps)
         if isinstance(message, m.Done):
+            self.digests.hear(message.digests)
+            self.has_lost_device |= message.damage.device_lost
             message = self.node.localize(message) if self.node else message
             if message.serial == self._serial and not self.exit:
                 self.answer = message
@@ -134,6 +148,7 @@ class RankHandle:
             self._enter(RankState.DEAD)
             self._on_event(self, exit)
             self.has_exited.set()
+            self._on_event(self, RankState.DEAD)  # Wakes whoever waits for that.
 
     def _enter(self, state: RankState) -> None:
         self.state = checked(self.state, state)

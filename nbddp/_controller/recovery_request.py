@@ -40,16 +40,24 @@ async def after_fault(group: RankGroup, outcome: Outcome) -> list[str]:
             f"On {name_ranks(exposed)}, not all could be copied before the abort. "
             "Averages of the model, and whatever else follows its steps there, may hold garbage."
         )
-    return lines + ([*health.spoiled_lines(group), _KEPT] if group.state is GroupState.READY else health.lines(group))
+    return lines + (
+        [*health.spoiled_lines(group), _KEPT] if group.is_whole and not group.fault else health.lines(group)
+    )
 
 
 async def recover(group: RankGroup) -> Outcome:
     """Have the ranks form their process groups again and resync their models, if all of them can."""
-    if not (fault := group.fault) or not group.is_whole:
-        return Outcome(0)
+    return await reconnect(group) if group.fault and group.is_whole else Outcome(0)
+
+
+async def reconnect(group: RankGroup, subgroups: tuple[m.Subgroup, ...] = ()) -> Outcome:
+    """The group's newcomers join these `subgroups`."""
+    fault = group.fault = group.fault or Outcome(next(group.serials))
     # DistributedDataParallel notices unused parameters a step late, after a step on unreduced gradients.
     unreduced = any("Expected to have finished reduction" in each.headline for each in fault.failures.values())
-    jobs = dict.fromkeys(range(len(group.ranks)), m.Recover(next(group.serials), fault.serial, unreduced))
+    job = m.Recover(next(group.serials), fault.serial, unreduced, group.newcomers, subgroups)
+    jobs = dict.fromkeys(range(len(group.ranks)), job)
+    group.enter(GroupState.FAULTED)
     group.enter(GroupState.RECOVERING)
     try:
         outcome = await PendingRequest(
@@ -58,14 +66,14 @@ async def recover(group: RankGroup) -> Outcome:
     except Exception:
         group.enter(GroupState.FAULTED)
         raise
-    if outcome.ok and group.state is GroupState.RECOVERING:
+    if outcome.ok and all(each.is_usable for each in group.ranks):
         group.fault, group.trouble, outcome.aftermath = None, "", outcome.lines
         group.enter(GroupState.READY)
         return outcome
     _note_fault(group, outcome)
-    if group.state is GroupState.FAULTED and outcome.stopped is StopReason.INTERRUPT:
+    if outcome.stopped is StopReason.INTERRUPT:
         group.trouble = "The interrupt came while the ranks were reconnecting. The next cell finishes that."
-    elif group.state is GroupState.FAULTED and outcome.stopped not in (StopReason.SILENCE, StopReason.PARTITION):
+    elif not (outcome.ok or outcome.deaths or outcome.stopped in (StopReason.SILENCE, StopReason.PARTITION)):
         reason = error_report.summary(outcome, group.name)
         group.trouble = f"The process group could not be formed again: {reason}. The next cell tries once more."
     return outcome
@@ -78,6 +86,4 @@ def _note_fault(group: RankGroup, outcome: Outcome) -> None:
     group.enter(GroupState.FAULTED)
     if outcome.beyond_release:
         ranks = name_ranks(outcome.beyond_release)
-        group.break_down(
-            f"On macOS and Windows nothing can end a wait in gloo, so {ranks} will stay in it, and a restart is needed."
-        )
+        group.trouble = f"On macOS and Windows nothing can end a wait in gloo, so {ranks} will stay in it."

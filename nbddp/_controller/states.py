@@ -9,9 +9,8 @@ from typing import TypeVar
 class GroupState(Enum):
     STARTING = auto()
     READY = auto()
-    FAULTED = auto()  # Its process groups must be formed again before it runs code.
+    FAULTED = auto()  # Before it runs code, its process groups must be formed again, and lost ranks replaced.
     RECOVERING = auto()
-    BROKEN = auto()  # For good. Values can still be pulled from the ranks that live.
     CLOSED = auto()
 
 
@@ -31,11 +30,10 @@ class RequestState(Enum):
 
 
 TRANSITIONS: dict[Enum, set[Enum]] = {
-    GroupState.STARTING: {GroupState.READY, GroupState.BROKEN, GroupState.CLOSED},
-    GroupState.READY: {GroupState.FAULTED, GroupState.BROKEN, GroupState.CLOSED},
-    GroupState.FAULTED: {GroupState.RECOVERING, GroupState.BROKEN, GroupState.CLOSED},
-    GroupState.RECOVERING: {GroupState.READY, GroupState.FAULTED, GroupState.BROKEN, GroupState.CLOSED},
-    GroupState.BROKEN: {GroupState.CLOSED},
+    GroupState.STARTING: {GroupState.READY, GroupState.CLOSED},
+    GroupState.READY: {GroupState.FAULTED, GroupState.CLOSED},
+    GroupState.FAULTED: {GroupState.RECOVERING, GroupState.CLOSED},
+    GroupState.RECOVERING: {GroupState.READY, GroupState.FAULTED, GroupState.CLOSED},
     GroupState.CLOSED: set(),
     RankState.STARTING: {RankState.IDLE, RankState.DEAD},
     RankState.IDLE: {RankState.RUNNING, RankState.DEAD},

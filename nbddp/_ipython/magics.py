@@ -125,8 +125,8 @@ class DdpMagics(Magics):
             Bring rank 0's values into the kernel; or rank R's; or a list by rank.
         %ddp doctor
             Show the last run's findings in full, and what each loader covered.
-        %ddp restart [options of start]
-            Replace the ranks with new ones. Their variables are lost.
+        %ddp restart [--keep] [options of start]
+            Replace the ranks with new ones. Their variables are lost, unless --keep carries them over.
         %ddp stop
             End the ranks. Their variables are lost.
         %ddp check [-n N] [--devices 0,1|cpu] [--backend nccl|gloo]
@@ -139,7 +139,7 @@ class DdpMagics(Magics):
             if command == "start":
                 print(f"{self._running(given).placement}.")
             elif command == "restart":
-                print(f"{self._restart(given).placement}.")
+                print(f"{self._restart(given, keep=given.keep).placement}.")
             elif command == "stop":
                 self._is_start_unfinished = False
                 self.stop()
@@ -217,18 +217,40 @@ class DdpMagics(Magics):
                 )
                 asked = self._options
             return self._start(asked)
-        if all(each.exit for each in self._group.group.ranks):
+        if self._group.is_beyond_repair:
             view.factory().note("All ranks had died, so new ones start.")
             return self._restart(given)
         if options.contradicts(asked, self._options, self._group.placement):
             raise OptionError(
                 f"The running group is {self._group.placement}. `%ddp restart` with these options replaces it, "
-                "and loses the ranks' variables."
+                "and loses the ranks' variables unless you add `--keep`."
             )
         return self._group
 
-    def _restart(self, given: Namespace) -> Controller:
-        return self._start(options.for_restart(_start_options(given), self._options))
+    def _restart(self, given: Namespace, *, keep: bool = False) -> Controller:
+        chosen = options.for_restart(_start_options(given), self._options)
+        if not (keep and (old := self._group)) or old.is_beyond_repair:
+            if keep:
+                view.factory().note("No ranks were running, so there were no variables to keep.")
+            return self._start(chosen)
+        from .._controller.controller import Controller
+        from .._controller.launch.start import choose_where
+
+        unchanged = f"Nothing was restarted: the group is still {old.placement}, with its variables."
+        where, new = choose_where(**chosen), None
+        try:
+            new = Controller(where)
+            new.take_over(old)
+            self._group, self._options = new, chosen
+        except KeyboardInterrupt:
+            raise interrupt(*[unchanged] * (self._group is old)) from None
+        except NbddpError as error:
+            error.args = (f"{error}\n{unchanged}",)
+            raise
+        finally:
+            if unused := new if self._group is old else old:
+                unused.close()
+        return new
 
     def _start(self, chosen: dict[str, Any]) -> Controller:
         try:

@@ -80,6 +80,8 @@ def parse_line(line: str) -> tuple[str, argparse.Namespace]:
     parser = _Parser(f"%ddp {command}")
     if command in ("start", "restart"):
         parser.with_start_options()
+    if command == "restart":
+        parser.add_argument("--keep", action="store_true")
     if command == "check":
         add_local_options(parser)
     if command in ("push", "pull"):

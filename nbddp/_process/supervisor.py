@@ -40,7 +40,8 @@ class Supervisor:
                 self._report(RankStarted(spec.rank, pid))
                 if self._detached is not None:  # The start was given up.
                     self.close()
-            case Exited(_, exitcode):
+            # That of a rank which `kill` has reported can come after the start of its replacement.
+            case Exited(pid, exitcode) if spec.rank not in self._running or self._running[spec.rank][1].pid == pid:
                 self._on_exit(spec.rank, exitcode)
 
     def kill(self, rank: int) -> None:

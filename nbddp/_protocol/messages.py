@@ -11,6 +11,8 @@ To stop a request:
     kernel ── Preserve ──> rank ── Preserved ──> kernel               only if a collective can never finish
     kernel ── Release ──> rank                                        it raises KeyboardInterrupt
 
+`_controller/replacement.py` has the order of the jobs that replace a rank.
+
 A rank's main thread does the jobs, one at a time and in order. A second thread reads the channel, so
 all but requests is heard whatever the main thread is doing. Users' values are inside payloads, as
 bytes: receiving a message never runs users' code.
@@ -60,6 +62,11 @@ class RankSpec:
         "crash" has its stack if it crashed, and "line" the last line that it was seen at.
         """
         return self.folders.disk / f"rank{self.rank}.{kind}"
+
+    def remove_files(self) -> None:
+        """Before another process becomes this rank."""
+        for path in self.folders.disk.glob(self.file("*").name):
+            path.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -111,11 +118,10 @@ class RankEnded:
 
 @dataclass(frozen=True)
 class Hello:
-    """Rank to kernel, first of all. Rank 0 gives the port of the rendezvous store."""
+    """Rank to kernel, first of all."""
 
     rank: int
     host: str
-    store_port: int | None
     device_error: str | None
 
 
@@ -124,10 +130,11 @@ class Hello:
 
 @dataclass(frozen=True)
 class Join:
-    """Form the default process group. Answer with lines for the user."""
+    """Form the default process group, or if it `is_late` leave that to a Recover. Answer with lines for the user."""
 
     store_port: int
     backend: str
+    is_late: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,6 +142,8 @@ class Follow:
     """Follow what changed in the kernel's environment, settings, seed and modules."""
 
     changes: Changes
+    # For a rank that must not draw the numbers of the one that it replaces: what to derive its seeds from.
+    stream: int | None = None
 
 
 @dataclass(frozen=True)
@@ -217,6 +226,8 @@ class Execute:
     cell: CellSeeds | None = None
     # The compiler flags of the `from __future__` imports in the kernel's cells.
     futures: int = 0
+    # The names that it can read or assign. None if no rank of this group is ever replaced.
+    touched: frozenset[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -225,6 +236,7 @@ class Call:
 
     shared_names: frozenset[str]
     cell: CellSeeds | None = None
+    touched: frozenset[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -256,6 +268,15 @@ class Fetched:
     twins: dict[ObjectId, frozenset[ObjectId]]
 
 
+class Subgroup(NamedTuple):
+    """What a new rank needs in order to take its place in a process group."""
+
+    name: str
+    ranks: tuple[int, ...]
+    backend: str
+    options: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Recover:
     """Rebuild the process groups and resync the replicas. Answer with lines for the user."""
@@ -264,9 +285,124 @@ class Recover:
     # The request that went wrong, and whether DistributedDataParallel said that it had skipped an all-reduce.
     failed: int
     unreduced: bool
+    # The ranks that have no variables yet, and the subgroups that they are to join.
+    newcomers: frozenset[int] = frozenset()
+    subgroups: tuple[Subgroup, ...] = ()
 
 
-Job = Join | Follow | Inspect | Deliver | Settle | Execute | Call | Fetch | Recover
+# --- Replacing ranks ---
+
+# The keys under which the random streams and the settings that cells have made are carried over.
+STREAMS, SETTINGS = "<random streams>", "<settings>"
+
+
+class Role(Enum):
+    """Why another rank's value may do for a new rank."""
+
+    VALUE = auto()  # Only if they are known to have been equal.
+    DEFINITION = auto()  # Unless they are known to have differed.
+    REPLICA = auto()  # It is part of the training state, of which each rank has all.
+    SHARD = auto()  # No single rank's will.
+
+
+@dataclass(frozen=True)
+class Holding:
+    """One of a rank's variables."""
+
+    role: Role
+    # Empty if there is none. It is COUNT and the value for an integer, and starts with GROUP for a process group.
+    digest: str = ""
+    # Whether it is the kernel's value and the rank has changed it.
+    is_changed: bool = False
+    # The ranks that share a replica or a sharded value, unless all do.
+    among: frozenset[int] | None = None
+    can_be_pulled: bool = True
+    # Of a loader that is in the middle of an epoch.
+    position: dict[str, Any] | None = None
+
+
+COUNT, GROUP = "#", "@"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Answer with Holdings. `compare` has the names that came from the kernel."""
+
+    compare: dict[str, Compare]
+
+
+@dataclass(frozen=True)
+class Holdings:
+    names: dict[str, Holding]
+    subgroups: tuple[Subgroup, ...]
+
+
+@dataclass(frozen=True)
+class Export:
+    """Answer with Exported. Large buffers are left out if the kernel has them already, by digest, in `held`."""
+
+    names: tuple[str, ...]
+    held: frozenset[str]
+    # The number of ranks that it is for.
+    size: int
+    # The sharded values that all ranks gather first. Otherwise such values are exported without their data.
+    gathered: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Exported:
+    # The pickle and its buffers, or their digests, and what must be done before it loads.
+    parts: tuple[Any, ...]
+    payload: Payload
+    # The variables and the classes that it has.
+    keys: frozenset[str]
+    # Why the other names could not be exported, and those of them that have weights which no exported one has.
+    refused: dict[str, str]
+    with_weights: frozenset[str]
+    lines: tuple[str, ...]
+    # The attributes in it that look like the rank's own number, as in "Net.rank".
+    numbered: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Import:
+    """Load the entries, which other ranks have exported, and bind the `names` of each."""
+
+    payload: Payload
+    names: tuple[frozenset[str], ...]
+
+
+@dataclass(frozen=True)
+class Park:
+    """Move the data of all tensors from the GPU to the host, until the next job."""
+
+
+@dataclass(frozen=True)
+class Resume:
+    """The new ranks have their variables. Take these loaders to their positions, and answer with lines for the user."""
+
+    positions: dict[str, dict[str, Any]]
+    cell: CellSeeds
+    # Whether some ranks have no data in their shards.
+    lost_shards: bool
+
+
+Job = (
+    Join
+    | Follow
+    | Inspect
+    | Deliver
+    | Settle
+    | Execute
+    | Call
+    | Fetch
+    | Recover
+    | Survey
+    | Export
+    | Import
+    | Park
+    | Resume
+)
 
 
 @dataclass(frozen=True)
@@ -476,6 +612,16 @@ class Done:
     # The step boundary at which the interrupt ended its loop, if it did.
     boundary: Boundary | None = None
     damage: Damage = Damage()
+    # Of the variables that the request can have changed. None for one that is gone.
+    digests: dict[str, str | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StepDigests:
+    """Rank to kernel: digests of variables after so many optimizer steps of a cell, which may not live to end."""
+
+    steps: int
+    digests: dict[str, str | None]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
     agent ── its node_info(), then NodeResources ──> kernel ── a str, if it refuses the agent
     kernel ── NodeQuery ──> agent ── NodeAnswer ──> kernel
     kernel ── Start, Shutdown, Ping ──> agent ── RankStarted, RankEnded, NodeFailed, Pong ──> kernel
-    shim ── its environment ──> agent ── RankSpec ──> shim ── Forked, Exited ──> agent
+    shim ── its environment ──> agent ── RankSpec ──> shim ── Forked, Exited ──> agent, and again for each new rank
 
 The node info and the refusal are plain data, since any two versions of nbddp must understand them.
 """
@@ -70,6 +70,7 @@ class NodeTask(Enum):
     MEASURE_MEMORY = auto()
     FIND_DESCENDANTS = auto()
     KILL = auto()
+    RESPAWN = auto()
 
 
 @dataclass(frozen=True)

@@ -34,13 +34,17 @@ from .output import Capture, silenced_stdout
 from .recovery import spoiled
 from .recovery.abort import Releaser
 from .recovery.queued_steps import QueuedSteps
-from .recovery.recover import Recovery
+from .replacement import handover, holdings, lost_shards
+from .replacement.agreement import DigestReporter
+from .replacement.parking import ParkedTensors
+from .replacement.rejoin import RecoveryWithNewcomers
 from .reporting import Reporter
 from .step_boundaries import StepBoundaries
 from .variables import Variables
 
 _T = TypeVar("_T")
 _NOTING = "note which variables were assigned"
+_DIGESTING = "note what the ranks agree on"
 _ASK_IN_KERNEL = "Ask in an ordinary cell, and use the answer here."
 
 
@@ -54,11 +58,13 @@ class Server:
         self._capture, self._variables = Capture(spec, self._send), Variables()
         self._groups, self._steps = ProcessGroups(), QueuedSteps()
         self._positions = PositionTracker(self._groups)
-        self._recovery = Recovery(self._groups)
+        self._recovery = RecoveryWithNewcomers(self._groups)
+        self._digests, self._is_remote = DigestReporter(self._send), spec.is_remote
         self._boundaries = current.boundaries = StepBoundaries(self._send)
         self._releaser = Releaser(self._groups, self._steps, self._send)
         self._interrupter = self._releaser.interrupter
         self._reporter = Reporter(spec, self._capture, self._groups, self._send)
+        self._parked = ParkedTensors()
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
         _refuse(stdlib_process.INPUT, "input()", _ASK_IN_KERNEL)
@@ -98,6 +104,7 @@ class Server:
         return request is None
 
     def _begin(self, serial: int, runs_code: bool) -> None:
+        _guarded("bring the tensors back to the GPU", self._parked.restore)
         _guarded("finish the last abort", self._releaser.begin)
         _guarded("start recording steps", self._steps.begin)
         _guarded("start counting step boundaries", self._boundaries.begin, serial)
@@ -118,11 +125,13 @@ class Server:
         assigned: dict[str, bool] = {}
         noting = contextlib.ExitStack()
         _guarded(_NOTING, lambda: noting.enter_context(self._variables.noting_assignments(assigned)))
+        _guarded(_DIGESTING, self._digests.begin, job)
         self._reserve.fill()
         done = self._run(serial, job)
         _guarded(_NOTING, noting.close)
+        digests = _guarded(_DIGESTING, self._digests.end, assigned, done.failure is None)
         self._recovery.raised = bool(done.failure and done.failure.kind == "own")
-        return dataclasses.replace(done, assigned=assigned)
+        return dataclasses.replace(done, assigned=assigned, digests=digests or {})
 
     def _end(self, done: m.Done, runs_code: bool) -> m.Done:
         """Send the last output and progress, and add to the Done what the kernel must know of this rank."""
@@ -157,13 +166,16 @@ class Server:
         self._steps.drop_partial_state()
 
     def _do(self, job: m.Job) -> object:
+        self._parked.restore()
         match job:
+            case m.Park():
+                self._parked.park()
             case m.Join():
                 registry.probe_all()
                 with silenced_stdout():
-                    return self._groups.join(job.store_port, job.backend)
+                    return self._groups.join(job.store_port, job.backend, job.is_late)
             case m.Follow():
-                kernel_state.follow(job.changes, self._rank)
+                kernel_state.follow(job.changes, self._rank if job.stream is None else job.stream)
             case m.Inspect():
                 return self._variables.inspect(job)
             case m.Deliver():
@@ -177,11 +189,25 @@ class Server:
             case m.Recover():
                 self._reserve.release()
                 return self._recovery.run(job)
+            case m.Survey():
+                return m.Holdings(holdings.survey(job, self._variables.objects), self._recovery.subgroups())
+            case m.Export():
+                return handover.export(job, self._variables.objects, self._digests.imports, self._is_remote)
+            case m.Import():
+                self._digests.imports |= set(job.payload.imports)
+                handover.load(job, self._variables.objects, self._is_remote)
+                self._recovery.begin(0)
+                return self._digests.of_all()
+            case m.Resume():
+                cell_state.enter(job.cell)
+                return holdings.resume(job.positions) + (lost_shards.mark() if job.lost_shards else [])
         return None
 
     def _fetch(self, job: m.Fetch) -> m.Fetched:
-        for name in job.names if job.carry else ():
-            spoiled.refuse(notebook.lookup(name), f"`{name}`")
+        for name in job.names:
+            # The other ranks would wait to gather what this one has refused.
+            if job.carry or spoiled.reason(notebook.lookup(name)) == lost_shards.WHY:
+                spoiled.refuse(notebook.lookup(name), f"`{name}`")
         try:
             with receivers.towards(self._kernel):
                 return self._variables.fetch(job)

@@ -90,8 +90,7 @@ def run(spec: RankSpec) -> None:
     frameworks.install(in_rank=True)
 
     channel = dial(spec.address, spec.key)
-    port = process_groups.store_port() if spec.rank == 0 else None
-    channel.send(Hello(spec.rank, socket.gethostname(), port, _claim_device()))
+    channel.send(Hello(spec.rank, socket.gethostname(), _claim_device()))
     Server(spec, channel, shell, reserve).serve()
 
 

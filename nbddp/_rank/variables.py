@@ -27,7 +27,7 @@ _BUILTIN_CONTAINERS = frozenset(map(id, (list, dict, set, tuple)))
 
 class Variables:
     def __init__(self) -> None:
-        self._objects = ObjectTable()
+        self.objects = ObjectTable()
         # Objects that the kernel has been told exist, until its send refers to them.
         self._promised: list[Any] = []
         self._delivery: Delivery | None = None
@@ -35,7 +35,7 @@ class Variables:
         self.call: Any = None
 
     def inspect(self, job: Inspect) -> Inspection:
-        objects = self._objects
+        objects = self.objects
         objects.follow_buffers()
         for split in job.splits:
             self._split_off(split)
@@ -54,7 +54,7 @@ class Variables:
     def deliver(self, job: Deliver) -> list[str]:
         """Returns lines for the user."""
         importlib.invalidate_caches()
-        self._delivery = Delivery(job, self._objects)
+        self._delivery = Delivery(job, self.objects)
         lines = self._delivery.load()
         self.call = self._delivery.call
         return lines
@@ -72,7 +72,7 @@ class Variables:
     def tidy(self) -> None:
         self._promised = []
         self._recent.prune()
-        self._objects.prune()
+        self.objects.prune()
 
     def fetch(self, job: Fetch) -> Fetched:
         values = {name: value for name in job.names if (value := notebook.lookup(name)) is not MISSING}
@@ -85,8 +85,8 @@ class Variables:
         payload, reads = return_values.pack_result(result, job.shared_names) if job.carry else (None, set())
         with fail_soft("note what was pulled"):
             if job.version:
-                self._objects.follow_buffers()
-                changed = frozenset(key for key, each in job.compare.items() if comparison.changes(self._objects, each))
+                self.objects.follow_buffers()
+                changed = frozenset(key for key, each in job.compare.items() if comparison.changes(self.objects, each))
                 twins = self._note_pulled(job, job.version, values, numbered)
         absent = frozenset(job.names) - values.keys()
         return Fetched(payload, absent, frozenset(reads), job.version or "", tuple(numbered), changed, twins)
@@ -94,7 +94,7 @@ class Variables:
     def _note_pulled(
         self, job: Fetch, version: str, values: dict[str, Any], numbered: dict[int, Any]
     ) -> dict[ObjectId, frozenset[ObjectId]]:
-        objects = self._objects
+        objects = self.objects
         objects.prune(keep=lambda shared: shared.object_id[0] in job.live_versions)
         added = [objects.add((version, at), obj) for at, obj in numbered.items() if not object_ids.is_storage(obj)]
         roots = [objects.root_for(f"{version}:{name}", tensors.unwrapped(value)) for name, value in values.items()]
@@ -111,12 +111,12 @@ class Variables:
         return {each.object_id: _ids(each) - {each.object_id} for each in added if each.twins and job.carry}
 
     def _split_off(self, split: Split) -> None:
-        owner = self._objects.get(split.owner)
-        if owner and owner.base and not self._objects.get(split.object_id):
+        owner = self.objects.get(split.owner)
+        if owner and owner.base and not self.objects.get(split.object_id):
             with contextlib.suppress(Exception):  # This rank has taken it out. The kernel learns that it is missing.
                 obj = edits.value_at(owner.handle.get(), split.path)
                 if owner.base.inline.get(id(obj)) == split.path and paths.label(split.path) != paths.CONTENTS:
-                    self._objects.split_off(owner, split.path, obj, split.object_id)
+                    self.objects.split_off(owner, split.path, obj, split.object_id)
 
     @contextlib.contextmanager
     def noting_assignments(self, assigned: dict[str, bool]) -> Iterator[None]:

@@ -78,12 +78,14 @@ def test_spawned_ranks_train_survive_faults_and_end(new_kernel, tmp_path, monkey
 def test_where_gloo_cannot_be_released_the_error_says_so_at_once(notebook):
     notebook.run(
         "%%ddp -n 2\nimport nbddp._rank.collectives.process_groups as groups\ngroups.CAN_CLOSE_GLOO, kept = False, 1"
+        "\nmine = nbddp.rank()"
     )
     result = notebook.fail("%%ddp\n1 / nbddp.rank()\ntorch.distributed.barrier()")
-    assert "nothing can end a wait in gloo, so rank 1 will stay in it, and a restart is needed" in result.traceback
+    assert "nothing can end a wait in gloo, so rank 1 will stay in it." in result.traceback
     assert "Waiting for" not in str(result.messages) and "Nothing could stop" not in result.traceback
-    notebook.run("%ddp pull kept --all\n%ddp restart")
-    assert notebook.by_rank("kept") == [[1, 1]] * 2
+    notebook.run("%ddp pull kept --all")
+    assert notebook.value("kept") == [1, 1]
+    assert notebook.by_rank("(nbddp.reduce(kept), mine)") == [(2, 0), (2, 1)]
 
 
 def test_a_message_goes_in_pieces(monkeypatch):

@@ -7,12 +7,13 @@ import functools
 import multiprocessing
 import os
 import secrets
+import socket
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from ..._process import interpreter, machine, temp_folders
 from ..._process.supervisor import Supervisor, spawn_rank
@@ -32,6 +33,9 @@ EXIT_LAG_SECONDS = 2.0
 _USUAL_START_SECONDS = 15.0
 # Called on the event loop with a rank and news of its process, or with None if its machine is lost.
 OnProcess = Callable[[int, m.RankStarted | m.RankEnded | None], None]
+WithPayload = TypeVar("WithPayload", m.Deliver, m.Import)
+# By port. No group holds its store, since a fork that dropped the group would wait for a thread that it lacks.
+_stores: dict[int, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,12 @@ class Hosts(abc.ABC):
     """The defaults hold for the kernel's own machine."""
 
     placement: Placement
+    # That of the rendezvous store, which is in no rank, so that any rank can be replaced.
+    store_port = 0
 
     def __init__(self) -> None:
         self._key, self._run_id = secrets.token_bytes(32), uuid.uuid4().hex[:12]
-        self._address = (LOOPBACK, 0)
+        self._address = self._listen_at = (LOOPBACK, 0)
         self._folders = temp_folders.current().inner()
         # Those of the kernel's variables that the ranks started with, and the names in which they never follow it.
         self.environment: dict[str, str] = {}
@@ -64,7 +70,7 @@ class Hosts(abc.ABC):
 
     def listen(self, on_first_message: Callable[[Connection, object], None]) -> Listener:
         """The port is open only until all ranks have connected."""
-        listener = Listener(self._key, lambda channel: Connection(channel, on_first_message), self._address)
+        listener = Listener(self._key, lambda channel: Connection(channel, on_first_message), self._listen_at)
         self._address = listener.address
         return listener
 
@@ -77,6 +83,10 @@ class Hosts(abc.ABC):
 
     @abc.abstractmethod
     def start(self, on_process: OnProcess) -> None: ...
+
+    @abc.abstractmethod
+    def respawn(self, ranks: Iterable[int]) -> None:
+        """Start new processes for ranks that have ended, with the environment that those started with."""
 
     @abc.abstractmethod
     def while_starting(self, view: View, ready: int, seconds: float) -> None:
@@ -105,7 +115,7 @@ class Hosts(abc.ABC):
     def followed(self) -> None:  # noqa: B027 (nothing to do here)
         """Those jobs are done."""
 
-    def supply(self, jobs: Mapping[int, m.Deliver], view: View) -> Mapping[int, m.Deliver]:
+    def supply(self, jobs: Mapping[int, WithPayload], view: View) -> Mapping[int, WithPayload]:
         """The same jobs, with every file that they name where the ranks can open it."""
         return jobs
 
@@ -151,9 +161,30 @@ class LocalHost(Hosts):
         common = default_environment(self.placement, machine.usable_cpus(), self.environment) | self.environment
         common |= self._hashing
         authkey = bytes(multiprocessing.current_process().authkey)
-        start_rank = fork_client.warm().fork if self._forks else spawn_rank
-        for rank, variables in enumerate(own):
-            spec = m.RankSpec(rank, self._address, self._key, authkey, common | variables, self._folders)
+        self._specs = [
+            m.RankSpec(rank, self._address, self._key, authkey, common | variables, self._folders)
+            for rank, variables in enumerate(own)
+        ]
+        self._fork_server = fork_client.warm() if self._forks else None
+        self._spawn(self._specs)
+        from ..._compat import torch_store
+
+        listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+        self.store_port = listener.getsockname()[1]
+        _stores[self.store_port] = torch_store.serve(listener)
+
+    def respawn(self, ranks: Iterable[int]) -> None:
+        specs = [replace(self._specs[rank], address=self._address) for rank in ranks]
+        for spec in specs:
+            spec.remove_files()
+        # A new fork server would have imported torch under other variables than the other ranks'.
+        if self._fork_server and self._fork_server.has_ended.is_set():
+            self._fork_server = None
+        self._spawn(specs)
+
+    def _spawn(self, specs: Iterable[m.RankSpec]) -> None:
+        start_rank = self._fork_server.fork if self._fork_server else spawn_rank
+        for spec in specs:
             start_rank(spec, functools.partial(self._supervisor.hear, spec))
 
     def while_starting(self, view: View, ready: int, seconds: float) -> None:
@@ -173,4 +204,5 @@ class LocalHost(Hosts):
         self._supervisor.close()
         for each in exits:  # Until its parent has waited for it, a rank is a zombie.
             each.wait(EXIT_LAG_SECONDS)
+        _stores.pop(self.store_port, None)
         self._folders.remove()

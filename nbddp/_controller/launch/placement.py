@@ -142,7 +142,7 @@ def own_environment(placement: Placement, rank: int, run_id: str, interface: str
         "GROUP_WORLD_SIZE": "1",
         "ROLE_NAME": "default",
         "MASTER_ADDR": LOOPBACK,
-        # Set once rank 0 has its store.
+        # Set once the store has a port.
         "MASTER_PORT": "0",
         "TORCHELASTIC_RUN_ID": run_id,
         "TORCHELASTIC_RESTART_COUNT": "0",

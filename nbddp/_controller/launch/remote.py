@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
 from typing import Any
@@ -25,7 +25,7 @@ from ...errors import NbddpError, OptionError
 from ..view import View
 from . import node, rendezvous
 from .host_options import HostOptions, place_on_nodes
-from .hosts import Hosts, OnProcess, Partition
+from .hosts import Hosts, OnProcess, Partition, WithPayload
 from .node import Node, answering
 from .node_files import BlobCache, ModuleCache, NodeReceivers
 from .placement import INTERFACE_VARIABLES, Placement, default_environment, forwarded, own_environment, rank_environment
@@ -48,7 +48,7 @@ class RemoteHosts(Hosts):
         address, port = self._options.listen
         try:
             numeric = socket.getaddrinfo(address, None, type=socket.SOCK_STREAM) if address else []
-            self._address = (address := str(min(numeric)[4][0]) if numeric else ""), port
+            self._listen_at = (address := str(min(numeric)[4][0]) if numeric else ""), port
             return super().listen(on_first_message)
         except (OSError, UnicodeError) as error:
             raise OptionError(
@@ -78,7 +78,7 @@ class RemoteHosts(Hosts):
 
     def start(self, on_process: OnProcess) -> None:
         master, interfaces = rendezvous.choose_master(list(self._nodes))
-        environment = self._followed_variables()
+        self.store_port, environment = master[1], self._followed_variables()
         for number, (each, part) in enumerate(self._nodes.items()):
             defaults = default_environment(part, each.resources.cpus, environment)
             if interface := interfaces[each]:
@@ -88,6 +88,11 @@ class RemoteHosts(Hosts):
             own = tuple(rank_environment(part, local) | self._hashing for local in range(part.size))
             each.on_process = on_process
             each.post(n.Start(number, len(self._nodes), master, self._run_id, defaults, environment, own))
+
+    def respawn(self, ranks: Iterable[int]) -> None:
+        self._modules.has_changed = True  # The new ranks have yet to hear where the copies are.
+        for rank in ranks:
+            self._node_of[rank].ask(n.NodeTask.RESPAWN, rank, self._address[1])
 
     def while_starting(self, view: View, ready: int, seconds: float) -> None:
         node.check(self._nodes)
@@ -112,7 +117,7 @@ class RemoteHosts(Hosts):
     def followed(self) -> None:
         self._modules.has_changed = False
 
-    def supply(self, jobs: Mapping[int, m.Deliver], view: View) -> Mapping[int, m.Deliver]:
+    def supply(self, jobs: Mapping[int, WithPayload], view: View) -> Mapping[int, WithPayload]:
         cells = {source for job in jobs.values() for source in job.payload.sources}
         if self._modules.collector.hear("".join(source.lines) for source in cells):
             self._modules.send_modules(view)

@@ -20,11 +20,12 @@ from ..rank_group import RankGroup
 from ..rank_handle import RankHandle
 from ..request import PendingRequest, RequestOptions
 from ..states import GroupState, RankState
+from ..variables.name_rules import Ranks
 from ..view import View
 from . import fork_client
 from .host_options import HostOptions, choose_hosts
 from .hosts import EXIT_LAG_SECONDS, Hosts, LocalHost
-from .node import NodeUnreachable
+from .node import NodeUnreachable, check
 from .placement import Devices, Placement, check_rank_count, place
 from .remote import RemoteHosts
 
@@ -70,6 +71,30 @@ def start_group(where: Placement | HostOptions, view: View) -> RankGroup:
             raise
     # Something that the fork server imported has touched CUDA.
     return _start(LocalHost(where, forks=False), view)
+
+
+def respawn(group: RankGroup, ranks: Ranks, view: View) -> None:
+    """End these ranks if they live, and wait until new processes have connected in their place."""
+    old = [group.ranks[rank] for rank in ranks]
+
+    def have_ended() -> bool:
+        check(each.node for each in old if each.node)
+        for each in old:  # Again and again, since one that is still starting has no process to end.
+            event_loop.call(each.kill)
+        return all(each.has_exited.is_set() for each in old)
+
+    group.newcomers |= ranks
+    group.updates.show_until(have_ended, view)
+    crashes.mark()
+    with contextlib.closing(group.hosts.listen(group.on_first_message)):
+        with group.updates.uninterrupted():
+            for each in old:
+                each.disconnect()
+                group.ranks[each.rank] = RankHandle(each.rank, group.hosts, group.on_rank_event)
+            group.hosts.respawn(ranks)
+        since = time.monotonic()
+        group.updates.show_until(lambda: _have_started(group, view, time.monotonic() - since), view)
+    view.status("")
 
 
 def close_group(group: RankGroup, gently: bool = True) -> None:
@@ -121,7 +146,8 @@ def _have_started(group: RankGroup, view: View, seconds: float) -> bool:
     ready = len(group.in_state(RankState.IDLE))  # First, so that no rank counts whose Hello was not looked at.
     for each in group.ranks:
         if end := each.exit:
-            raise RankDied("\n".join([f"{end.line(each.rank)} as it started.", *end.details]), each.rank, end.exitcode)
+            when = "as it started" if group.state is GroupState.STARTING or each.rank in group.newcomers else "too"
+            raise RankDied("\n".join([f"{end.line(each.rank)} {when}.", *end.details]), each.rank, end.exitcode)
         if each.hello and each.hello.device_error:
             raise _DeviceUnusable(f"{group.name([each.rank])} cannot use its GPU: {each.hello.device_error}")
     group.hosts.while_starting(view, ready, seconds)
@@ -129,9 +155,8 @@ def _have_started(group: RankGroup, view: View, seconds: float) -> bool:
 
 
 async def _join(group: RankGroup) -> Outcome:
-    hello, backend = group.ranks[0].hello, group.hosts.placement.backend
-    assert hello and hello.store_port
-    jobs = dict.fromkeys(range(len(group.ranks)), m.Join(hello.store_port, backend))
+    backend = group.hosts.placement.backend
+    jobs = dict.fromkeys(range(len(group.ranks)), m.Join(group.hosts.store_port, backend))
     options = RequestOptions(doing="Connecting the ranks", advice=_NCCL_ADVICE * (backend == "nccl"))
     if (outcome := await PendingRequest(group, jobs, options).run()).ok:
         group.enter(GroupState.READY)

@@ -27,6 +27,7 @@ def record_delivery(
         record.original, record.root = Handle(value), table.objects.root_for(packed[key].entry.version, value)
         record.state, record.newer, record.outdated = record.state.sent(ranks), record.newer - ranks, False
         record.carried, record.advice = record.carried if record.state.own else frozenset(), None
+        record.absent = {rank: why for rank, why in record.absent.items() if rank not in ranks}
     merge.remember()
     _track(table, plan, [item.record.key for item in sent.values()])
     for shared in added:

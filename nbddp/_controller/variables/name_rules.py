@@ -6,6 +6,7 @@ The latest assignment wins. Changes in place are for merge.py.
 from __future__ import annotations
 
 import keyword
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ...errors import OptionError
@@ -17,6 +18,10 @@ NOBODY: Ranks = frozenset()
 def check_name(name: object) -> None:
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
         raise OptionError(f"{name!r} is not the name of a variable.")
+
+
+def successors(ranks: Ranks, like: Mapping[int, int]) -> Ranks:
+    return frozenset(new for new, old in like.items() if old in ranks)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,12 @@ class NameState:
         What the ranks had `changed` remains their own work, though the kernel now has it too.
         """
         return NameState(self.everyone, absent - self.own, self.own | changed, self.copies - changed)
+
+    def inherited(self, everyone: Ranks, like: Mapping[int, int], absent: Ranks, in_kernel: bool) -> NameState:
+        """For other ranks. Each is `like` an earlier one, or is to go without, or else has yet to get the kernel's."""
+        others = everyone - like.keys() - absent if in_kernel else NOBODY
+        behind, own, copies = (successors(each, like) for each in (self.behind, self.own, self.copies))
+        return NameState(everyone, behind | others, own | absent, copies)
 
     def to_ask(self) -> Ranks:
         """The ranks of which `decide` needs to know whether they changed their copy."""

@@ -135,7 +135,8 @@ class VariablePull:
             for name in fetched[each].absent if required else ():
                 have = [other for other in sorted(fetched) if name not in fetched[other].absent]
                 elsewhere = f" Rank {have[0]} has: use `--rank {have[0]}`." if have else ""
-                raise NbddpError(f"rank {each} has no variable `{name}`.{elsewhere}")
+                why = table.why_absent(name, [each])
+                raise NbddpError(f"rank {each} has no variable `{name}`.{elsewhere}{why and chr(10)}{why}")
         loaded = [_load(fetched[each], what) for each in givers]
         values = {name: [each[name] for each, _ in loaded] for name in names} if rank is None else loaded[0][0]
         if bind:

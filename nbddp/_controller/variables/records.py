@@ -56,6 +56,8 @@ class Record:
     assignments: int = 0
     # Until either side's value is replaced.
     advice: Advice | None = None
+    # For the ranks that did not get it when they replaced others, and have had none since: why.
+    absent: dict[int, str] = field(default_factory=dict)
 
     def is_followed(self) -> bool:
         """Whether the ranks' value stems from the kernel's present one, so that changes to it matter."""
@@ -113,6 +115,10 @@ class VariableTable:
         record.binding, record.outdated, record.newer = Handle(value), outdated, NOBODY
         record.original = record.checked = record.advice = None
         record.dependencies = Dependencies()
+
+    def why_absent(self, name: str, ranks: Iterable[int]) -> str:
+        reasons = self.records[name].absent if name in self.records else {}
+        return next((reasons[rank] for rank in sorted(ranks) if rank in reasons), "")
 
     def split_off(self, owner: SharedObject, path: Path, obj: object) -> SharedObject:
         shared = self.objects.split_off(owner, path, obj, (self.new_version(), 0))

@@ -116,6 +116,7 @@ class VariableSync:
                 *self._hooks(plan),
                 *remarks,
             ]
+            self._forget_digests(plan, packed, bool(edits))
             record_delivery(self.table, plan, merge, packed, drops)
             self._carry(frozenset(plan.needed_by_edits), self.table.records)
             self._pushes += bool(plan.copied_anew)
@@ -123,6 +124,13 @@ class VariableSync:
             for line in lines:
                 view.note(line)
         return frozenset(plan.reachable)
+
+    def take_over(self, earlier: VariableSync) -> None:
+        """New ranks have got values from the `earlier` ones, which may be this group's own."""
+        vars(self.table).update(vars(earlier.table) | {"everyone": self.table.everyone})
+        # The earlier ranks stay if the restart is given up after all.
+        self.table.records = {key: replace(record) for key, record in earlier.table.records.items()}
+        self.reassigned_since_pull, self._imported = earlier.reassigned_since_pull, set()
 
     def about_to_run(self, reads: Reads, reachable: frozenset[str]) -> None:
         """A value that is only read may be handed a function too, as in `hooks.append(lambda: ...)`."""
@@ -137,6 +145,7 @@ class VariableSync:
             record = self.table.record(name)
             record.state, record.newer = record.state.ranks_assigned(frozenset([rank])), record.newer | {rank}
             record.assignments += 1
+            record.absent.pop(rank, None)
             if may_hold_code:
                 own = reachable | reads.deferred[name] if name in reads.deferred else everything
                 record.carried = _union(record.carried, own)
@@ -144,6 +153,14 @@ class VariableSync:
                 record.blobs = []
             if classes.was_received(notebook.lookup(name)):
                 self.reassigned_since_pull.add(name)
+
+    def _forget_digests(self, plan: Plan, packed: Mapping[str, Packed], has_edits: bool) -> None:
+        """What the ranks said of values that the kernel has now replaced or edited no longer holds."""
+        roots = {key: record.root for key, record in self.table.records.items() if has_edits and record.root}
+        edited = [key for key, root in roots.items() if not plan.finder.edits.keys().isdisjoint(closure([root]))]
+        for handle in self._sender.group.ranks if packed else ():
+            sent = (key for key in packed if key != EDITS and handle.rank in plan.items[key].decision.send)
+            handle.digests.hear(dict.fromkeys([*sent, *edited]))
 
     def _carry(self, keys: frozenset[str], names: Iterable[str]) -> None:
         for name in names if keys else ():

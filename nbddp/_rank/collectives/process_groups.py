@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import math
 import os
-import socket
 import sys
 import time
 import warnings
@@ -20,7 +19,6 @@ import torch.distributed as dist
 from ... import _log, distributed
 from ..._compat import torch_distributed, torch_loader, torch_store
 from ..._process import timers
-from ..._protocol.channel import LOOPBACK
 from .. import background, gpu
 from .group_creation import GroupCreation
 
@@ -34,23 +32,11 @@ _SLACK_SECONDS, _MOST_WITH_SLACK = 0.01, 8
 # Elsewhere gloo runs on libuv, where neither a timeout nor a closed socket wakes another waiter.
 CAN_CLOSE_GLOO = sys.platform == "linux"
 
-_hosted: list[Any] = []
-
 
 def find_backends() -> None:
     """torch looks for a backend among the entry points of all installed packages, the first time that it is named."""
     for backend in filter(dist.is_backend_available, ("gloo", "nccl")):
         dist.BackendConfig(dist.Backend(backend))
-
-
-def store_port() -> int:
-    """The port of torchrun's store. Without torchrun, start one on a free port of the loopback interface only."""
-    if port := int(os.environ["MASTER_PORT"]):
-        return port
-    listener = socket.create_server((LOOPBACK, 0), backlog=1024)
-    port = int(listener.getsockname()[1])
-    _hosted.append(torch_store.serve(listener))
-    return port
 
 
 class ProcessGroups:
@@ -71,15 +57,16 @@ class ProcessGroups:
     def uses_nccl(self) -> bool:
         return self._backend == "nccl"
 
-    def join(self, port: int, backend: str) -> list[str]:
-        """Returns lines for the user."""
+    def join(self, port: int, backend: str, is_late: bool) -> list[str]:
+        """Returns lines for the user. A rank that `is_late` forms its groups when the others form theirs again."""
         self._port, self._backend = port, backend
         os.environ["MASTER_PORT"] = str(port)
         torch_distributed.replace_init_and_destroy(self._init, _destroy_subgroup, _FOR_EVER)
         torch_distributed.size_older_recorder()
         torch_loader.note_sampler_epochs()
         lines = self.creation.install(self.uses_nccl)
-        self.form(0)
+        if not is_late:
+            self.form(0)
         return lines
 
     def end_cell(self) -> None:

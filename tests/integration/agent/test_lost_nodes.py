@@ -36,6 +36,8 @@ def test_killing_the_first_node_names_it_and_the_rest_go_with_the_kernel(network
     notebook.run("%ddp pull model --rank 2")
     assert notebook.value("distance(model, trained)") == 0
     assert f"rank 0 on {first} was lost with its node" in notebook.fail("%%ddp\npass", "RankDied").traceback
+    notebook.run(f"%ddp restart --keep --hosts {second} -n 1")
+    assert notebook.by_rank("distance(model, trained)") == [0]
 
     os.kill(notebook.pid, signal.SIGKILL)
     assert eventually(lambda: not network.processes(second) and not network.leftovers(second))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -276,11 +277,18 @@ def test_options_that_contradict_the_group_are_refused(cluster, network):
     assert "not the name of a host" in cluster.usage_error("%ddp restart --hosts=-oProxyCommand=x")
 
 
-def test_a_rank_that_dies_leaves_its_neighbour_alive(cluster, network):
-    """The last here, since the group does not run code after it. Left to itself, torchrun would kill rank 2."""
-    cluster.run("%%ddp\nmine = nbddp.rank()")
+def test_a_rank_that_dies_leaves_its_neighbour_alive_and_is_replaced(cluster, network):
+    """Left to itself, torchrun would kill rank 2."""
+    Path(cluster.folder, "only_in_kernel.py").write_text("SCALE = 3")
+    cluster.run("import only_in_kernel\nlarge = np.arange(2**18)\nos.environ['SET_SINCE'] = 'yes'")
+    cluster.run("%%ddp\nmine, kept = nbddp.rank(), train(Net(), data, 1)\nlarge, only_in_kernel")
     cell = f"%%ddp\nif mine == 3:\n    os.kill(os.getpid(), {int(signal.SIGSEGV)})\ntorch.distributed.barrier()"
     text = cluster.fail(cell, "RankDied").traceback
     assert f"rank 3 on {network.hosts[1]} was killed by SIGSEGV" in text and "line 3: os.kill" in text
     cluster.run("%ddp pull mine --rank 2")
     assert cluster.value("mine") == 2
+    result = cluster.run("%%ddp\nkept = train(kept, data, 1)")
+    assert result.notes[0] == "Replaced rank 3, with the training state of rank 0." and "`mine`" in result.notes[1]
+    state = "kept.module.layers[0].bias.tolist(), int(large[-1]), only_in_kernel.SCALE, os.environ['SET_SINCE']"
+    first, *others = cluster.by_rank(f"({state})")
+    assert others == [first] * 3

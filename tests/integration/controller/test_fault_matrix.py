@@ -133,11 +133,10 @@ def test_the_cell_ends_and_the_model_survives(armed, fault, stage, size):
         notebook.run("%ddp pull model optimizer")
         assert notebook.value("type(model) is Net and all(weight.isfinite().all() for weight in model.parameters())")
         assert notebook.value("{int(each['step']) for each in optimizer.state.values()}") in ({12}, {13}, {14}, {15})
-        return
 
     before, *others = notebook.by_rank("state()")
     assert others == [before] * victim
     notebook.run("%%ddp\ntrain()")
     after, *others = notebook.by_rank("state()")
     assert others == [after] * victim and after[0] != before[0]
-    assert notebook.by_rank("identity()") == identities
+    assert notebook.by_rank("identity()")[: -1 if dies else None] == identities[: -1 if dies else None]

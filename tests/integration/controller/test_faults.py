@@ -316,7 +316,7 @@ def test_a_rank_that_cannot_be_released_still_hands_out_its_values_and_may_come_
     assert "stuck" in notebook.run("%ddp").lines[-1]
     notebook.run("%ddp pull kept --all")
     assert notebook.value("kept") == [0, 1]
-    assert "%ddp restart" in notebook.fail("%%ddp\npass", "NbddpError").traceback
+    assert "The next %%ddp cell replaces rank 1" in notebook.fail("%ddp push kept", "NbddpError").traceback
     os.close(os.open(notebook.folder / "pipe", os.O_WRONLY))
     assert eventually(lambda: "stuck" not in notebook.run("%ddp").stdout)
     assert notebook.by_rank("nbddp.reduce(kept)") == [1, 1]
@@ -358,7 +358,6 @@ def test_a_death_is_reported_with_last_words_and_state_is_never_dropped_unasked(
     assert "err" in result.stderr + result.traceback and "It was last seen at Cell In[n], line " in shown(result)[1]
     assert "dead: exited with code 7" in notebook.run("%ddp").stdout
     assert "--rank 1" in notebook.fail("%ddp pull kept", "RankDied").traceback
-    assert "%ddp restart" in notebook.fail("%%ddp\npass", "RankDied").traceback
     notebook.run("%ddp pull kept --rank 1\n%ddp restart")
     assert notebook.by_rank("kept") == [1, 1]
 

@@ -1,0 +1,1 @@
+"""A rank's part in giving its variables to new ranks, and in taking another rank's place."""
