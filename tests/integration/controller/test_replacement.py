@@ -378,3 +378,15 @@ def test_a_trainer_is_named_as_absent_and_its_model_is_carried_over(notebook):
     assert agreed(notebook, "model.weight.tolist()") == trained
     notebook.run(f"%%ddp\n{make}")
     assert agreed(notebook, "model.weight.tolist()") != trained
+
+
+@pytest.mark.skipif(not hasattr(nbddp.DataLoader, "state_dict"), reason="the loader has no position to carry over")
+def test_a_loader_goes_on_in_the_middle_of_its_epoch_on_all_ranks(notebook):
+    notebook.run("%%ddp -n 2\nloader = nbddp.DataLoader(range(24), 2, shuffle=True)")
+    read = "for _, batch in zip(range({}), loader): print(*batch.tolist(), file=open('read', 'a'), flush=True)"
+    notebook.fail(f"%%ddp\n{read.format(2)}\ndist.barrier(); die(0); dist.barrier()", "RankDied")
+    assert "The next loop over `loader` goes on in the middle of its epoch." in notebook.run("%%ddp\npass").notes
+    notebook.run(f"%%ddp\n{read.format(1)}")
+    notebook.run("%ddp restart --keep -n 3")
+    notebook.run(f"%%ddp\n{read.format(99)}")
+    assert sorted(map(int, (notebook.folder / "read").read_text().split())) == list(range(24))
