@@ -100,10 +100,12 @@ def state():
     data = b"".join(leaf.cpu().numpy().tobytes() if torch.is_tensor(leaf) else repr(leaf).encode() for leaf in leaves)
     return xxhash.xxh3_64_hexdigest(data), int(next(iter(optimizer.state.values()))["step"]), os.getpid()
 def train():
-    print("training")
+    print("starting")
     while True:
-        for x in loader:
+        for number, x in enumerate(loader):
             step(x)
+            if not number:
+                print("training")
 """
 
 
@@ -120,10 +122,12 @@ def soak():
         pids, owner = [each[2] for each in notebook.by_rank("state()")], psutil.Process(notebook.pid)
         usage = [(owner.num_fds(), owner.memory_info().rss)]
         for kill in range(KILLS):
-            cell, victims = notebook.start("%%ddp\ntrain()").wait_for("training"), {chance.randrange(ranks)}
+            # Some come while the loader's workers start.
+            cell = notebook.start("%%ddp\ntrain()").wait_for("training" if kill % 4 else "starting")
+            victims = {chance.randrange(ranks)}
             time.sleep(chance.uniform(0, 0.5))
             os.kill(pids[min(victims)], signal.SIGKILL)
-            assert cell.finish().error == "RankDied", cell.result.traceback
+            assert (died := cell.finish()).error == "RankDied", died.traceback
             if kill % 5 == 4:
                 cell = notebook.start("%%ddp\nwhile True: time.sleep(1)")
                 time.sleep(chance.uniform(0.02, 0.4))
@@ -134,11 +138,12 @@ def soak():
                     notebook.interrupt()
                 assert cell.finish().error in ("RankDied", "KeyboardInterrupt"), cell.result.traceback
             start = time.perf_counter()
-            notebook.run("%%ddp\npass")
+            notes = notebook.run("%%ddp\npass").notes
             seconds.append(time.perf_counter() - start)
             states = notebook.by_rank("state()")
             assert len({each[:2] for each in states}) == 1 and states[0][1] >= steps, (kill, states)
-            assert {rank for rank in range(ranks) if states[rank][2] != pids[rank]} == victims, (kill, states)
+            replaced = {rank for rank in range(ranks) if states[rank][2] != pids[rank]}
+            assert replaced == victims, (kill, victims, replaced, died.traceback, cell.result.traceback, notes)
             steps, pids = states[0][1], [each[2] for each in states]
             usage.append((owner.num_fds(), owner.memory_info().rss))
     print(f"{KILLS} kills among {ranks} ranks, {steps} steps: each time the replicas were equal, and none went back.")

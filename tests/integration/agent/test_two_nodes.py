@@ -288,7 +288,7 @@ def test_a_rank_that_dies_leaves_its_neighbour_alive_and_is_replaced(cluster, ne
     cluster.run("%ddp pull mine --rank 2")
     assert cluster.value("mine") == 2
     result = cluster.run("%%ddp\nkept = train(kept, data, 1)")
-    assert result.notes[0] == "Replaced rank 3, with the training state of rank 0." and "`mine`" in result.notes[1]
+    assert "Replaced rank 3, with the training state of rank 0." in result.notes and "`mine`" in result.notes[-1]
     state = "kept.module.layers[0].bias.tolist(), int(large[-1]), only_in_kernel.SCALE, os.environ['SET_SINCE']"
     first, *others = cluster.by_rank(f"({state})")
     assert others == [first] * 3
