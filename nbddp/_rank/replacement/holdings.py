@@ -33,7 +33,6 @@ _DEFINITIONS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctio
 _PARTS = (torch.nn.Module, torch.nn.Parameter, data.Dataset, data.Sampler)
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _TRAINERS = {("transformers", "Trainer"), *((each, name) for each in _LIGHTNING for name in ("Trainer", "Fabric"))}
-_TRAINED = (torch.nn.Module, torch.optim.Optimizer, LRScheduler, torch.Tensor)
 
 
 def is_users(name: object) -> bool:
@@ -116,8 +115,7 @@ def survey(job: Survey, table: ObjectTable) -> dict[str, Holding]:
     table.follow_buffers()
     for name, value in values.items():
         ranks = replicas.get(name, parts.get(id(value)) if issubclass(type(value), _PARTS) else None)
-        is_trained = issubclass(type(tensors.unwrapped(value)), _TRAINED)
-        if is_trained and any(map(torch_resharding.is_sharded, reach.reachable([value]))):
+        if any(map(torch_resharding.is_sharded, reach.reachable([value]))):
             found[name] = Holding(Role.SHARD, is_changed=True)
         elif ranks is not None:
             among = frozenset(ranks) if 0 < len(ranks) < distributed.world_size() else None

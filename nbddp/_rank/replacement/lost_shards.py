@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ... import _optimizer_state
+from ... import _model_registry, _optimizer_state
 from ..._compat import torch_resharding
 from ..._introspect import reach
 from ..._wording import listing
@@ -24,25 +24,36 @@ def mark() -> list[str]:
     All ranks have the same sharded objects again at this point, so this is where a checkpoint can restore them.
     """
     names = []
+    guarded: set[int] = set()
     for name, value in holdings.variables().items():
-        if issubclass(type(value), torch.nn.Module | torch.optim.Optimizer):
-            held = list(reach.reachable([value]))
-            if shards := [
-                obj for obj in held if issubclass(type(obj), torch.Tensor) and torch_resharding.is_sharded(obj)
-            ]:
-                is_model = issubclass(type(value), torch.nn.Module)
-                spoiled.mark(value.parameters() if is_model else shards, WHY)
-                _refuse_use(name, value)
-                names.append(f"`{name}`")
+        held = list(reach.reachable([value]))
+        if not (shards := [obj for obj in held if _is_shard(obj)]):
+            continue
+        names.append(f"`{name}`")
+        models = [
+            obj for obj in held if issubclass(type(obj), torch.nn.Module) and any(map(_is_shard, obj.parameters()))
+        ]
+        # FSDP holds further shards, which a checkpoint does not overwrite.
+        spoiled.mark([weight for model in models for weight in model.parameters() if _is_shard(weight)] or shards, WHY)
+        optimizers = [obj for obj in held if _model_registry.has_state(obj)]
+        for optimizer in optimizers:
+            spoiled.mark(filter(_is_shard, _optimizer_state.tensors_in(list(optimizer.state.values()))), WHY)
+        for each in (*models, *optimizers):
+            if id(each) not in guarded and spoiled.reason(each):
+                guarded.add(id(each))
+                _refuse_use(name, each)
     return [f"{listing(names)} cannot be used: {WHY}"] if names else []
 
 
+def _is_shard(obj: object) -> bool:
+    return issubclass(type(obj), torch.Tensor) and torch_resharding.is_sharded(obj)
+
+
 def _refuse_use(name: str, value: Any) -> None:
-    guard = UseGuard(name)
     if issubclass(type(value), torch.nn.Module):
-        guard.handle = value.register_forward_pre_hook(guard, prepend=True)
+        value.register_forward_pre_hook(UseGuard(name), prepend=True)
     else:
-        guard.handle = value.register_step_pre_hook(guard)
+        value.register_step_pre_hook(UseGuard(name))
         value.register_load_state_dict_post_hook(_note_load)
 
 
@@ -53,17 +64,18 @@ def _note_load(optimizer: Any) -> None:
 
 
 class UseGuard:
-    """A hook that raises for as long as its model or optimizer is spoiled, and then removes itself."""
+    """A hook that raises for as long as its model or optimizer is spoiled.
+
+    It stays afterwards, since an optimizer's hooks cannot be removed while they run.
+    """
 
     def __init__(self, name: str) -> None:
-        self._name = name
-        self.handle: Any = None
+        self._name, self._is_armed = name, True
 
     def __call__(self, owner: Any, *_: object) -> None:
-        if spoiled.reason(owner) == WHY:
+        if self._is_armed and spoiled.reason(owner) == WHY:
             raise NbddpError(f"`{self._name}` cannot be used: {WHY}")
-        if self.handle:
-            self.handle.remove()
+        self._is_armed = False
 
     def __reduce__(self) -> Any:
         return functools.partial, (_nothing,)

@@ -291,6 +291,7 @@ model = net(); fully_shard(model[0]); fully_shard(model)
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 whole = nbddp.wrap(net())
 zero = ZeroRedundancyOptimizer(whole.parameters(), torch.optim.Adam, lr=0.01)
+held = {"model": fully_shard(net())}
 """
 BOTH_STEPS = "[(step(model, optimizer), step(whole, zero)) for _ in range(3)]"
 
@@ -304,6 +305,7 @@ def test_shards_are_dealt_out_anew_and_those_of_a_dead_rank_come_from_a_checkpoi
     assert notebook.run("%ddp restart --keep -n 3").notes == []
     assert agreed(notebook, BOTH_STEPS) == unbroken[1]
     assert notebook.by_rank("len(model[0].weight.to_local())") == [3, 3, 2]
+    assert agreed(notebook, "torch.equal(held['model'][0].weight.full_tensor().cpu(), net()[0].weight)")
 
     notebook.run("""
         %%ddp
@@ -315,6 +317,7 @@ def test_shards_are_dealt_out_anew_and_those_of_a_dead_rank_come_from_a_checkpoi
     why = "a rank that held some of its shards was lost"
     assert why in notebook.fail("%%ddp\nstep(model, optimizer)").traceback
     assert why in notebook.fail("%ddp pull model").traceback
+    assert why in notebook.fail("%%ddp\nheld['model'](torch.ones(4))").traceback
     assert "did not get `zero`: it is sharded" in notebook.fail("%%ddp\nzero").traceback
     notebook.run("""
         %%ddp
