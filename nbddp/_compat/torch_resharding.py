@@ -32,7 +32,9 @@ ANYTHING: dict[int, Any] = {}
 
 
 def _is_a(obj: object, module: str, name: str) -> bool:
-    return issubclass(type(obj), getattr(sys.modules.get(f"torch.distributed.{module}"), name, ()))
+    """An abstract class's own check would run the code of the object's metaclass."""
+    kind = getattr(sys.modules.get(f"torch.distributed.{module}"), name, None)
+    return kind is not None and type.__subclasscheck__(kind, type(obj))
 
 
 def is_fully_sharded(obj: object) -> bool:

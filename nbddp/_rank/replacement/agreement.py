@@ -12,6 +12,8 @@ from ..._step_hooks import step_hooks
 from . import holdings
 from .value_digests import Digester
 
+# By id, since comparing classes runs their metaclasses' code.
+_NUMBERS = frozenset(map(id, (int, float, bool)))
 _SUBMODULE_IMPORT = re.compile(r"^\s*import\s+(\w+\.[\w.]+)", re.MULTILINE)
 
 
@@ -47,7 +49,7 @@ class DigestReporter:
         if self._steps == self._due:
             self._due *= 2
             values = holdings.variables()
-            names = {name for name, value in values.items() if type(value) in (int, float, bool)}
+            names = {name for name, value in values.items() if id(type(value)) in _NUMBERS}
             if self._steps == 1:
                 names |= self._with_aliases((self._touched or frozenset()) | (values.keys() - self._inside.keys()))
             self._send(StepDigests(self._steps, self._of(names, reads_gpu=False, keeps_earlier=True)))

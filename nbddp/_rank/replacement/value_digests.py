@@ -19,13 +19,15 @@ import xxhash
 from ..._fail_soft import ignoring_own_errors
 from ..._introspect import cell_sources, notebook, objects
 from ..._protocol.messages import COUNT, GROUP
-from ..._serialization import blobs, classes
+from ..._serialization import blobs
 from ..._serialization.merging import array_data
 from ..._serialization.pickler import Hasher
 
 # For each value. Data takes about 5 ms at that size, and the objects about 20.
 MOST_BYTES, MOST_OBJECTS = 2**26, 5000
 _ATOMS_PER_OBJECT = 40
+# Their types that are written in C are asked what they hold. Others may be proxies for objects of the user's.
+_REDUCED = frozenset({"builtins", "datetime", "decimal", "numpy", "operator", "pandas", "random", "re", "torch"})
 
 
 class Digester:
@@ -96,7 +98,7 @@ class Digester:
         elif issubclass(kind, type):
             self._write(notebook.module_of(obj), vars(type)["__qualname__"].__get__(obj))
             if notebook.module_of(obj) == "__main__":
-                self._add_all([each for each in classes.Contents(obj).attributes().values() if objects.is_atom(each)])
+                self._add_all(list(filter(objects.is_atom, objects.variables(obj).values())))
         elif kind is types.FunctionType:
             self._write(obj.__qualname__, obj.__code__.co_code, obj.__code__.co_firstlineno)
             if cell_sources.is_users(obj.__code__.co_filename):
@@ -108,7 +110,7 @@ class Digester:
             self._write(obj.group_name)
         elif kind is getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", None):
             self._write(obj.mesh.tolist(), obj.mesh_dim_names)
-        elif array_data.is_dense_tensor(obj) or array_data.is_plain_array(obj):
+        elif kind is torch.Tensor or kind is torch.nn.Parameter or kind is np.ndarray or kind is np.memmap:
             self._add_data(obj)
         elif links := objects.links(obj):
             self._add_all([getattr(obj, "__name__", None), *(each for _, each in links)])
@@ -116,7 +118,7 @@ class Digester:
             self._add(obj.__reduce_ex__(4)[2])  # Without what is each process's own.
         elif _is_written_in_python(kind):
             self._add_attributes(obj)
-        elif notebook.module_of(kind) != "__main__":
+        elif notebook.module_of(kind).partition(".")[0] in _REDUCED:
             reduction = obj.__reduce_ex__(4)
             self._add_all([reduction] if type(reduction) is str else list(reduction[:3]))
         else:
@@ -129,7 +131,8 @@ class Digester:
         self._add_all(list(own.values()))
 
     def _add_data(self, obj: Any) -> None:
-        is_tensor = issubclass(type(obj), torch.Tensor)
+        if not (is_tensor := array_data.is_dense_tensor(obj)) and not array_data.is_plain_array(obj):
+            raise TypeError
         if (on_gpu := is_tensor and not obj.is_cpu) and not self._reads_gpu:
             raise TypeError
         if self._data is None:
@@ -151,7 +154,9 @@ class Digester:
 def _is_written_in_python(kind: type) -> bool:
     """Whether its attributes are all that it has."""
     makers = (objects.variables(base).get("__new__") for base in objects.mro(kind)[:-1])
-    return bool(kind.__flags__ & 1 << 9) and not any(type(each) is types.BuiltinFunctionType for each in makers)
+    return bool(vars(type)["__flags__"].__get__(kind) & 1 << 9) and not any(
+        type(each) is types.BuiltinFunctionType for each in makers
+    )
 
 
 def _is_filled(slot: Any, obj: object) -> bool:
