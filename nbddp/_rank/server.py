@@ -37,7 +37,7 @@ from .recovery.queued_steps import QueuedSteps
 from .replacement import handover, holdings, lost_shards
 from .replacement.agreement import DigestReporter
 from .replacement.parking import ParkedTensors
-from .replacement.rejoin import RecoveryWithNewcomers
+from .replacement.rejoin import RecoveryWithNewcomers as Recovery
 from .reporting import Reporter
 from .step_boundaries import StepBoundaries
 from .variables import Variables
@@ -58,7 +58,7 @@ class Server:
         self._capture, self._variables = Capture(spec, self._send), Variables()
         self._groups, self._steps = ProcessGroups(), QueuedSteps()
         self._positions = PositionTracker(self._groups)
-        self._recovery = RecoveryWithNewcomers(self._groups)
+        self._recovery = Recovery(self._groups)
         self._digests, self._is_remote = DigestReporter(self._send), spec.is_remote
         self._boundaries = current.boundaries = StepBoundaries(self._send)
         self._releaser = Releaser(self._groups, self._steps, self._send)
