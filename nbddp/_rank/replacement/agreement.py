@@ -37,7 +37,7 @@ class DigestReporter:
 
     def end(self, assigned: Iterable[str], is_gpu_idle: bool) -> dict[str, str | None]:
         self._due = 0
-        if self._touched is None or not (names := self._touched.union(assigned)):
+        if self._touched is None or not (names := self._touched.union(filter(holdings.is_users, assigned))):
             return {}
         return self._of(self._with_aliases(names), reads_gpu=is_gpu_idle or holdings.can_read_gpu())
 
