@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import pickle
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -76,13 +77,8 @@ def checkpoint(
     _register(saver, options, given)
 
 
-def restore_folder_of(model: object) -> Path | None:
-    """Restore all objects of the registered folder that has this model, if one has it and has a checkpoint.
-
-    For after a rank's replacement, once the new rank has its variables. Every rank must call it. It returns the folder,
-    and says which step it went back to. With None, nothing has changed.
-    """
-    share_registrations()
+def restore_folder_of(model: object) -> None:
+    """After a rank's replacement, on all ranks: restore all objects of the folder that has this model, if one has."""
     model = object_states.unwrapped(model)
     savers = saving.listener().by_folder
 
@@ -94,36 +90,39 @@ def restore_folder_of(model: object) -> Path | None:
         saver.wait()
         alive = {name: saver.registered[name] for name in saver.objects()}
         if _restore(saver, alive, alive):
-            return path
-    return None
+            return
 
 
-def share_registrations() -> None:
-    """Have a new rank save what the others do. It finds the objects by their variables. Every rank must call it."""
+def describe() -> bytes:
+    """What new ranks need in order to save what this one does. Empty if that is nothing."""
+    variables = [(name, value) for name, value in notebook.namespace().items() if type(name) is str and name[:1] != "_"]
+    names = {id(object_states.unwrapped(value)): name for name, value in variables}
+    found = {}
+    for path, saver in saving.listener().by_folder.items():
+        if held := {name: names.get(id(obj), "") for name, obj in saver.objects().items()}:
+            found[path] = saver.options, saver.run, saver.earlier_steps + saver.steps, saver.saved_step, held
+    return pickle.dumps(found) if found else b""
 
-    def describe() -> dict[Path, Any]:
-        names = {
-            id(object_states.unwrapped(value)): name for name, value in notebook.namespace().items() if name[0] != "_"
-        }
-        found = {}
-        for path, saver in saving.listener().by_folder.items():
-            variables = {name: names[id(obj)] for name, obj in saver.objects().items() if id(obj) in names}
-            found[path] = saver.options, saver.run, saver.earlier_steps + saver.steps, saver.saved_step, variables
-        return found
 
-    for folders in on_all_ranks(describe):
-        for path, (options, run, steps, saved_step, variables) in folders.items():
-            saver, is_new = _saver_of(path, options), path not in saving.listener().by_folder
-            if is_new:
-                saver.run, saver.earlier_steps, saver.saved_step = run, steps, saved_step
-            values = {
-                name: notebook.lookup(variable) for name, variable in variables.items() if name not in saver.objects()
-            }
-            _register(
-                saver,
-                options,
-                {name: Registered(name, value) for name, value in values.items() if value is not notebook.MISSING},
+def take_over(described: bytes) -> list[str]:
+    """On all ranks, once the new ones have their variables. Returns lines for the user."""
+    lines = []
+    for path, (options, run, steps, saved_step, variables) in pickle.loads(described).items():
+        saver = _saver_of(path, options)
+        if path not in saving.listener().by_folder:
+            saver.run, saver.earlier_steps, saver.saved_step = run, steps, saved_step
+        values = {name: notebook.lookup(each) for name, each in variables.items() if name not in saver.objects()}
+        absent = [name for name, value in values.items() if value is notebook.MISSING]
+        # A checkpoint without them would push out the whole ones.
+        if lacking := sorted(set[str]().union(*on_all_ranks(absent.copy))):
+            saving.listener().by_folder.pop(path, None)
+            lines.append(
+                f"Nothing more is saved to {path}, since a new rank lacks {listing(f'`{name}`' for name in lacking)}. "
+                "Make that again, and call nbddp.checkpoint again."
             )
+        else:
+            _register(saver, options, {name: Registered(name, value) for name, value in values.items()})
+    return lines
 
 
 def _saver_of(path: Path, options: SaveOptions) -> FolderSaver:

@@ -347,8 +347,9 @@ class Replacement:
                 group.ranks[rank].digests.hear(digests)
             is_restart = earlier is not self._variables
             lost_shards = not is_restart and bool(_sharded(saved.holdings.values()))
-            if (positions := _positions(saved, divided)) or lost_shards:
-                job = m.Resume(positions, self._asker.next_cell(), lost_shards)
+            checkpoints = next(filter(None, (each.checkpoints for each in saved.holdings.values())), b"")
+            if (positions := _positions(saved, divided)) or lost_shards or checkpoints:
+                job = m.Resume(positions, self._asker.next_cell(), lost_shards, checkpoints)
                 lines += self._ask(dict.fromkeys(range(len(group.ranks)), job), shown, "Resuming")[0]
             self._variables.take_over(earlier)
             self._record(saved, divided)

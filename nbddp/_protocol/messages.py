@@ -340,6 +340,8 @@ class Survey:
 class Holdings:
     names: dict[str, Holding]
     subgroups: tuple[Subgroup, ...]
+    # What is registered with nbddp.checkpoint.
+    checkpoints: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -390,6 +392,7 @@ class Resume:
     cell: CellSeeds
     # Whether some ranks have no data in their shards.
     lost_shards: bool
+    checkpoints: bytes
 
 
 Job = (
@@ -618,6 +621,9 @@ class Done:
     # The step boundary at which the interrupt ended its loop, if it did.
     boundary: Boundary | None = None
     damage: Damage = Damage()
+    # Whether it has trained objects of nbddp.checkpoint, and how to go on with the loaders that it left in mid-epoch.
+    unsaved: bool = False
+    how_to_resume: tuple[str, ...] = ()
     # Of the variables that the request can have changed. None for one that is gone.
     digests: dict[str, str | None] = field(default_factory=dict)
 

@@ -34,7 +34,7 @@ from .output import Capture, silenced_stdout
 from .recovery import spoiled
 from .recovery.abort import Releaser
 from .recovery.queued_steps import QueuedSteps
-from .replacement import handover, holdings, lost_shards
+from .replacement import handover, holdings, resuming
 from .replacement.agreement import DigestReporter
 from .replacement.parking import ParkedTensors
 from .replacement.rejoin import RecoveryWithNewcomers as Recovery
@@ -195,7 +195,8 @@ class Server:
                 self._reserve.release()
                 return self._recovery.run(job)
             case m.Survey():
-                return m.Holdings(holdings.survey(job, self._variables.objects), self._recovery.subgroups())
+                names = holdings.survey(job, self._variables.objects)
+                return m.Holdings(names, self._recovery.subgroups(), resuming.registered_checkpoints())
             case m.Export():
                 return handover.export(job, self._variables.objects, self._digests.imports, self._is_remote)
             case m.Import():
@@ -205,7 +206,7 @@ class Server:
                 return self._digests.of_all()
             case m.Resume():
                 cell_state.enter(job.cell)
-                return holdings.resume(job.positions) + (lost_shards.mark() if job.lost_shards else [])
+                return resuming.resume(job)
         return None
 
     def _fetch(self, job: m.Fetch) -> m.Fetched:

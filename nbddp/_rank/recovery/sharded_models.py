@@ -65,12 +65,15 @@ def _refuse_for_good(module: Any, line: str) -> str:
 
 def _refuse_while_spoiled(holder: Any, register: Any) -> None:
     def refuse(used: Any, *_: object) -> None:
-        spoiled.refuse(used, _name_of(used))
-        _refused.discard(used)
-        hook.remove()
+        # The hook stays, since an optimizer's cannot be removed while they run.
+        if armed:
+            spoiled.refuse(used, _name_of(used))
+            _refused.discard(used)
+            armed.clear()
 
+    armed = [True]
     if holder not in _refused and spoiled.reason(holder):
-        hook = register(refuse)
+        register(refuse)
         _refused.add(holder)
 
 

@@ -18,18 +18,13 @@ from . import holdings
 WHY = "a rank that held some of its shards was lost. Load a checkpoint into it, or make it anew."
 
 
-def mark() -> list[str]:
-    """On all ranks, once the new ones have their variables. Returns lines for the user.
-
-    All ranks have the same sharded objects again at this point, so this is where a checkpoint can restore them.
-    """
-    names = []
+def mark() -> None:
+    """On all ranks, once the new ones have their variables."""
     guarded: set[int] = set()
     for name, value in holdings.variables().items():
         held = list(reach.reachable([value]))
         if not (shards := [obj for obj in held if _is_shard(obj)]):
             continue
-        names.append(f"`{name}`")
         models = [
             obj for obj in held if issubclass(type(obj), torch.nn.Module) and any(map(_is_shard, obj.parameters()))
         ]
@@ -42,6 +37,12 @@ def mark() -> list[str]:
             if id(each) not in guarded and spoiled.reason(each):
                 guarded.add(id(each))
                 _refuse_use(name, each)
+
+
+def still_lost() -> list[str]:
+    """A line for the variables with shards that no checkpoint has restored."""
+    held = {name: list(reach.reachable([value])) for name, value in holdings.variables().items()}
+    names = [f"`{name}`" for name, parts in held.items() if spoiled.reason(list(filter(_is_shard, parts))) == WHY]
     return [f"{listing(names)} cannot be used: {WHY}"] if names else []
 
 

@@ -48,7 +48,7 @@ class RankReducers:
 
     def __init__(self, size: int, whole: dict[int, Any] | None) -> None:
         self._is_resized, self._whole = size != distributed.world_size(), whole
-        self._reads_gpu, self._relocate = holdings.can_read_gpu(), frameworks.reducer(False)
+        self._reads_gpu, self._relocate = holdings.can_read_gpu(), frameworks.reducer(returning=False, comparing=False)
         self._stand_ins: dict[int, StandIn] = {}
         # By id, in order: all objects that were pickled, and those of them that are sharded.
         self.seen: dict[int, Any] = {}
