@@ -278,7 +278,8 @@ def test_its_memory_does_not_grow_with_the_run(clinic):
             ours = tracemalloc.Filter(True, "*/nbddp/_monitor/*")
             return sum(each.size for each in tracemalloc.take_snapshot().filter_traces([ours]).statistics("filename"))
         tracemalloc.start()
-        early, late = run(10), run(30)
+        # The least of several, since a report may be on its way.
+        early, _, late = run(10), run(26), min(run(1) for _ in range(4))
         tracemalloc.stop(); del loaders
     """)
     assert all(late < early + 6_000 for early, late in clinic.by_rank("(early, late)"))
