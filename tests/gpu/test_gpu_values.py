@@ -207,7 +207,8 @@ def test_a_send_copies_each_tensor_to_the_host_once_and_only_in_the_kernel(noteb
         small = torch.ones(4, device="cuda")
         before = count("bytes_to_host")
     """)
-    assert copied_by_ranks(notebook, "%%ddp\nmodel, optimizer, small;") == [0, 0]
+    # After a cell, a rank reads an 8-byte checksum of each tensor under each name, in case it has to be replaced.
+    assert copied_by_ranks(notebook, "%%ddp\nmodel, optimizer, small;") == [4 * 8] * 2
     assert notebook.value("count('bytes_to_host') - before") == 2 * 2**20 + 16
     # The ranks still tell a value that they have changed from one that they have not.
     notebook.run("%%ddp\nsmall.add_(1);")
@@ -220,7 +221,7 @@ def test_ranks_do_not_copy_a_model_to_the_host_to_learn_that_they_have_moved_it(
     notebook.run(f"{COUNT}\nmodel = torch.nn.Linear(1024, 512, bias=False)")
     notebook.run("%%ddp\nmodel.cuda();")
     notebook.run("model.eval()")
-    assert copied_by_ranks(notebook, "%%ddp\nassert not model.training") == [0, 0]
+    assert copied_by_ranks(notebook, "%%ddp\nassert not model.training") == [8, 8]  # Its checksum.
 
 
 # --- Objects that pickle their own device ---

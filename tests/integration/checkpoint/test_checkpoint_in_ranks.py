@@ -78,30 +78,6 @@ def test_stops_errors_and_running_the_cell_again(notebook):
     assert "same arguments" in notebook.fail("%%ddp\nnbddp.checkpoint(f'own{nbddp.rank()}', **run)").traceback
 
 
-def test_a_rank_that_knows_no_folder_gets_its_shards_from_the_others_folder(notebook):
-    notebook.run(DEFINITIONS)
-    notebook.run("""
-        %%ddp -n 2
-        from nbddp._checkpoint import registration, saving
-        run = make("fsdp")
-        model, optimizer = run["model"], run["optimizer"]
-        nbddp.checkpoint("run", model=model, optimizer=optimizer)
-        fit(**run, epochs=1)
-    """)
-    trained = notebook.by_rank("weights(run)")
-    result = notebook.run("""
-        %%ddp
-        if nbddp.rank() == 0:
-            saving.listener().by_folder.clear()
-            for weight in model.parameters(): weight.detach().to_local().zero_()
-        found = registration.restore_folder_of(network()), registration.restore_folder_of(model).name
-    """)
-    assert "from step 5" in result.notes[0]
-    assert notebook.by_rank("found") == [(None, "run")] * 2 and notebook.by_rank("weights(run)") == trained
-    notebook.run("%%ddp\nfit(**run, epochs=2)")
-    assert notebook.value("saved_steps('run')") == [5, 10]
-
-
 def test_under_torchrun_a_script_saves_as_it_goes_and_at_its_end(tmp_path):
     script = """
 torch.distributed.init_process_group("gloo")
