@@ -10,7 +10,7 @@ from importlib.metadata import version
 import pytest
 import pytest_timeout
 import simulated_gpu
-from harness import PATIENCE, ROOT, SHARED_KERNELS, VISIBLE_GPUS, Notebook, need, strays
+from harness import EXHAUSTIVE, PATIENCE, ROOT, SHARED_KERNELS, VISIBLE_GPUS, Notebook, need, strays
 from hypothesis import settings
 from packaging.version import Version
 
@@ -39,6 +39,7 @@ NEWER_TORCH = {
 
 
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if EXHAUSTIVE or not item.get_closest_marker("exhaustive")]
     # Files with a few long tests or very many first, and the unit tests last, so that the workers end together.
     sizes = collections.Counter(item.path for item in items)
     items.sort(key=lambda item: ("unit" in item.path.parts, item.path.suffix == ".py" and 10 < sizes[item.path] < 80))

@@ -5,7 +5,7 @@ import signal
 from importlib.util import find_spec
 
 import pytest
-from harness import EXHAUSTIVE, eventually, need
+from harness import eventually, need
 
 import nbddp
 
@@ -362,7 +362,7 @@ def test_what_accelerate_has_prepared_is_carried_over(notebook):
     assert notebook.by_rank("accelerator.process_index") == [0, 1]
 
 
-@pytest.mark.skipif(not EXHAUSTIVE, reason="importing transformers takes long")
+@pytest.mark.exhaustive
 def test_a_trainer_is_named_as_absent_and_its_model_is_carried_over(notebook):
     need(find_spec("transformers"), "transformers")
     make = "trainer = Trainer(model, arguments, train_dataset=[{'x': torch.ones(4)}] * 8)\ntrainer.train()"

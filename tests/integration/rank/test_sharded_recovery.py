@@ -14,7 +14,7 @@ BACKWARD = "loss_of(model, nbddp.device(), *share).backward()"
 FAIL = "assert nbddp.rank() == 0"
 CLIP = "torch.nn.utils.clip_grad_value_(model.parameters(), 1e-3, foreach=True)"
 NO_ROOM = "__import__('nbddp._process.machine')._process.machine.free_memory = lambda: 0"
-exhaustive = pytest.mark.skipif(not EXHAUSTIVE, reason="runs with EXHAUSTIVE=1")
+exhaustive = pytest.mark.exhaustive
 
 
 @pytest.fixture
