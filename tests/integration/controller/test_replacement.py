@@ -383,7 +383,6 @@ def test_a_trainer_is_named_as_absent_and_its_model_is_carried_over(notebook):
     assert agreed(notebook, "model.weight.tolist()") != trained
 
 
-@pytest.mark.skipif(not hasattr(nbddp.DataLoader, "state_dict"), reason="the loader has no position to carry over")
 def test_a_loader_goes_on_in_the_middle_of_its_epoch_on_all_ranks(notebook):
     notebook.run("%%ddp -n 2\nloader = nbddp.DataLoader(range(24), 2, shuffle=True)")
     read = "for _, batch in zip(range({}), loader): print(*batch.tolist(), file=open('read', 'a'), flush=True)"
