@@ -67,7 +67,8 @@ class Job:
         self._folder = Path(folder)
         self.definitions = f"FOLDER = {folder!r}\n{FIRST_STEP}"
         self._script = self._folder / "job.py"
-        self._script.write_text(f"{IMPORTS}\n{self.definitions}\nwith_own_group()\n")
+        # Now and then gloo aborts as the interpreter exits, which is after all that is measured.
+        self._script.write_text(f"{IMPORTS}\n{self.definitions}\nwith_own_group()\n__import__('os')._exit(0)\n")
 
     def stepped_at(self):
         files = [self._folder / f"stepped{rank}" for rank in range(2)]
