@@ -41,18 +41,16 @@ def is_fully_sharded(obj: object) -> bool:
     return _is_a(obj, "fsdp", "FSDPModule")
 
 
-def _is_zero(obj: object) -> bool:
-    return _is_a(obj, "optim", "ZeroRedundancyOptimizer")
-
-
 def is_sharded(obj: object) -> bool:
     """Whether each rank has only a part of it. A module under fully_shard merely holds such tensors."""
-    return _is_a(obj, "tensor", "DTensor") or _is_zero(obj) or _is_a(obj, "fsdp", "FullyShardedDataParallel")
+    return (
+        _is_a(obj, "tensor", "DTensor") or torch_sharded.is_zero(obj) or _is_a(obj, "fsdp", "FullyShardedDataParallel")
+    )
 
 
 def gather(obj: Any, keeps: bool) -> Any:
     """On all ranks at once."""
-    if _is_zero(obj):
+    if torch_sharded.is_zero(obj):
         return dict(torch_sharded.whole_optimizer(obj, keeps).state)
     whole = obj.detach().full_tensor()
     return whole.cpu() if keeps else None
@@ -62,12 +60,12 @@ def reduce(obj: Any, whole: dict[int, Any] | None) -> Reduction:
     """`whole` has what was gathered, by id. Without it, tensors load filled with NaN."""
     import torch
 
-    if not (RESHARDING.is_on and (_is_zero(obj) or isinstance(obj, torch.Tensor))):
+    if not (RESHARDING.is_on and (torch_sharded.is_zero(obj) or isinstance(obj, torch.Tensor))):
         raise NotRelocatable("is sharded in a way that torch cannot deal out anew")
-    if whole is not ANYTHING and (_is_zero(obj) if whole is None else id(obj) not in whole):
+    if whole is not ANYTHING and (torch_sharded.is_zero(obj) if whole is None else id(obj) not in whole):
         raise NotRelocatable("is sharded, and some of its shards cannot be had")
     gathered = whole.get(id(obj)) if whole else None
-    if _is_zero(obj):
+    if torch_sharded.is_zero(obj):
         if not hasattr(getattr(obj, "optim", None), "defaults"):
             raise NotRelocatable("steps inside the backward pass, and must be made again")
         options = {"process_group": obj.process_group, "parameters_as_bucket_view": obj.parameters_as_bucket_view}

@@ -30,7 +30,9 @@ ZERO_STEPS = Feature(
 
 
 def is_zero(optimizer: Any) -> bool:
-    return issubclass(type(optimizer), getattr(sys.modules.get(_ZERO), "ZeroRedundancyOptimizer", ()))
+    """For any object. An abstract class's own check would run the code of the object's metaclass."""
+    kind = getattr(sys.modules.get(_ZERO), "ZeroRedundancyOptimizer", None)
+    return kind is not None and type.__subclasscheck__(kind, type(optimizer))
 
 
 def local_optimizer(optimizer: Any) -> Any:

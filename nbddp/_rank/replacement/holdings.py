@@ -142,7 +142,7 @@ def resume(positions: Mapping[str, dict[str, Any]]) -> list[str]:
 
 
 def _position_of(value: Any) -> dict[str, Any] | None:
-    if issubclass(type(value), DataLoader) and hasattr(type(value), "state_dict"):
+    if issubclass(type(value), DataLoader):
         with fail_soft("read a loader's position, so it begins its next epoch"):
             return state if (state := value.state_dict())["read"] else None
     return None
