@@ -109,3 +109,6 @@ class RunSnapshot:
     @property
     def is_empty(self) -> bool:
         return not (self.sections or self.curves)
+
+
+LabelledRun = tuple[str, RunSnapshot]

@@ -13,7 +13,7 @@ from html import escape
 
 from ..._monitor.aggregate import text
 from ..._monitor.doctor.case import Finding
-from ..._monitor.reports import LoopSnapshot, LoopState, RankSnapshot, RunSnapshot, Section, WorkerSnapshot
+from ..._monitor.reports import LabelledRun, LoopSnapshot, LoopState, RankSnapshot, RunSnapshot, Section, WorkerSnapshot
 from ..._wording import counted, name_ranks
 from . import charts
 from .charts import AMBER, BLUE, GREEN, GREY, RED
@@ -21,7 +21,7 @@ from .charts import AMBER, BLUE, GREEN, GREY, RED
 # Beyond this many ranks, each host gets a row, and only ranks that need a look get their own.
 MOST_RANK_ROWS = 8
 MOST_WORKER_ROWS = 16
-_MOST_NOTABLE, _MOST_HOSTS, _MOST_FINDINGS = 4, 8, 6
+_MOST_NOTABLE, _MOST_HOSTS = 4, 8
 _ROW = "display:flex;flex-wrap:wrap;align-items:center;"
 _TRACK = "rgba(128,128,128,0.25)"
 _DIM = "opacity:0.75;"
@@ -42,19 +42,36 @@ _COLOURS = {LoopState.RUNNING: BLUE, LoopState.FINISHED: GREEN, LoopState.LEFT: 
 _TROUBLE = ("failed", "dead")
 
 
-def html(snapshot: RunSnapshot, status: str) -> str:
+def html(snapshot: RunSnapshot, status: str, earlier: Sequence[LabelledRun] = ()) -> str:
+    """All of the dashboard in one piece. The curves of the `earlier` runs are drawn behind those of the same names."""
+    drawn = "".join(charts.chart(curve, as_image=snapshot.over) for curve in snapshot.curves)
+    return _framed(_progress(snapshot, status) + drawn)
+
+
+def progress(snapshot: RunSnapshot, status: str) -> str:
+    """All but the charts."""
+    return _framed(_progress(snapshot, status))
+
+
+def comparison(runs: Sequence[LabelledRun]) -> str:
+    """These runs' curves on shared axes."""
+    return _framed("".join(charts.chart(curve, as_image=True) for _, run in runs for curve in run.curves))
+
+
+def _progress(snapshot: RunSnapshot, status: str) -> str:
     rows = sum(len(loop.workers) for section in snapshot.sections for loop in section.loops.values())
-    parts = [] if snapshot.over else [_finding(each) for each in snapshot.findings[:_MOST_FINDINGS]]
+    parts = [_finding(each) for each in snapshot.findings]
     parts += [_section(section, snapshot, rows) for section in snapshot.sections]
     parts += [_processes(snapshot)] if snapshot.sections else []
-    if snapshot.curves:
-        drawn = "".join(charts.chart(curve, as_image=snapshot.over) for curve in snapshot.curves)
-        parts.append(f'<div style="display:flex;flex-wrap:wrap;margin-top:6px">{drawn}</div>')
     if status:
         parts.append(f'<div style="white-space:pre-wrap;margin-top:6px">{escape(status)}</div>')
+    return "".join(parts)
+
+
+def _framed(markup: str) -> str:
     style = "font-size:13px;line-height:20px;font-variant-numeric:tabular-nums;max-width:860px;white-space:normal"
     # Those classes keep MathJax from taking a user's `$` for a formula.
-    return f'<div class="nbddp tex2jax_ignore mathjax_ignore" style="{style}">{"".join(parts)}</div>' if parts else ""
+    return f'<div class="nbddp tex2jax_ignore mathjax_ignore" style="{style}">{markup}</div>' if markup else ""
 
 
 def marked(markup: str, mark: str) -> str:

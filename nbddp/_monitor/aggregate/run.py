@@ -48,6 +48,7 @@ class Run:
         self._output: dict[int, str] = {}
         self._endings: dict[int, str] = {}
         self._tables: dict[int, metric_log.Tables] = {}
+        self.keeps_records = True
         self._curves: dict[str, Curve] = {}
         # What the kernel ignores in its own loops comes with their evidence, since it can change during the run.
         self._doctor = Doctor(self._hosts, world_size, ignoring.in_force() if ranked else frozenset())
@@ -75,6 +76,19 @@ class Run:
     def advanced_at(self) -> float:
         """The time, by time.monotonic(), since which every rank has reported progress in a loop."""
         return min(self._advanced_at.values(), default=0.0)
+
+    @property
+    def nbytes(self) -> int:
+        """What the logged values take. The curves take a few kilobytes each besides, however long the run."""
+        with self._reading:
+            return sum(len(table) * table.itemsize for own in list(self._tables.values()) for table in own.values())
+
+    def drop_records(self) -> None:
+        """Free the logged values, and keep none from now on. The curves stay, and go on."""
+        with self._reading:
+            self.keeps_records = False
+            for own in list(self._tables.values()):
+                own.clear()
 
     def become_last(self) -> None:
         global last
@@ -147,7 +161,8 @@ class Run:
     def _take_in(self, rank: int, report: Report) -> None:
         global last_logged
         for columns, table in report.tables.items():
-            self._tables[rank].setdefault(columns, array("d")).extend(table)
+            if self.keeps_records:
+                self._tables[rank].setdefault(columns, array("d")).extend(table)
             last_logged = self
             self._curve_guard(self._extend_curves, rank, columns, table)
         if report.evidence:

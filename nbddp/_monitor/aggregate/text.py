@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..._wording import counted, name_ranks, size
 from ..doctor.case import Finding
-from ..reports import LoopSnapshot, LoopState, RunSnapshot, Section, WorkerSnapshot
+from ..reports import LabelledRun, LoopSnapshot, LoopState, RunSnapshot, Section, WorkerSnapshot
 from .curves import CurveSnapshot
 
 MOST_RANKS = 8
@@ -20,6 +20,11 @@ def short(words: str) -> str:
     """The user's own words, on one line of bounded length."""
     line = " ".join(words[: 2 * _MOST_CHARACTERS].split())
     return line if len(line) <= _MOST_CHARACTERS else f"{line[: _MOST_CHARACTERS - 1]}…"
+
+
+def whole(name: str) -> str:
+    """A metric's name on one line. Long ones often differ only at their ends."""
+    return " ".join(name.split())
 
 
 def title(section: Section) -> str:
@@ -82,8 +87,12 @@ def number(value: float) -> str:
 
 def curve(each: CurveSnapshot) -> str:
     """As in "loss 0.25 at step 99"."""
+    return f"{whole(each.name)} {latest(each)}"
+
+
+def latest(each: CurveSnapshot) -> str:
     broken = "" if each.broken_at is None else f" (NaN or infinite first at step {number(each.broken_at)})"
-    return f"{short(each.name)} {number(each.latest)} at step {number(each.step)}{broken}"
+    return f"{number(each.latest)} at step {number(each.step)}{broken}"
 
 
 def clock(seconds: float) -> str:
@@ -111,6 +120,16 @@ def lines(snapshot: RunSnapshot) -> list[str]:
         if snapshot.over and section.coverage:
             found.append(f"{title(section)}: {section.coverage}")
     return found + [curve(each) for each in snapshot.curves]
+
+
+def comparison(runs: Sequence[LabelledRun]) -> list[str]:
+    """Each metric's name, and under it a line for each run that logged it."""
+    by_name = collections.defaultdict(list)
+    for label, run in runs:
+        for each in run.curves:
+            by_name[each.name].append(f"  {short(label)}: {latest(each)}")
+    found = [line for name, own in by_name.items() for line in (whole(name), *own)]
+    return found + [f"{short(label)} logged nothing." for label, run in runs if not run.curves]
 
 
 def headline(snapshot: RunSnapshot) -> str:
