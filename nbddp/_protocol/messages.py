@@ -324,6 +324,9 @@ class Holding:
     can_be_pulled: bool = True
     # Of a loader that is in the middle of an epoch.
     position: dict[str, Any] | None = None
+    # Of an object in a checkpoint: whether all ranks had the same there, and whether lost shards bring that back.
+    was_saved_alike: bool = False
+    is_restored: bool = False
 
 
 COUNT, GROUP = "#", "@"
