@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import logging
 import os
 import sys
@@ -10,6 +11,8 @@ from collections.abc import Callable
 
 # Set in a rank, whose lines the kernel shows. It gets the text, the time, and whether that is a warning.
 forward: Callable[[str, float, bool], None] | None = None
+# Set in a thread whose lines belong elsewhere than on stderr, such as under the cell of a background run.
+writer: contextvars.ContextVar[Callable[[str], None]] = contextvars.ContextVar("writer")
 _warned: set[str] = set()
 
 
@@ -32,14 +35,14 @@ def emit(source: str, text: str, when: float) -> None:
     if logger.handlers:
         logger.handle(record)
     else:
-        print(logging.Formatter("%(asctime)s nbddp %(message)s").format(record), file=sys.stderr)
+        _write(logging.Formatter("%(asctime)s nbddp %(message)s").format(record))
 
 
 def warn_once(text: str) -> None:
     """Tell the user, unless this process has. The kernel shows one line for all the ranks that say the same."""
     if text not in _warned:
         _warned.add(text)
-        forward(text, time.time(), True) if forward else print(f"nbddp: {text}", file=sys.stderr)
+        forward(text, time.time(), True) if forward else _write(f"nbddp: {text}")
 
 
 def forward_earlier_warnings() -> None:
@@ -47,6 +50,10 @@ def forward_earlier_warnings() -> None:
     if forward:
         for text in sorted(_warned):
             forward(text, time.time(), True)
+
+
+def _write(line: str) -> None:
+    write(f"{line}\n") if (write := writer.get(None)) else print(line, file=sys.stderr)
 
 
 def _after_fork() -> None:

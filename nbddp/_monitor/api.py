@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, TypeVar
 
 from .. import distributed
+from ..errors import OptionError
 from . import current, ignoring, in_process, metric_log
-from .aggregate import run
+from .aggregate.kept_runs import store
 from .collect import batch_requests
 from .collect.bars import Bar
 from .doctor.case import Finding
@@ -42,21 +43,27 @@ def log(*, step: float | None = None, **metrics: Any) -> None:
         seen.appear()
 
 
-def history() -> list[dict[str, Any]]:
-    """A dict with `rank`, `step` and the metrics for each `log` call of the last run that logged, in order of step.
+def history(run: int | str | None = None) -> list[dict[str, Any]]:
+    """A dict with `rank`, `step` and the metrics for each `log` call of a run, in order of step.
 
-    In a rank, it has that rank's calls in this cell.
+    `run` is a name or a number from `%ddp runs`. By default it is the run in the background, so far, or else the last
+    one that logged. In a rank, it has that rank's calls in this cell.
     """
+    if isinstance(run, bool) or not isinstance(run, str | numbers.Integral | None):
+        raise TypeError(f"history() takes a run's name or number, not a {type(run).__name__}.")
     in_process.catch_up()
     if (seen := current.observation()) and seen.shows_all:
+        if run is not None:
+            raise OptionError("Runs are kept in the kernel. Call history(run=...) in an ordinary cell.")
         return metric_log.records({distributed.rank(): seen.metrics.tables})
-    return run.last_logged.records() if run.last_logged else []
+    kept = store.latest_logged() if run is None else store.find(run)
+    return kept.records() if kept else []
 
 
 def findings() -> list[Finding]:
     """What the doctor found in the last run. Each has `code`, `message` and `ranks`."""
     in_process.catch_up()
-    return list(run.last.findings) if run.last else []
+    return list(kept.run.examine()) if (kept := store.latest_examined()) else []
 
 
 def ignore(*codes: str) -> contextlib.AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from .. import _settings, distributed
 from .._introspect import cell_sources
 from . import current
 from .aggregate.console import ConsoleView
+from .aggregate.kept_runs import KeptRun, store
 from .aggregate.run import Run
 from .collect import hooks, labels
 from .collect.observation import Observation
@@ -66,13 +67,15 @@ class LocalRun:
         self.seen = Observation(self, doctor=doctor, shows_all=False, has_peers=False)
         self.guard = Guard("watch this run")
         self._run = Run({self._rank: ""}, 1, ranked=ranked)
+        self._kept = KeptRun(self._run)
+        self._has_begun = False
         self._view: ConsoleView | None = None
         self._lock = threading.RLock()
         self._warned: set[tuple[str, str]] = set()
         self._loops = 0
 
     def appeared(self) -> None:
-        self._run.become_last()
+        self._begin()
         if self.in_kernel:
             self._open_view()
 
@@ -83,9 +86,8 @@ class LocalRun:
     def catch_up(self) -> None:
         with self._lock:
             self._report()
-            # Only once, so that it does not take the place of a run of the ranks that came later in the cell.
-            if (self._run.examine(now=True) or self.seen.is_a_run) and not self._run.was_last:
-                self._run.become_last()
+            if self._run.examine(now=True) or self.seen.is_a_run:
+                self._begin()
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
@@ -105,6 +107,8 @@ class LocalRun:
             self.catch_up()
             self._run.ended(self._rank, "done" if ok else "stopped")
             self._run.conclude()
+            if self._has_begun:
+                store.end(self._kept, None if ok else KeyboardInterrupt())
             self._close_view()
         self._warn()
 
@@ -112,11 +116,19 @@ class LocalRun:
         """If `end` has failed, the view's thread would go on for ever."""
         self._view = None
 
+    def _begin(self) -> None:
+        # Only once, so that it does not take the place of a run of the ranks that came later in the cell.
+        with self._lock:
+            if not self._has_begun:
+                self._has_begun = True
+                self._run.become_last()
+                store.begin(self._kept)
+
     def _open_view(self) -> None:
         with self._lock:
             if self._view is None:
                 self._view = view = self._make_view()
-                view.follow(self._run)
+                view.follow(self._kept)
                 self._refresh(view)
                 threading.Thread(target=self.guard, args=(self._animate, view), name="nbddp-view", daemon=True).start()
 
@@ -141,7 +153,10 @@ class LocalRun:
                 view.refresh()
 
     def _report(self) -> None:
-        self._run.hear(self._rank, self.seen.report("waits for data" if self.seen.waiting_since else "running"))
+        report = self.seen.report("waits for data" if self.seen.waiting_since else "running")
+        self._run.hear(self._rank, report)
+        if report.tables:
+            self._kept.logged_at = time.monotonic()
 
     def _warn(self) -> None:
         for finding in unreported(self._run.findings, self._warned):

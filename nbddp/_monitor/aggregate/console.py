@@ -11,7 +11,7 @@ from ... import _settings
 from ..doctor.case import Finding, unreported
 from ..guard import Guard
 from . import text as wording
-from .run import Run
+from .kept_runs import KeptRun
 
 # Where a line cannot be redrawn, as in a log file, each new one waits twice as long, up to a limit.
 _FIRST_SECONDS, _MOST_SECONDS = 2.0, 60.0
@@ -25,7 +25,7 @@ class ConsoleView:
         _settings.doctor()  # A wrong value is refused here, rather than in each rank.
         self._status = ""
         self._guard = Guard("draw the progress")
-        self._run: Run | None = None
+        self._kept: KeptRun | None = None
         self._said: set[tuple[str, str]] = set()
         self._pause = _FIRST_SECONDS
         self._due = 0.0
@@ -51,27 +51,27 @@ class ConsoleView:
             self.note(text)
         self._status = text
 
-    def follow(self, run: Run) -> None:
-        self._run, self._due = run, time.monotonic() + self._pause
+    def follow(self, kept: KeptRun) -> None:
+        self._kept, self._due = kept, time.monotonic() + self._pause
 
     def refresh(self) -> None:
-        if self._run:
-            self._run.examine()  # Also when nothing is drawn, or its reports would pile up.
-            self._guard(self._draw, self._run)
+        if self._kept:
+            self._kept.run.examine()  # Also when nothing is drawn, or its reports would pile up.
+            self._guard(self._draw, self._kept)
 
     def close(self) -> None:
         """The run is over or, in a script, the outermost loop."""
         self.write("stderr", "")
-        run, self._run = self._run, None
-        if run and self._mode != "off":
-            self._guard(self._summarize, run)
+        kept, self._kept = self._kept, None
+        if kept and self._mode != "off":
+            self._guard(self._summarize, kept)
 
-    def _draw(self, run: Run) -> None:
-        self._say(run.findings)
+    def _draw(self, kept: KeptRun) -> None:
+        self._say(kept.run.findings)
         in_terminal = sys.stderr is not None and sys.stderr.isatty()
         if self._mode == "off" or self._mid_line or not (in_terminal or time.monotonic() >= self._due):
             return
-        if not (line := wording.headline(run.snapshot())):
+        if not (line := wording.headline(kept.snapshot())):
             return
         if in_terminal:
             self.write("stderr", "")
@@ -82,9 +82,13 @@ class ConsoleView:
             self._pause = min(_MOST_SECONDS, 2 * self._pause)
             self._due = time.monotonic() + self._pause
 
-    def _summarize(self, run: Run) -> None:
-        if lines := wording.lines(replace(run.snapshot(), over=True)):
+    def _summarize(self, kept: KeptRun) -> None:
+        if lines := wording.lines(replace(kept.snapshot(), over=True)):
             self.write("stderr", "\n" * self._mid_line + "".join(f"{line}\n" for line in lines))
+
+    def _mark_as_said(self, kept: KeptRun) -> None:
+        """For a view that has shown the findings in its own way."""
+        list(unreported(kept.run.findings, self._said))
 
     def _say(self, findings: tuple[Finding, ...]) -> None:
         for finding in unreported(findings, self._said):

@@ -1,0 +1,108 @@
+"""What surrounds a run's dashboard, as HTML: its heading, its output and its error. Pure."""
+
+from __future__ import annotations
+
+import base64
+import time
+from collections.abc import Sequence
+from html import escape
+
+from ..._monitor.aggregate import run_table
+from ..._monitor.aggregate.kept_runs import KeptRun
+from ..._protocol.messages import Display, Text
+
+# A live copy is replaced much more often than this.
+STALE_SECONDS = 8
+_RED = "background-color:rgba(220,60,60,0.12);"
+_PRE = "margin:0;padding:0 4px;font-size:13px;line-height:17px;white-space:pre-wrap;word-break:break-all;"
+_SMALL = "font-size:12px;line-height:18px;white-space:normal;"
+_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
+_KNOWN = {*_IMAGES, "text/html", "text/plain"}
+
+
+def heading(kept: KeptRun) -> str:
+    return remark(run_table.heading(kept)) if kept.number else ""
+
+
+def remark(words: str) -> str:
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{_SMALL}opacity:0.75">{_with_code(words)}</div>'
+
+
+def expiring(kept: KeptRun, markup: str) -> str:
+    """A copy of a run that goes on, which says that it is old unless it is replaced in time.
+
+    No kernel is needed for that: the line is there all along, and an animation hides it at first. Where styles are
+    removed, as from an untrusted notebook, it shows at once.
+    """
+    words = (
+        f"Not live: this is {kept.label} as it was at {time.strftime('%H:%M:%S %Z on %b %d')}. "
+        f"Unless the kernel has been restarted since, `%ddp show {kept.number}` shows it as it is now."
+    )
+    style = (
+        "@keyframes nbddp-hidden{from,to{position:absolute;visibility:hidden;height:0;padding:0;margin:0}}"
+        "@keyframes nbddp-fresh{from,to{opacity:1;filter:none}}"
+        "@keyframes nbddp-shown{from,to{visibility:visible}}"
+        f".nbddp-stale{{animation:nbddp-hidden {STALE_SECONDS}s;overflow:hidden}}"
+        f".nbddp-live{{opacity:0.55;filter:grayscale(1);animation:nbddp-fresh {STALE_SECONDS}s}}"
+    )
+    box = f"{_SMALL}border-left:3px solid gray;background-color:rgba(128,128,128,0.15);padding:4px 10px;margin:4px 0"
+    return (
+        f'<style>{style}</style><div class="nbddp-stale" style="{box}">{_with_code(words)}</div>'
+        f'<div class="nbddp-live">{markup}</div>'
+    )
+
+
+def marked(mark: str, markup: str) -> str:
+    """So that `hiding` can hide it."""
+    return f'<div class="{mark}">{markup}</div>'
+
+
+def hiding(mark: str, markup: str) -> str:
+    return f"<style>.{mark}{{display:none}}.widget-html-content:has(>.nbddp-widget){{width:100%}}</style>" + marked(
+        "nbddp-widget", markup
+    )
+
+
+def outputs(items: Sequence[Text | Display]) -> str:
+    """In a box that scrolls, and starts at its end."""
+    parts = [
+        _pre(each.text, _RED * (each.stream == "stderr")) if isinstance(each, Text) else _rich(each) for each in items
+    ]
+    box = "display:flex;flex-direction:column-reverse;max-height:600px;overflow:auto"
+    return f'<div class="nbddp-output" style="{box}"><div>{"".join(parts)}</div></div>' if parts else ""
+
+
+def error(text: str) -> str:
+    return f'<div class="nbddp-error">{_pre(text, _RED)}</div>' if text else ""
+
+
+def plain(items: Sequence[Text | Display]) -> str:
+    return "".join(each.text if isinstance(each, Text) else f"{each.data.get('text/plain', '')}\n" for each in items)
+
+
+def needs_front_end(item: Display) -> bool:
+    """Whether it has a form that HTML cannot hold, such as Markdown or a Plotly figure, and no picture."""
+    return bool(item.data.keys() - _KNOWN) and item.data.keys().isdisjoint(_KNOWN - {"text/plain"})
+
+
+def _rich(item: Display) -> str:
+    if "text/html" in item.data:
+        return f"<div>{item.data['text/html']}</div>"
+    for kind in _IMAGES:
+        if content := item.data.get(kind):
+            content = content.encode() if kind == "image/svg+xml" and isinstance(content, str) else content
+            encoded = base64.b64encode(content).decode() if isinstance(content, bytes) else str(content)
+            own = item.metadata.get(kind)
+            width = f' width="{escape(str(own["width"]))}"' if isinstance(own, dict) and "width" in own else ""
+            return f'<div><img src="data:{kind};base64,{escape(encoded.strip())}"{width} style="max-width:100%"></div>'
+    words = (item.data.get(kind) for kind in ("text/markdown", "text/latex", "text/plain"))
+    return _pre(str(next(filter(None, words), ", ".join(item.data))), "")
+
+
+def _pre(text: str, style: str) -> str:
+    return f'<pre style="{_PRE}{style}">{escape(run_table.without_colours(text))}</pre>'
+
+
+def _with_code(words: str) -> str:
+    parts = escape(words).split("`")
+    return "".join(f"<code>{part}</code>" if index % 2 else part for index, part in enumerate(parts))
