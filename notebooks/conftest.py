@@ -7,12 +7,15 @@ import re
 import fashion
 import pytest
 from harness import need, strays
-from nbval.plugin import IPyNbCell
+from nbval.plugin import IPyNbCell, IPyNbFile
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", HF_HUB_DISABLE_TELEMETRY="1")
 
 _ON_SPEED = re.compile(r".*(nbddp doctor,|DoctorWarning:) (slow-worker-start|data-bound): .*\nFix: .*\n")
-_compare = IPyNbCell.compare_outputs
+_FINDING = re.compile(r"nbddp doctor, .*\nFix: .*")
+_compare, _get_message = IPyNbCell.compare_outputs, IPyNbFile.get_kernel_message
+# The last text of each display in this cell. nbval itself ignores updates, which is how findings reach a dashboard.
+_last_texts = {}
 
 
 def _without_findings_on_speed(outputs):
@@ -23,10 +26,28 @@ def _without_findings_on_speed(outputs):
     return [output for output in outputs if output.get("text") != ""]
 
 
-IPyNbCell.compare_outputs = lambda cell, new, stored: _compare(cell, *map(_without_findings_on_speed, (new, stored)))
+def _noting_updates(file, *arguments, **options):
+    message = _get_message(file, *arguments, **options)
+    if display := message["content"].get("transient", {}).get("display_id"):
+        _last_texts[display] = message["content"]["data"].get("text/plain", "")
+    return message
+
+
+def _findings(cell, texts):
+    return [cell.sanitize(each) for each in _FINDING.findall(_ON_SPEED.sub("", "\n".join([*texts, ""])))]
+
+
+def _compare_with_findings(cell, new, stored):
+    stored_texts = (output.get("data", {}).get("text/plain", "") for output in stored)
+    assert _findings(cell, _last_texts.values()) == _findings(cell, stored_texts)
+    return _compare(cell, *map(_without_findings_on_speed, (new, stored)))
+
+
+IPyNbCell.compare_outputs, IPyNbFile.get_kernel_message = _compare_with_findings, _noting_updates
 
 
 def pytest_runtest_setup(item):
+    _last_texts.clear()
     if "fashion" in item.path.name:
         need(fashion.FOLDER.exists(), "Debian's dataset-fashion-mnist")
     if "lora" in item.path.name and (reason := _why_not_on_hub("distilbert/distilgpt2")):

@@ -90,6 +90,11 @@ def reseed(worker):
 """
 
 
+def told(result):
+    """The text that may hold findings: the dashboard's, and standard error."""
+    return "\n".join([*(each.get("text/plain", "") for each in result.displays), result.stderr])
+
+
 def codes(notebook):
     """Those of the last run, all of which the doctor must have been able to examine."""
     *report, found = notebook.run("%ddp doctor\nprint(*(each.code for each in nbddp.findings()))").lines

@@ -1,5 +1,7 @@
 """Made-up pictures, for sizes and devices that the tests cannot have."""
 
+from array import array
+
 import numpy as np
 
 from nbddp._monitor.aggregate.curves import Curve
@@ -22,6 +24,13 @@ def picture(ranks, workers, hosts=1, words="loader", slow=(), dead=(), **more):
         for rank in range(ranks)
     }
     states |= {rank: RankSnapshot(states[rank].host, Vitals("waits for data"), straggles=True) for rank in slow}
-    curve, steps = Curve(words), np.arange(1_000_000.0)
-    curve.add(0, steps, 1 / (1 + steps / 1e5) + np.random.default_rng(0).normal(0, 0.02, len(steps)))
-    return RunSnapshot(states, (Section(words, loops, words),), (curve.snapshot(),), **more)
+    loss = 1 / (1 + np.arange(100_000) / 1e4) + np.random.default_rng(0).normal(0, 0.02, 100_000)
+    return RunSnapshot(states, (Section(words, loops, words),), (curve(words, loss),), **more)
+
+
+def curve(name, *by_rank, steps=None):
+    """Of each rank's values."""
+    found = Curve(name)
+    for rank, values in enumerate(by_rank):
+        found.add(rank, array("d", range(len(values)) if steps is None else steps), array("d", values))
+    return found.snapshot()

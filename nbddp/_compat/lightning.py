@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import _log
@@ -29,6 +29,45 @@ RELOCATION = {
     )
     for package, fabric in _FABRICS.items()
 }
+
+_NO_CHART = "What it logs gets no chart. Call `nbddp.log` as well."
+METRICS = {
+    package: Feature(
+        f"following the metrics of {package}",
+        _NO_CHART,
+        needs=[f"{package}.loops.training_epoch_loop:_TrainingEpochLoop._batches_that_stepped"],
+        patches=[f"{package}.trainer.connectors.logger_connector.logger_connector:_LoggerConnector.log_metrics"],
+    )
+    for package in _FABRICS
+}
+FABRIC_METRICS = {
+    fabric: Feature(f"following the metrics of {fabric}", _NO_CHART, patches=[f"{fabric}.fabric:Fabric.log_dict"])
+    for fabric in _FABRICS.values()
+}
+
+
+def follow_metrics(record: Callable[[Any, Mapping[str, Any]], None]) -> None:
+    """From now on, `record` gets the step and the values that go to the loggers, even where there are none."""
+
+    def from_trainer(connector: Any, metrics: Any, step: Any = None) -> None:
+        default = connector.trainer.fit_loop.epoch_loop._batches_that_stepped
+        record(metrics.get("step", default) if step is None else step, metrics)
+
+    def from_fabric(_: Any, metrics: Any, step: Any = None) -> None:
+        record(step, metrics)
+
+    def wrap(pass_on: Callable[..., None], stock: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(stock)
+        def log(*args: Any, **kwargs: Any) -> None:
+            stock(*args, **kwargs)
+            pass_on(*args, **kwargs)
+
+        return log
+
+    for features, pass_on in ((METRICS, from_trainer), (FABRIC_METRICS, from_fabric)):
+        for package, feature in features.items():
+            wrapper = functools.partial(wrap, feature.or_else(None)(pass_on))
+            feature.patch_once_imported(package, dict.fromkeys(feature.patches, wrapper))
 
 
 def record_arguments(in_rank: bool) -> None:

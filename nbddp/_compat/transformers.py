@@ -7,6 +7,7 @@ import inspect
 import re
 import sys
 import weakref
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from . import accelerate
@@ -42,7 +43,34 @@ RELOCATION = Feature(
     ],
 )
 
+_ON_LOG = "transformers.trainer_callback:CallbackHandler.on_log"
+METRICS = Feature(
+    "following a Trainer's metrics", "What it logs gets no chart. Call `nbddp.log` in a callback.", patches=[_ON_LOG]
+)
+
 _received: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def follow_metrics(record: Callable[[Any, Mapping[str, Any]], None]) -> None:
+    """From now on, `record` gets the step and the values whenever a Trainer logs."""
+
+    @METRICS.or_else(None)
+    def pass_on(arguments: Any, state: Any, control: Any, logs: Any) -> None:
+        # As with its own loggers. It has averaged them over the ranks already.
+        if state.is_world_process_zero:
+            record(state.global_step, logs)
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def on_log(handler: Any, *args: Any, **kwargs: Any) -> Any:
+            # Afterwards, since callbacks may add values, or call nbddp.log themselves.
+            control = stock(handler, *args, **kwargs)
+            pass_on(*args, **kwargs)
+            return control
+
+        return on_log
+
+    METRICS.patch_once_imported("transformers.trainer_callback", {_ON_LOG: wrap})
 
 
 def _refuse_if_bound(obj: object, constructor: str) -> None:

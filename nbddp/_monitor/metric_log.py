@@ -20,6 +20,7 @@ Columns = tuple[tuple[str, bool], ...]
 # For each set of columns, its calls one after another: the step, then the values.
 Tables = dict[Columns, "array[float]"]
 
+_PLAIN = frozenset({int, float})
 _SLOTS = 4096
 # A NaN that no calculation gives, and so marks a slot that the GPU has yet to fill.
 _EMPTY = 0x7FF8_0BAD_0BAD_0BAD
@@ -38,13 +39,23 @@ class MetricLog:
         self._lock = threading.RLock()
         # By the names in a call, so that a value which cannot be read costs no other call's records.
         self._guards: dict[tuple[str, ...], Guard] = {}
+        self._taken = {"rank", "step"}
+        self._framework_guard = Guard("record what the framework logs")
         self._gpu_guard = Guard("read logged values from the GPU")
 
     def add(self, step: Any, metrics: Mapping[str, Any]) -> None:
         if (guard := self._guards.get(names := tuple(metrics))) is None:
             guard = self._guards[names] = Guard(f"log {listing(f'`{name}`' for name in names)}")
-        if misuse := guard(self._add, step, metrics):
+            self._taken.update(names)
+        if misuse := guard(self._add, step, metrics, True):
             raise misuse
+
+    def adopt(self, step: Any, metrics: Mapping[Any, Any]) -> bool:
+        """Take the numbers among what a framework has logged, and return whether there were any.
+
+        The user's own calls keep their names and their count of steps, which may well be another.
+        """
+        return bool(self._framework_guard(self._adopt, step, metrics))
 
     def settle(self, wait: bool = False) -> None:
         """Write the rows whose values have come. From any thread, unless it is to `wait` for all."""
@@ -58,40 +69,44 @@ class MetricLog:
             self._reported = {columns: len(table) for columns, table in self.tables.items()}
         return {columns: table for columns, table in new.items() if table}
 
-    def _add(self, step: Any, metrics: Mapping[str, Any]) -> Exception | None:
+    def _add(self, step: Any, metrics: Mapping[str, Any], counts: bool) -> Exception | None:
         """Returns the error for a wrong call, which unlike all others is to reach the user."""
         if "rank" in metrics:
             return ValueError("log() adds `rank` to each record itself. Give this value another name.")
         if step is not None and (_number_kind(step) is None or not math.isfinite(step := float(step))):
             return TypeError(f"step must be a finite number, but is {step!r}.")
-        columns: Columns = ()
-        row, is_plain = [step], True
-        for name, value in metrics.items():
-            # A fast path for a loss on the CPU. After a training step, caches are cold and each call counts.
-            if getattr(value, "ndim", 1) == 0 and hasattr(value, "is_cuda") and not _is_on_gpu(value):
-                value = value.item()
-            kind: type | None = type(value)
-            if kind is not float and kind is not int:
-                kind, is_plain = _number_kind(value), False
-            if kind is None:
+        # A fast path for a loss on the CPU. After a training step, caches are cold and each call counts.
+        values = [each if type(each) in _PLAIN else _item_if_on_cpu(each) for each in metrics.values()]
+        kinds: tuple[type | None, ...] = tuple(map(type, values))
+        if not (is_plain := _PLAIN.issuperset(kinds)):
+            kinds = tuple(map(_number_kind, values))
+            if None in kinds:
+                name, value = list(metrics.items())[kinds.index(None)]
                 return TypeError(f"log() takes numbers and tensors of one element, but `{name}` is {_in_words(value)}.")
-            columns += ((name, kind is int),)
-            row.append(value)
+        columns = _columns(tuple(metrics), kinds)
         with self._lock:
-            # A step lasts until one of its names comes again, so a metric that is logged once an epoch takes none.
-            if step is None:
-                step = self._step + (not self._in_step.isdisjoint(metrics))
-            if step > self._step:
-                self._step, self._in_step = step, set()
-            # An earlier step, such as an epoch's number, does not set the count back.
-            self._in_step.update(metrics if step == self._step else ())
-            row[0] = step
+            row = [self._count_step(step, metrics) if counts else step, *values]
             if is_plain and not self._waiting:
                 self.tables[columns].fromlist(row)
             else:
                 self._waiting.append((columns, list(map(self._fetch, row))))
                 self._settle(wait=False)
         return None
+
+    def _adopt(self, step: Any, metrics: Mapping[Any, Any]) -> bool:
+        free = {name: value for name, value in metrics.items() if isinstance(name, str) and name not in self._taken}
+        found = {name: value for name, value in free.items() if _number_kind(value)}
+        return bool(found) and not self._add(step, found, step is None)
+
+    def _count_step(self, step: float | None, metrics: Mapping[str, Any]) -> float:
+        # A step lasts until one of its names comes again, so a metric that is logged once an epoch takes none.
+        if step is None:
+            step = self._step + (not self._in_step.isdisjoint(metrics))
+        if step > self._step:
+            self._step, self._in_step = step, set()
+        # An earlier step, such as an epoch's number, does not set the count back.
+        self._in_step.update(metrics if step == self._step else ())
+        return step
 
     def _settle(self, wait: bool) -> None:
         with self._lock:
@@ -165,6 +180,16 @@ def records(tables: Mapping[int, Tables]) -> list[dict[str, Any]]:
                 row = {name: int(each) if whole else each for (name, whole), each in zip(columns, values, strict=True)}
                 found.append({"rank": rank, "step": int(step) if step.is_integer() else step, **row})
     return sorted(found, key=lambda record: record["step"])
+
+
+@functools.lru_cache(maxsize=256)
+def _columns(names: tuple[str, ...], kinds: tuple[type | None, ...]) -> Columns:
+    return tuple((name, kind is int) for name, kind in zip(names, kinds, strict=True))
+
+
+def _item_if_on_cpu(value: Any) -> Any:
+    is_scalar = getattr(value, "ndim", 1) == 0 and hasattr(value, "is_cuda")
+    return value.item() if is_scalar and not _is_on_gpu(value) else value
 
 
 def _is_on_gpu(tensor: Any) -> bool:

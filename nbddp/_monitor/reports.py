@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from .aggregate.curves import CurveSnapshot
@@ -23,13 +23,17 @@ class WorkerSnapshot(NamedTuple):
     """One of a loader's workers, in the present epoch."""
 
     batches: int
-    # "starting", "working", "idle", "done" or "dead".
+    # "starting", "working" or "idle"; then "done", "stopped" or "dead".
     state: str
     # The seconds that it took to start.
     startup: float | None = None
     # In cores.
     cpu: float | None = None
     memory: int | None = None
+
+    def ended(self, complete: bool) -> WorkerSnapshot:
+        """Once the epoch is over. It is done only if that was `complete`."""
+        return self._replace(state="dead" if self.state == "dead" else "done" if complete else "stopped", cpu=None)
 
 
 @dataclass
@@ -53,6 +57,12 @@ class LoopSnapshot:
     unit: str = ""
     # What `done` was when `seconds` was 0.
     initial: int = 0
+
+    def ended(self) -> LoopSnapshot:
+        """Once its rank's part of the run is over. One that died, or was given up on, last reported it as running."""
+        complete = self.state is LoopState.FINISHED
+        workers = tuple(worker.ended(complete) for worker in self.workers)
+        return replace(self, state=self.state if complete else LoopState.LEFT, workers=workers)
 
 
 class Vitals(NamedTuple):

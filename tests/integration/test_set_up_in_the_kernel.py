@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from doctor_programs import told
 from framework_scripts import IMPORTS, SCRIPTS
 from harness import LONGEST_RUN, started
 
@@ -62,7 +63,7 @@ def test_every_split_between_the_cells_trains_as_the_script_does(new_kernel, tmp
                 notebook.run("\n".join(parts[:count]))
             result = notebook.run("\n".join(["%%ddp -n 2", *parts[count:]]))
             assert notebook.by_rank("outcome") == expected, (name, count)
-            assert "nbddp doctor" not in result.stderr and "not as nbddp expects" not in result.stderr
+            assert "nbddp doctor" not in told(result) and "not as nbddp expects" not in result.stderr
     if device == "gpu":
         models_spread_by_device_map(notebook)
 

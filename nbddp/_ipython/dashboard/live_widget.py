@@ -1,24 +1,124 @@
-"""The widget of a run that is under way."""
+"""The widget of a run that is under way: a box of HTML widgets, each of which is sent only when it has changed.
+
+The controls and the groups' headings are never redrawn, so they keep their state. They act through CSS alone, since a
+kernel that runs a cell hears nothing from widgets.
+"""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from ..._monitor.reports import LabelledRun, RunSnapshot
-from . import charts
+from . import render
+
+if TYPE_CHECKING:
+    from .charts.layout import Metric
+
+# Charts are drawn on the cores that the ranks need. They get this share of one, and can save up this many seconds.
+_TIME_SHARE, _MOST_SAVED = 0.005, 0.05
+# In one redraw, which bounds the bytes that are sent.
+_MOST_NEW, _MOST_REDRAWN = 12, 4
+# The first metric, usually the loss, is redrawn this many times as often as each of the others.
+_FIRST_WEIGHT = 8
+# The list of the metrics that have no chart is redrawn the less often, the longer it is.
+_SECONDS_EACH_LISTED = 0.03
 
 
 class LiveWidget:
     def __init__(self) -> None:
         import ipywidgets
 
-        self._widget = ipywidgets.HTML(layout={"width": "100%", "margin": "0"})
-        self.model_id: str = self._widget.model_id
+        self._library = ipywidgets
+        wrapping = {"flex_flow": "row wrap", "align_items": "flex-end", "overflow": "visible"}
+        self._layouts = {
+            kind: ipywidgets.Layout(max_width="100%", margin="0", **more)
+            for kind, more in {
+                "line": {"width": "100%"},
+                "chart": {},
+                "group": {"flex_flow": "column", "overflow": "visible"},
+                "row": {"width": "100%", **wrapping},
+            }.items()
+        }
+        self._top = ipywidgets.HTML(layout=self._layouts["line"])
+        self.widget = ipywidgets.Box([self._top], layout=self._layouts["row"], _dom_classes=["nbddp-charts"])
+        self.model_id: str = self.widget.model_id
+        # The others, by their kind and name.
+        self._parts: dict[tuple[str, str], Any] = {}
+        # By name, what each chart shows and since when.
+        self._drawn: dict[str, tuple[Metric, float]] = {}
+        self._credit, self._credited_at = _MOST_SAVED, time.monotonic()
+        self._list_at = 0.0
 
     def show(self, top: str, snapshot: RunSnapshot, earlier: Sequence[LabelledRun] = ()) -> None:
         """`top` is the HTML above the charts."""
-        self._widget.value = top + "".join(charts.chart(curve, as_image=False) for curve in snapshot.curves)
+        if snapshot.curves:
+            self._show_charts(snapshot, earlier)
+        self._top.value = top
 
     def close(self) -> None:
-        for widget in (self._widget.layout, self._widget.style, self._widget):
+        for widget in (self.widget, *self._parts.values(), self._top, self._top.style, *self._layouts.values()):
             widget.close()
+
+    def _show_charts(self, snapshot: RunSnapshot, earlier: Sequence[LabelledRun]) -> None:
+        from .charts import layout
+
+        metrics = layout.of_run(snapshot, earlier)
+        groups, rest = layout.split(metrics)
+        self._draw_some([metric for own in groups.values() for metric in own])
+        rows = [self._top]
+        if groups:
+            rows.append(self._part("controls", "", layout.controls(metrics)))
+            rows.append(self._part("legend", "", layout.legend(metrics)))
+        for prefix, own in groups.items():
+            names = [name for metric in own if (name := metric[0].curve.name) in self._drawn]
+            row = self._container("row", prefix, [self._parts["chart", name] for name in names])
+            heading = [self._part("heading", prefix, layout.group(prefix))] if prefix else []
+            rows.append(self._container("group", prefix, [*heading, row]))
+        if rest and (now := time.monotonic()) >= self._list_at:
+            self._list_at = now + len(rest) * _SECONDS_EACH_LISTED
+            self._part("list", "", layout.listed(rest, is_final=False))
+        self.widget.children = (*rows, *([self._parts["list", ""]] if rest else []))
+
+    def _draw_some(self, metrics: Sequence[Metric]) -> None:
+        """New charts and those with their first NaN at once. The others in turn, as far as their time allows."""
+        from .charts import layout
+
+        now = time.monotonic()
+        self._credit = min(_MOST_SAVED, self._credit + (now - self._credited_at) * _TIME_SHARE)
+        self._credited_at = now
+        urgent, waiting = [], []
+        for metric in metrics:
+            old, since = self._drawn.get(metric[0].curve.name, (None, 0))
+            if old is None or layout.is_broken(metric) != layout.is_broken(old):
+                urgent.append(metric)
+            elif metric != old:
+                waiting.append(((now - since) * (_FIRST_WEIGHT if metric is metrics[0] else 1), metric))
+        for metric in urgent[:_MOST_NEW]:
+            self._draw(metric)
+        for _, metric in sorted(waiting, key=lambda each: -each[0])[:_MOST_REDRAWN]:
+            if self._credit > 0:
+                started = time.thread_time()
+                self._draw(metric)
+                self._credit -= time.thread_time() - started
+
+    def _draw(self, metric: Metric) -> None:
+        from .charts import chart
+
+        name = metric[0].curve.name
+        self._part("chart", name, chart.html(metric, chart.Form.INTERACTIVE))
+        self._drawn[name] = metric, time.monotonic()
+
+    def _part(self, kind: str, name: str, markup: str) -> Any:
+        if (kind, name) not in self._parts:
+            layout = self._layouts.get(kind, self._layouts["line"])
+            self._parts[kind, name] = self._library.HTML(layout=layout, style=self._top.style)
+        self._parts[kind, name].value = render.framed(markup)
+        return self._parts[kind, name]
+
+    def _container(self, kind: str, name: str, children: list[Any]) -> Any:
+        if (kind, name) not in self._parts:
+            self._parts[kind, name] = self._library.Box(layout=self._layouts[kind], _dom_classes=[f"nbddp-{kind}"])
+        self._parts[kind, name].children = tuple(children)
+        return self._parts[kind, name]

@@ -7,6 +7,7 @@ the page's colour, and the few others suit light and dark themes alike. Whatever
 from __future__ import annotations
 
 import collections
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
@@ -15,8 +16,7 @@ from ..._monitor.aggregate import text
 from ..._monitor.doctor.case import Finding
 from ..._monitor.reports import LabelledRun, LoopSnapshot, LoopState, RankSnapshot, RunSnapshot, Section, WorkerSnapshot
 from ..._wording import counted, name_ranks
-from . import charts
-from .charts import AMBER, BLUE, GREEN, GREY, RED
+from .colours import AMBER, BLUE, GREEN, GREY, RED
 
 # Beyond this many ranks, each host gets a row, and only ranks that need a look get their own.
 MOST_RANK_ROWS = 8
@@ -44,18 +44,25 @@ _TROUBLE = ("failed", "dead")
 
 def html(snapshot: RunSnapshot, status: str, earlier: Sequence[LabelledRun] = ()) -> str:
     """All of the dashboard in one piece. The curves of the `earlier` runs are drawn behind those of the same names."""
-    drawn = "".join(charts.chart(curve, as_image=snapshot.over) for curve in snapshot.curves)
-    return _framed(_progress(snapshot, status) + drawn)
+    if not snapshot.curves:
+        return progress(snapshot, status)
+    from .charts import layout
+
+    return framed(_progress(snapshot, status) + layout.html(layout.of_run(snapshot, earlier), snapshot.over))
 
 
 def progress(snapshot: RunSnapshot, status: str) -> str:
     """All but the charts."""
-    return _framed(_progress(snapshot, status))
+    return framed(_progress(snapshot, status))
 
 
 def comparison(runs: Sequence[LabelledRun]) -> str:
     """These runs' curves on shared axes."""
-    return _framed("".join(charts.chart(curve, as_image=True) for _, run in runs for curve in run.curves))
+    from .charts import layout
+
+    metrics = layout.of_comparison(runs)
+    empty = "".join(f"<div>{escape(text.short(label))} logged nothing.</div>" for label, run in runs if not run.curves)
+    return framed((layout.html(metrics, is_final=True) if metrics else "") + empty)
 
 
 def _progress(snapshot: RunSnapshot, status: str) -> str:
@@ -65,11 +72,11 @@ def _progress(snapshot: RunSnapshot, status: str) -> str:
     parts += [_processes(snapshot)] if snapshot.sections else []
     if status:
         parts.append(f'<div style="white-space:pre-wrap;margin-top:6px">{escape(status)}</div>')
-    return "".join(parts)
+    return f'<div style="max-width:860px">{"".join(parts)}</div>' if parts else ""
 
 
-def _framed(markup: str) -> str:
-    style = "font-size:13px;line-height:20px;font-variant-numeric:tabular-nums;max-width:860px;white-space:normal"
+def framed(markup: str) -> str:
+    style = "font-size:13px;line-height:20px;font-variant-numeric:tabular-nums;white-space:normal"
     # Those classes keep MathJax from taking a user's `$` for a formula.
     return f'<div class="nbddp tex2jax_ignore mathjax_ignore" style="{style}">{markup}</div>' if markup else ""
 
@@ -115,12 +122,15 @@ def _section(section: Section, snapshot: RunSnapshot, worker_rows: int) -> str:
 
 
 def _loop(name: str, loop: LoopSnapshot, rank: RankSnapshot) -> str:
-    colour = GREY if rank.ending and loop.state is LoopState.RUNNING else _COLOURS[loop.state]
-    if rank.ending in _TROUBLE and loop.state is not LoopState.FINISHED:
-        name, colour = f"<b>{name} ✕</b>", RED
-    elif rank.straggles and loop.state is LoopState.RUNNING:
-        name, colour = f"<b>{name} ▲</b>", AMBER
+    colour = _colour(loop, rank)
+    name = f"<b>{name} {'✕' if colour == RED else '▲'}</b>" if colour in (RED, AMBER) else name
     return _row("nbddp-rank", name, _bar(_share(loop), 10, colour), _facts(loop, text.pace(loop), text.waiting(loop)))
+
+
+def _colour(loop: LoopSnapshot, rank: RankSnapshot) -> str:
+    if rank.ending in _TROUBLE and loop.state is not LoopState.FINISHED:
+        return RED
+    return AMBER if rank.straggles and loop.state is LoopState.RUNNING else _COLOURS[loop.state]
 
 
 def _facts(loop: LoopSnapshot, pace: str, waiting: str) -> list[tuple[str, int]]:
@@ -130,8 +140,10 @@ def _facts(loop: LoopSnapshot, pace: str, waiting: str) -> list[tuple[str, int]]
 
 def _worker(loop: LoopSnapshot, number: int) -> str:
     worker = loop.workers[number]
-    due = len(range(number, loop.total, len(loop.workers))) if loop.total else 0
-    share = 1.0 if loop.state is LoopState.FINISHED else worker.batches / due if due else None
+    # Against an even share or, since workers need not get even shares, against the busiest.
+    due = math.ceil(loop.total / len(loop.workers)) if loop.total else 0
+    most = max(due, *(each.batches for each in loop.workers), 1)
+    share = None if _share(loop) is None and worker.batches else worker.batches / most
     colour = RED if worker.state == "dead" else _COLOURS[loop.state]
     batches = _dotted(counted(worker.batches, "batch", "batches"), text.rate(worker.batches, loop.seconds))
     started = "" if worker.startup is None else f"start {worker.startup:.2f} s" if worker.startup else "warm"
@@ -149,13 +161,10 @@ def _workers_in_brief(workers: Sequence[WorkerSnapshot]) -> str:
 def _many(host: str, loops: Mapping[int, LoopSnapshot], snapshot: RunSnapshot) -> str:
     """One row for these ranks. Its bar has a piece for each."""
     slowest = min(loops.values(), key=lambda loop: (loop.epoch or 0, _share(loop) or 0, loop.done))
-    pieces = []
-    for rank, loop in list(loops.items())[:: -(-len(loops) // 32)]:
-        own = snapshot.ranks[rank]
-        colour = RED if own.ending in _TROUBLE else AMBER if own.straggles else BLUE
-        pieces.append(
-            _bar(_share(loop), 10, GREEN if loop.state is LoopState.FINISHED else colour, "flex:1;margin-right:1px")
-        )
+    pieces = [
+        _bar(_share(loop), 10, _colour(loop, snapshot.ranks[rank]), "flex:1;margin-right:1px")
+        for rank, loop in list(loops.items())[:: -(-len(loops) // 32)]
+    ]
     bar = f'<div style="display:flex;flex:1 1 100px;margin-right:11px">{"".join(pieces)}</div>'
     speed = sum(loop.samples / loop.seconds for loop in loops.values() if loop.seconds)
     wait = max(loops.values(), key=lambda loop: loop.waited / (loop.seconds or 1))
@@ -215,7 +224,10 @@ def _ranks(ranks: Mapping[int, object]) -> str:
 
 
 def _share(loop: LoopSnapshot) -> float | None:
-    return 1.0 if loop.state is LoopState.FINISHED else loop.done / loop.total if loop.total else None
+    """None if it has begun, and its end is not known."""
+    if loop.total or not loop.done:
+        return loop.done / (loop.total or 1)
+    return 1.0 if loop.state is LoopState.FINISHED else None
 
 
 def _signed(state: str) -> str:

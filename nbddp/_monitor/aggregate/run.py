@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import re
 import statistics
 import threading
@@ -20,7 +21,6 @@ from ..guard import Guard
 from ..reports import LoopState, RankSnapshot, Report, RunSnapshot, Section, Vitals
 from .curves import Curve
 
-MOST_CURVES = 8
 # Examining gets at most this share of the time, and is done at most once a second.
 _TIME_SHARE = 0.01
 # A straggler spends this much less of its time in collectives than the median rank, or is this far behind it.
@@ -29,7 +29,6 @@ _LINE_CHARACTERS = 400
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 last: Run | None = None
-last_logged: Run | None = None
 
 
 class Run:
@@ -78,17 +77,24 @@ class Run:
         return min(self._advanced_at.values(), default=0.0)
 
     @property
+    def has_logged(self) -> bool:
+        return bool(self._tables)
+
+    @property
     def nbytes(self) -> int:
-        """What the logged values take. The curves take a few kilobytes each besides, however long the run."""
+        """What the logged values take and, roughly, the curves and the doctor's audits."""
         with self._reading:
-            return sum(len(table) * table.itemsize for own in list(self._tables.values()) for table in own.values())
+            values = sum(len(table) * table.itemsize for own in list(self._tables.values()) for table in own.values())
+            return values + sum(curve.nbytes for curve in self._curves.values()) + self._doctor.nbytes
 
     def drop_records(self) -> None:
-        """Free the logged values, and keep none from now on. The curves stay, and go on."""
+        """Free the logged values, and keep none from now on. The curves and the findings stay."""
         with self._reading:
             self.keeps_records = False
             for own in list(self._tables.values()):
                 own.clear()
+            if self._is_over:
+                self._doctor.drop_audits()
 
     def become_last(self) -> None:
         global last
@@ -130,21 +136,23 @@ class Run:
         self._is_over = True
         self.examine()
         endings = {self._endings.setdefault(rank, "stopped") for rank in self._hosts}
-        self._doctor.guards["all"](self._examine, endings == {"done"} and not self.was_stopped)
+        with self._reading:
+            self._doctor.guards["all"](self._examine, endings == {"done"} and not self.was_stopped)
         _log.debug("the run is over, with the findings %s", [each.code for each in self.findings])
 
     def evidence(self) -> RunEvidence:
-        return self._doctor.gathered()
+        with self._reading:
+            return self._doctor.gathered()
 
     def records(self) -> list[dict[str, Any]]:
         with self._reading:
-            return metric_log.records(self._tables)
+            return metric_log.records(dict(self._tables))
 
     def snapshot(self) -> RunSnapshot:
         findings = self.examine()
         if self._is_empty():
             return RunSnapshot(findings=findings, ranked=self._ranked, over=self._is_over)
-        reports = {rank: self._reports.get(rank, Report()) for rank in self._hosts}
+        reports = {rank: self._latest_report(rank) for rank in self._hosts}
         loops = {rank: {loop.key: loop for loop in report.loops} for rank, report in reports.items()}
         sections = tuple(
             Section(title, {rank: loops[rank][key] for rank, key in keys.items()}, self.coverage.get(title, ""))
@@ -155,15 +163,20 @@ class Run:
             rank: RankSnapshot(host, reports[rank].vitals, self._endings.get(rank), self._line(rank), rank in slow)
             for rank, host in self._hosts.items()
         }
-        curves = tuple(curve.snapshot() for curve in self._curves.values())
+        with self._reading:
+            curves = tuple(curve.snapshot() for curve in self._curves.values())
         return RunSnapshot(ranks, sections, curves, findings, self._ranked, self._is_over)
 
+    def _latest_report(self, rank: int) -> Report:
+        report, ending = self._reports.get(rank, Report()), self._endings.get(rank)
+        if ending is None:
+            return report
+        return Report(tuple(loop.ended() for loop in report.loops), Vitals() if ending == "dead" else report.vitals)
+
     def _take_in(self, rank: int, report: Report) -> None:
-        global last_logged
         for columns, table in report.tables.items():
             if self.keeps_records:
                 self._tables[rank].setdefault(columns, array("d")).extend(table)
-            last_logged = self
             self._curve_guard(self._extend_curves, rank, columns, table)
         if report.evidence:
             self._doctor.guards["all"](self._doctor.add, rank, report.evidence)
@@ -183,11 +196,11 @@ class Run:
 
     def _extend_curves(self, rank: int, columns: metric_log.Columns, table: array[float]) -> None:
         width = len(columns) + 1
+        steps, all_finite = table[::width], math.isfinite(sum(table))
         for column, (name, _) in enumerate(columns, 1):
-            if name in self._curves or len(self._curves) < MOST_CURVES:
-                curve = self._curves.get(name) or Curve(name)
-                curve.add(rank, table[::width], table[column::width])
-                self._curves[name] = curve
+            curve = self._curves.get(name) or Curve(name)
+            curve.add(rank, steps, table[column::width], all_finite)
+            self._curves[name] = curve
 
 
 def stragglers(busy: Mapping[int, Vitals], sections: Iterable[Section]) -> set[int]:

@@ -13,7 +13,7 @@ from ..reports import LabelledRun, LoopSnapshot, LoopState, RunSnapshot, Section
 from .curves import CurveSnapshot
 
 MOST_RANKS = 8
-_MOST_CHARACTERS = 160
+_MOST_CHARACTERS, _MOST_IN_HEADLINE = 160, 8
 
 
 def short(words: str) -> str:
@@ -117,6 +117,8 @@ def lines(snapshot: RunSnapshot) -> list[str]:
         for (words, _), ranks in list(groups.items())[:MOST_RANKS]:
             who = name_ranks(ranks) if len(ranks) <= MOST_RANKS or len(groups) == 1 else counted(len(ranks), "rank")
             found.append(f"{who}: " * snapshot.ranked + words)
+        if others := sum(map(len, list(groups.values())[MOST_RANKS:])):
+            found.append(f"{counted(others, 'more rank')}: {title(section)}, at other places")
         if snapshot.over and section.coverage:
             found.append(f"{title(section)}: {section.coverage}")
     return found + [curve(each) for each in snapshot.curves]
@@ -133,7 +135,7 @@ def comparison(runs: Sequence[LabelledRun]) -> list[str]:
 
 
 def headline(snapshot: RunSnapshot) -> str:
-    """All in one line: the slowest rank of each running loop, and the latest values."""
+    """All in one line: the slowest rank of each running loop, and the latest values, broken ones first."""
     parts = []
     for section in snapshot.sections:
         if running := {rank: loop for rank, loop in section.loops.items() if loop.state is LoopState.RUNNING}:
@@ -141,7 +143,9 @@ def headline(snapshot: RunSnapshot) -> str:
             loop = running[rank]
             who = f"rank {rank}: " if snapshot.ranked and len(running) == 1 else ""
             parts.append(who + joined([title(section), place(loop), time_left(loop), short(loop.note)]))
-    parts += [f"{short(each.name)} {number(each.latest)}" for each in snapshot.curves]
+    curves = sorted(snapshot.curves, key=lambda each: each.broken_at is None)
+    parts += [f"{whole(each.name)} {number(each.latest)}" for each in curves[:_MOST_IN_HEADLINE]]
+    parts += [counted(more, "more metric")] if (more := len(curves[_MOST_IN_HEADLINE:])) else []
     return " | ".join(parts)
 
 

@@ -52,7 +52,9 @@ class Bar(ShownLoop):
         progress = self.progress
         progress.seconds = time.monotonic() - self._started
         if progress.state is LoopState.RUNNING:
-            progress.state = LoopState.FINISHED if progress.done >= (progress.total or 0) else LoopState.LEFT
+            # With no total, only the error that is under way tells. A `break` raises one in the loop's generator.
+            is_complete = progress.done >= progress.total if progress.total else sys.exc_info()[0] is None
+            progress.state = LoopState.FINISHED if is_complete else LoopState.LEFT
         if self._loader and (seen := current.observation()) and seen.bars.get(self._loader) is self:
             del seen.bars[self._loader]
         if not leave and (seen := self._shown_in()) and seen.shown.get(progress.key) is self:

@@ -48,14 +48,13 @@ class WorkerMeters:
         self._meters = [UsageMeter() for _ in range(count)]
         self._last = (WorkerSnapshot(0, "starting"),) * count
 
-    def read(self, stats: Any, is_over: bool) -> tuple[WorkerSnapshot, ...]:
+    def read(self, stats: Any) -> tuple[WorkerSnapshot, ...]:
         """What `stats` no longer knows stays as it was."""
         rows, found = [], dict(enumerate(stats.workers() if stats else ()))
         for number, old in enumerate(self._last):
             pid, state, ready_at = found.get(number, (None, old.state, None))
             # A worker that was ready before this epoch began cost it nothing.
             startup = old.startup if ready_at is None else max(0.0, ready_at - self._started)
-            state = "done" if is_over and state != "dead" else state
             rows.append(WorkerSnapshot(self.batches[number], state, startup, *self._meters[number].read(pid)))
         self._last = tuple(rows)
         return self._last

@@ -80,6 +80,8 @@ class WatchedEpoch(ShownLoop):
             return
         if seen is not self._seen:
             self._is_resumed = True
+            # The time between the two cells was not spent on this epoch.
+            self._started, self._ended = self._started + time.monotonic() - self._ended, time.monotonic()
             self._enter(seen)
         if self._auditor and self._auditor.counts:
             self._record.guard(self._auditor.note_loop_body)
@@ -132,7 +134,7 @@ class WatchedEpoch(ShownLoop):
         self._ended = self._ended if late else time.monotonic()
         complete = exhausted or progress.done == self._length
         progress.state = LoopState.FINISHED if complete else LoopState.LEFT
-        progress.workers = self._workers.read(self._stats(), is_over=True)
+        progress.workers = tuple(worker.ended(complete) for worker in self._workers.read(self._stats()))
         if complete and progress.done < 2:
             self._count_as_begun()
         if complete or progress.done > 1:
@@ -152,7 +154,7 @@ class WatchedEpoch(ShownLoop):
     def snapshot(self) -> LoopSnapshot:
         now, asked_at, found = time.monotonic(), self._asked_at, dataclasses.replace(self.progress)
         if found.state is LoopState.RUNNING:
-            found.workers = self._workers.read(self._stats(), is_over=False)
+            found.workers = self._workers.read(self._stats())
         # A loop that counts its batches never asks for the one after the last.
         if found.done == found.total and asked_at is None:
             found.state = LoopState.FINISHED

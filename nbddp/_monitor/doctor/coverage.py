@@ -19,6 +19,7 @@ _MOST_COUNTS_NAMED = 4
 class Coverage(NamedTuple):
     size: int
     read: int
+    # Twice or more.
     twice: int
     # Whether some rank read a sample twice by itself.
     repeats: bool
@@ -82,7 +83,15 @@ def summary(loader: LoaderEvidence, world_size: int) -> str:
         return f"{reads} read; {batches}"
     size = counted(found.size, "sample") + (kind or " in datasets that differ by rank" * found.separate)
     missed = f", {found.missed:,} missed" if loader.epochs else ""
-    return f"{size}: {'about ' * found.estimated}{found.read:,} read, {found.twice:,} twice{missed}; {batches}"
+    again = f"{found.twice:,} {how_often(found, epoch)}"
+    return f"{size}: {'about ' * found.estimated}{found.read:,} read, {again}{missed}; {batches}"
+
+
+def how_often(found: Coverage, epoch: Audits) -> str:
+    """Which samples came again is recorded, but how often shows only in the number of reads."""
+    reads = sum(audit.samples for audit in epoch.values())
+    is_twice = not found.twice or reads == found.read + found.twice or (len(epoch) == 2 and not found.repeats)
+    return "twice" if is_twice else f"more than once ({reads:,} reads in all)"
 
 
 def batches_in_words(counts: Mapping[int, int], world_size: int) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ..guard import Guard
@@ -41,6 +42,18 @@ class Doctor:
         self._audits: dict[tuple[int, LoopKey], list[Audit]] = collections.defaultdict(list)
         # By code, so that a rule which fails costs no other's findings.
         self.guards: dict[str, Guard] = collections.defaultdict(lambda: Guard("examine the run"))
+
+    @property
+    def nbytes(self) -> int:
+        """What the audits' bit sets and sketches take."""
+        audits = [audit for kept in self._audits.values() for audit in kept]
+        sets = [len(own.once) + len(own.twice) + len(own.subset or b"") for each in audits if (own := each.indices)]
+        return sum(sets) + sum(len(sketch.digests) for audit in audits for sketch in audit.sketches)
+
+    def drop_audits(self) -> None:
+        """Once nothing more is to be examined."""
+        self._audits.clear()
+        self.evidence = {rank: dataclasses.replace(each, audits=()) for rank, each in self.evidence.items()}
 
     def add(self, rank: int, evidence: Evidence) -> None:
         self.evidence[rank] = evidence

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..._wording import name_ranks
 from . import overlap
 from .case import Audits, LoaderEvidence, Problem, RunEvidence, alike, splits_in_loop
-from .coverage import cover_by_item
+from .coverage import cover_by_item, how_often
 from .randomness import duplicate_workers
 from .sharding import reading_alike
 
@@ -22,7 +22,8 @@ def _in_dataset(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
     for epoch in loader.first_epochs if sharded else run.replica_sets(loader):
         if shuffled := overlap.shuffled_column(epoch):
             if sharded and (found := cover_by_item(epoch, shuffled)):
-                result = f"only {found.read:,} of {found.size:,} samples were read, {found.twice:,} of them twice"
+                again = f"{found.twice:,} of them {how_often(found, epoch)}"
+                result = f"only {found.read:,} of {found.size:,} samples were read, {again}"
             else:
                 rest = "others by none" if sharded else "a split by position leaves others to none"
                 result = f"some samples are read by several ranks, and {rest}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..._wording import counted, listing, name_ranks
 from .case import Audits, LoaderEvidence, Problem, RunEvidence, alike, splits_in_loop
-from .coverage import Coverage, batches_in_words, cover, is_one_dataset
+from .coverage import Coverage, batches_in_words, cover, how_often, is_one_dataset
 from .evidence import Audit
 from .randomness import duplicate_workers
 
@@ -187,7 +187,7 @@ def _why_missed(epoch: Audits, found: Coverage) -> tuple[str, str]:
     if not found.twice:
         return f"Their sampler, {sampler.words}, leaves them out.", f"{_USE_OURS} reads each sample once."
     return (
-        f"The ranks disagree on the order, and {found.twice:,} were read twice.",
+        f"The ranks disagree on the order, and {found.twice:,} were read {how_often(found, epoch)}.",
         f"use the same seed and epoch on every rank, for the sampler and for any shuffle before it. "
         f"Or leave all shuffling to {_USE_OURS}.",
     )

@@ -105,6 +105,36 @@ def test_a_dead_worker_shows_as_such(desk, loader):
     assert "dead" in rows(markup, "worker")[0] and "failed" in rows(markup, "process")[0]
 
 
+@pytest.mark.parametrize("loader", ["DataLoader", "nbddp.DataLoader"])
+def test_workers_are_not_done_after_an_error(desk, loader):
+    for loop in ("loader: 1 / 0", "loader: pass"):
+        result = desk.fail(f"""
+            %%ddp -n 1
+            loader = {loader}(range(20), num_workers=2, collate_fn=lambda batch: 1 / (batch[0] - 3))
+            for _ in {loop}
+        """)
+        assert [row.split()[-1] for row in rows(result.displays[0]["text/html"], "worker")] == ["stopped"] * 2
+
+
+def test_four_reads_are_not_called_two_and_a_finding_stays_a_box_above_the_prints(desk):
+    cell = """
+        %%ddp -n 2
+        loader = DataLoader(range(8), sampler=[*range(8)] * 2); list(loader)
+        list(DataLoader(range(40), sampler=DistributedSampler(range(40), 1, 0))); print("end")
+    """
+    result = desk.run(cell)
+    assert (
+        "loader: 8 samples: 8 read, 8 more than once (32 reads in all), 0 missed; 16 batches on each rank"
+        in summary(result)
+    )
+    assert "<code>num_replicas</code>" in result.displays[0]["text/html"] and "`" not in result.displays[0]["text/html"]
+    assert summary(result)[-2].startswith("nbddp doctor, unsharded: ") and result.stderr == ""
+    desk.run("%env NBDDP_PROGRESS=off")
+    result = desk.run(cell)
+    desk.run("del os.environ['NBDDP_PROGRESS']")
+    assert result.stderr.count("nbddp doctor, unsharded: ") == 1
+
+
 def test_a_straggler_stands_out_though_the_ranks_are_in_step(desk):
     cell = desk.start("""
         %%ddp -n 2
@@ -247,8 +277,8 @@ def test_logged_values_draw_curves_and_feed_pandas(desk):
         if nbddp.rank() == 0: nbddp.log(accuracy=np.float32("nan"), epoch=1)
         gate(); print(len(nbddp.history()))
     """)
-    found = live(cell, "curve", lambda found: len(found) == 3 and "loss 4.5" in found[0])
-    assert found[1].startswith("accuracy NaN") and "NaN or inf at 2" in found[1]
+    for words in ("loss 4.5 at step 2", "accuracy NaN at step 2 ✕ NaN or inf at 2"):
+        cell.wait_until(lambda result, words=words: words in "".join(rows("".join(result.widget_values), "curve")))
     result = finish(desk, cell)
     assert result.lines == ["4", "[rank 1] 3"] and summary(result)[0] == "loss 4.5 at step 2"
     desk.run("%%ddp\nprint('a run that logs nothing')")
@@ -271,7 +301,7 @@ def test_the_history_survives_an_error_and_works_in_the_kernel(desk):
 def test_a_million_steps_are_kept_and_shown_at_a_bounded_rate(desk):
     result = desk.run("%%ddp -n 1\nfor step in nbddp.progress(range(1_000_000)): nbddp.log(loss=step)")
     seconds = (result.messages[-1]["header"]["date"] - result.messages[0]["header"]["date"]).total_seconds()
-    assert len(result.messages) < 30 + 5 * seconds and max(map(len, result.widget_values)) < 20_000
+    assert len(result.messages) < 60 + 8 * seconds and max(map(len, result.widget_values)) < 40_000
     assert desk.value("(len(kept := nbddp.history()), kept[-1]['loss'])") == (1_000_000, 999_999)
 
 

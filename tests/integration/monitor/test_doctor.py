@@ -4,7 +4,7 @@ import contextlib
 import textwrap
 
 import pytest
-from doctor_programs import MISTAKES, SETUP, codes
+from doctor_programs import MISTAKES, SETUP, codes, told
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_teams_are_told_apart(clinic):
 
 def test_launch_is_examined_too(clinic):
     result = clinic.run("nbddp.launch(lambda: train(DataLoader(data, 100)));")
-    assert codes(clinic) == ["unsharded"] and "rather than 5" in result.stderr
+    assert codes(clinic) == ["unsharded"] and "rather than 5" in told(result)
 
 
 IN_THE_KERNEL = [
@@ -114,7 +114,7 @@ def test_slow_samples_are_named_until_there_are_workers(clinic):
     """
     with thresholds(clinic, LONG_RUN_SECONDS=1):
         result = clinic.run(cell)
-        assert codes(clinic) == ["data-bound"] and "no workers.\nFix: `num_workers=2`" in result.stderr
+        assert codes(clinic) == ["data-bound"] and "no workers.\nFix: `num_workers=2`" in told(result)
         clinic.run(cell.replace("num_workers=0", "num_workers=2"))
         assert codes(clinic) == []
 
@@ -123,11 +123,11 @@ def test_ignoring_in_the_kernel_holds_for_its_loops_for_cells_and_for_launch(cli
     mistake, in_ranks = MISTAKES["a seed in each epoch"][2], "train(DataLoader(data, 100))"
     result = clinic.run(f"def mistake():{textwrap.indent(mistake, ' ')}\nwith nbddp.ignore('same-order'): mistake()")
     assert not result.stderr and codes(clinic) == []
-    assert not clinic.run(f"with nbddp.ignore('unsharded'): nbddp.launch(lambda: {in_ranks})").stderr
+    assert "doctor" not in told(clinic.run(f"with nbddp.ignore('unsharded'): nbddp.launch(lambda: {in_ranks})"))
     assert not clinic.run("held = nbddp.ignore('unsharded', 'same-order'); held").displays
     try:
         for cell in ("mistake()", f"%%ddp -n 2\n{in_ranks}"):
-            assert not clinic.run(cell).stderr and codes(clinic) == []
+            assert not (result := clinic.run(cell)).stderr and "doctor" not in told(result) and codes(clinic) == []
         assert "Found, but silenced by nbddp.ignore: unsharded" in clinic.run("%ddp doctor").lines
     finally:
         clinic.run("with held: pass")
@@ -173,7 +173,7 @@ def test_correct_work_in_the_kernel_draws_nothing(clinic):
 def test_it_can_be_turned_off(clinic):
     try:
         clinic.run("%env NBDDP_DOCTOR=0")
-        assert "doctor" not in clinic.run("%%ddp -n 2\ntrain(DataLoader(data, 100))").stderr
+        assert "doctor" not in told(clinic.run("%%ddp -n 2\ntrain(DataLoader(data, 100))"))
         assert "Doctor" not in clinic.run(MISTAKES["a NumPy generator in two workers"][2]).stderr
         assert clinic.run("%ddp doctor").lines == ["The doctor is off, since NBDDP_DOCTOR is 0."]
         clinic.run("%env NBDDP_DOCTOR=maybe")

@@ -7,7 +7,7 @@ import contextlib
 import re
 
 import pytest
-from doctor_programs import CORRECT, CORRECT_WITH_TRANSFORMERS, FIXES, MISTAKES, SETUP, codes
+from doctor_programs import CORRECT, CORRECT_WITH_TRANSFORMERS, FIXES, MISTAKES, SETUP, codes, told
 from harness import EXHAUSTIVE, Notebook, strays
 
 from nbddp._monitor.doctor.doctor import CODES
@@ -49,12 +49,12 @@ def test_a_mistake_is_named_once_with_its_numbers_and_with_fixes_that_work(ranks
     assert codes(ranks) == expected.split(), result.stderr
     message = ranks.value("nbddp.findings()[0].message")
     assert all(each in message for each in words), message
-    assert message.splitlines()[-1].startswith("Fix: ") and result.stderr.count(message) == 1
+    assert message.splitlines()[-1].startswith("Fix: ") and told(result).count(message) == 1
     for advice, replacements in FIXES.get(name, {}).items():
         assert advice in message.splitlines()[-1] and all(old in cell for old in replacements)
         fixed = re.sub("|".join(map(re.escape, replacements)), lambda old: replacements[old[0]], cell)  # noqa: B023
         ranks.run("%%ddp\nforget()")
-        assert "nbddp doctor" not in ranks.run(f"%%ddp\n{fixed}").stderr and codes(ranks) == [], fixed
+        assert "nbddp doctor" not in told(ranks.run(f"%%ddp\n{fixed}")) and codes(ranks) == [], fixed
 
 
 def test_a_fix_is_tried_for_every_code():
@@ -65,7 +65,7 @@ def test_a_fix_is_tried_for_every_code():
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_correct_program_raises_nothing(ranks, name):
     result = ranks.run(f"%%ddp\n{PROGRAMS[name]}")
-    assert codes(ranks) == [] and "nbddp doctor" not in result.stderr, result.stderr
+    assert codes(ranks) == [] and "nbddp doctor" not in told(result), told(result)
 
 
 def test_the_summary_and_the_magic_state_each_loaders_coverage(ranks):
@@ -234,7 +234,7 @@ def test_ignoring_in_a_rank_holds_for_a_block_or_from_then_on(ranks):
     assert ranks.value("[(each.code, '`outside`' in each.message) for each in nbddp.findings()]") == [("padded", True)]
     ranks.run("%%ddp --ranks 1\nheld = nbddp.ignore('padded')")
     try:
-        assert "doctor" not in ranks.run("%%ddp\nevaluate(outside)").stderr and codes(ranks) == []
+        assert "doctor" not in told(ranks.run("%%ddp\nevaluate(outside)")) and codes(ranks) == []
         ranks.run("%%ddp\nwith nbddp.ignore('padded'): pass\nevaluate(outside); train(DataLoader(data, 100))")
         assert codes(ranks) == ["unsharded"]
     finally:

@@ -15,7 +15,6 @@ from nbddp._data import lengths
 from nbddp._ipython.dashboard import render
 from nbddp._monitor import api, ignoring, metric_log
 from nbddp._monitor.aggregate import text
-from nbddp._monitor.aggregate.curves import MOST_POINTS, Curve
 from nbddp._monitor.aggregate.run import stragglers
 from nbddp._monitor.collect import digests, index_sets
 from nbddp._monitor.collect.sample_sketches import SampleRecorder
@@ -53,19 +52,17 @@ def test_a_large_group_stays_readable_and_its_troubles_show(ranks, hosts):
     assert all(f"loader{host}" in words for host in range(hosts if 1 < hosts <= 8 else 0))
 
 
-@given(st.lists(st.lists(st.tuples(st.integers(-(10**9), 10**9), st.floats()), min_size=1), min_size=1, max_size=4))
-def test_a_curve_keeps_its_extremes_and_its_first_nan_in_few_points(batches):
-    curve = Curve("loss")
-    for rank, batch in enumerate(batches):
-        curve.add(rank, *np.array(batch, float).T)
-    shown, logged = curve.snapshot(), [pair for batch in batches for pair in batch]
-    finite = [value for _, value in logged if math.isfinite(value)]
-    assert len(shown.points) <= MOST_POINTS
-    assert min(point.low for point in shown.points) == min(finite, default=math.inf)
-    assert max(point.high for point in shown.points) == max(finite, default=-math.inf)
-    assert shown.broken_at == min((step for step, value in logged if not math.isfinite(value)), default=None)
-    drawn = render.charts.chart(shown, as_image=False)
-    assert not re.search("nan|inf", drawn[drawn.index("<svg") : drawn.index("</svg>")])
+def test_a_frameworks_numbers_are_taken_and_leave_the_users_names_and_steps_alone():
+    kept = metric_log.MetricLog()
+    kept.add(None, {"loss": 1})
+    assert kept.adopt(50, {"loss": 2, "lr": torch.tensor(0.5), "text": "a", "rank": 3, "each": torch.ones(2), 7: 1})
+    assert not kept.adopt(51, {"loss": 3})
+    kept.add(None, {"loss": 4})
+    assert metric_log.records({0: kept.tables}) == [
+        {"rank": 0, "step": 0, "loss": 1},
+        {"rank": 0, "step": 1, "loss": 4},
+        {"rank": 0, "step": 50, "lr": 0.5},
+    ]
 
 
 def test_a_step_lasts_until_a_name_comes_again():
