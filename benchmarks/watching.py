@@ -1,4 +1,4 @@
-"""What the dashboard and the doctor cost: one training loop in %%ddp and under torchrun, in turns."""
+"""What the dashboard and the doctor cost: one loop in %%ddp, in the background and under torchrun, in turns."""
 
 import contextlib
 import os
@@ -41,6 +41,10 @@ def seconds_a_step(log):
             log(loss=loss)
     loss.item()
     return (time.perf_counter() - started) / (2 * len(loader))
+
+def log_many(loss):
+    now = time.perf_counter()
+    nbddp.log(loss=loss, **{f"{group}/{n}": now % n for group in ("train", "val") for n in range(1, 7)})
 """
 # Its ranks stay up between the rounds, as ours do, and wait on a named pipe for an expression.
 SCRIPT = """
@@ -98,9 +102,15 @@ def main():
             assert len(result.widget_values) > 1 and "0 missed" in result.displays[0]["text/plain"]
             return float(result.stdout)
 
+        def in_background():
+            notebook.run("%%ddp --background -o seconds\nseconds = seconds_a_step(log_many)")
+            # Its dashboard is drawn under the cell above, so this one's messages have only the result.
+            return float(notebook.run("%ddp wait\nprint(seconds)").stdout)
+
         ways = {
             "torchrun": lambda: float(ask("seconds_a_step(dict)")),
             "%%ddp with dashboard, curve and doctor": watched,
+            "%%ddp --background with 13 curves": in_background,
         }
         width, times = 256, {name: [] for name in ways}
         for _ in range(4):
@@ -115,10 +125,11 @@ def main():
             width = refitted(width, times["torchrun"][-ROUNDS:])
     for name, values in times.items():
         show(f"A step, {name}", [1000 * value for value in values], "ms")
-    pairs = [theirs / ours for theirs, ours in zip(*times.values(), strict=True)]
-    middle = show("Throughput against torchrun, by pair", pairs, "")
-    ratio("  its standard error, about", 1.25 * statistics.stdev(pairs) / len(pairs) ** 0.5)
-    print(f"target: at least 0.97, {'met' if middle >= 0.97 else 'MISSED'}")
+    for name in list(times)[1:]:
+        pairs = [theirs / ours for theirs, ours in zip(times["torchrun"], times[name], strict=True)]
+        middle = show(f"Throughput, {name}", pairs, "")
+        ratio("  its standard error, about", 1.25 * statistics.stdev(pairs) / len(pairs) ** 0.5)
+        print(f"  target: at least 0.97 of torchrun's, {'met' if middle >= 0.97 else 'MISSED'}")
 
 
 if __name__ == "__main__":

@@ -82,7 +82,11 @@ def parameters(module: Any) -> dict[str, Any]:
 
 def sharded(candidates: Iterable[Any]) -> list[Any]:
     """The outermost of these modules that hold shards."""
-    found = [each for each in candidates if any(map(is_shard, parameters(each).values()))]
+    return outermost([each for each in candidates if any(map(is_shard, parameters(each).values()))])
+
+
+def outermost(found: list[Any]) -> list[Any]:
+    """Those of these modules that are no part of another."""
     inner = {id(part) for each in found for part in each.modules() if part is not each}
     return [each for each in found if id(each) not in inner]
 
@@ -92,8 +96,8 @@ def sharded_variables() -> dict[str, Any]:
     named = ((name, each) for name, each in list(notebook.namespace().items()) if type(name) is str and name[:1] != "_")
     kind = sys.modules["torch"].nn.Module
     found = {name: each for name, each in named if issubclass(type(each), kind) and "_modules" in vars(each)}
-    outermost = set(map(id, sharded(found.values())))
-    return {name: each for name, each in found.items() if id(each) in outermost}
+    whole = set(map(id, sharded(found.values())))
+    return {name: each for name, each in found.items() if id(each) in whole}
 
 
 def ranks_holding(weights: Iterable[Any]) -> tuple[int, ...]:

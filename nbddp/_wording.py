@@ -11,6 +11,11 @@ def listing(items: Iterable[object]) -> str:
     return f"{', '.join(most)} and {last}" if most else last
 
 
+def quoted(names: Iterable[str]) -> str:
+    """Join as in "`a` and `b`"."""
+    return listing(f"`{name}`" for name in names)
+
+
 def some(names: Iterable[object], most: int = 8) -> str:
     """Join as in "a, b and 60 more"."""
     names = list(names)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ._controller.controller import Controller, check_timeout
@@ -57,7 +58,25 @@ class Group:
         timeout: float | None = None,
     ) -> list[_T]:
         """Call `fn(*args, **kwargs)` on every rank, or on `ranks`, and return the results in rank order."""
-        return self._controller.call(_checked_call(fn, args, kwargs), ranks=ranks, timeout=timeout)
+        results: list[_T] = self._controller.call(_checked_call(fn, args, kwargs), ranks=ranks, timeout=timeout)
+        return results
+
+    def submit(
+        self,
+        fn: Callable[..., _T],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        ranks: Iterable[int] | None = None,
+        timeout: float | None = None,
+    ) -> Future[list[_T]]:
+        """As `run`, but return a future once the ranks have begun. Its `cancel()` stops them as the stop button would.
+
+        Until it is done, `pull` and `push` act at a step boundary, and `run`, `execute` and `submit` wait.
+        """
+        call = _checked_call(fn, args, kwargs)
+        future: Future[list[_T]] = self._controller.call(call, ranks=ranks, timeout=timeout, background=True)
+        return future
 
     def execute(self, source: str, *, ranks: Iterable[int] | None = None, timeout: float | None = None) -> None:
         """Run `source` as a cell on every rank, or on `ranks`. The names that it reads are sent first."""
@@ -108,7 +127,8 @@ def launch(
     call = _checked_call(fn, args, kwargs)
     check_timeout(timeout)
     with contextlib.closing(Controller(choose_where(nprocs, devices, backend), lasting=False)) as controller:
-        return controller.call(call, ranks=None, timeout=timeout)
+        results: list[_T] = controller.call(call, ranks=None, timeout=timeout)
+        return results
 
 
 def _checked_call(fn: object, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> dict[str, Any]:

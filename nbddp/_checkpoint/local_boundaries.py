@@ -45,7 +45,7 @@ class LocalBoundaries(BoundaryCounter):
     def _is_pausing(self) -> bool:
         return self._timer is not None
 
-    def _hold(self, here: Boundary) -> None:
+    def _hold(self, here: Boundary, follows_step: bool) -> None:
         self._drop_timer()
         self.stopped_at = here
         raise KeyboardInterrupt

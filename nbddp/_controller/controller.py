@@ -6,16 +6,18 @@
 
 Each command is a few requests in a row: follow the kernel's environment, compare and send variables, run, pull.
 Users' values and the screen belong to the cell's thread, and the group's state to the event loop.
+During a background run, a command either waits for its end, or has its requests nested in it at a step boundary.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -33,6 +35,7 @@ from .._serialization import receivers, return_values
 from .._serialization.environment import kernel_state
 from ..errors import NbddpError, OptionError, RankError, SendError
 from . import after_training, error_report, health, open_groups, recovery_request, stop_button, view
+from .background_run import BackgroundRun
 from .launch import node, start
 from .launch.host_options import HostOptions
 from .launch.placement import Placement
@@ -40,7 +43,7 @@ from .outcome import Outcome
 from .replacement import Replacement
 from .request import PendingRequest, RequestOptions
 from .states import GroupState
-from .variables import pull, stale_copies
+from .variables import during_run, pull, stale_copies
 from .variables.name_rules import Ranks, check_name
 from .variables.stale_copies import StaleCheck
 from .variables.sync import VariableSync
@@ -58,8 +61,9 @@ class Controller:
         self._lock = threading.Lock()
         self._timeout: float | None = None
         self._cells = cell_state.EpochRegistry()
-        # What the last code could read, for an answer that comes late.
-        self._last_reads: tuple[Reads, frozenset[str]] = (Reads(), frozenset())
+        # What the last code could read, for an answer that comes late, and what the background run can.
+        self._last_reads = self._background_reads = (Reads(), frozenset[str]())
+        self.background: BackgroundRun | None = None
         # The user's modules: the kernel's, those that the ranks have imported, and those that they have yet to reload.
         self._modules = user_modules.Watcher()
         self._ranks_modules: dict[str, tuple[str, int | None]] = {}
@@ -78,16 +82,26 @@ class Controller:
             open_groups.add(self.variables.table, self._finalizer)
             on_failure.pop_all()
 
-    def call(self, call: Mapping[str, Any], *, ranks: Iterable[int] | None, timeout: float | None) -> list[Any]:
-        """`call` has the function and its arguments."""
+    def call(
+        self, call: Mapping[str, Any], *, ranks: Iterable[int] | None, timeout: float | None, background: bool = False
+    ) -> Any:
+        """`call` has the function and its arguments. Returns the ranks' results, or in the `background` a future."""
+
+        def results(answers: Mapping[int, m.Done]) -> list[Any]:
+            payloads = [answers[rank].value for rank in sorted(chosen)]
+            return [payload and return_values.unpack_result(payload)[0] for payload in payloads]
+
         chosen = self._chosen(ranks)
         with self._command(timeout) as shown:
             self._prepare(shown)
             reachable = self.variables.send(shown, pushed={m.CALL: call}, ranks=chosen)
             job = m.Call(self.variables.table.shared_names(), self.next_cell(), reachable if self._lasting else None)
-            answers = self._run(job, chosen, Reads(), reachable, shown)
-            payloads = [answers[rank].value for rank in sorted(chosen)]
-            return [payload and return_values.unpack_result(payload)[0] for payload in payloads]
+            run = self._begin_run(chosen, Reads(), reachable)
+            if background:
+                return self._run_in_background(job, chosen, shown, results, run=run).result
+            with shown.following(run):
+                answers = self.ask(dict.fromkeys(sorted(chosen), job), shown, run=run)
+            return results(answers)
 
     def execute(
         self,
@@ -100,24 +114,44 @@ class Controller:
         pushed: dict[str, object] | None = None,
         epoch: object = None,
         is_cell: bool = False,
-    ) -> None:
+        name: str | None = None,
+        background: bool = False,
+        now: bool = False,
+    ) -> BackgroundRun | None:
         chosen = self._chosen(ranks)
         filename = f"<ddp-{xxhash.xxh3_64_hexdigest((label + code).encode(errors='replace'))}>"
         source = cell_sources.CellSource(filename, label, tuple(f"{line}\n" for line in code.split("\n")))
         cell_sources.install(source)
         reads = find_reads(plain_python(code))
-        with self._command(timeout) as shown:
+        with self._command(timeout, steers=now) as shown:
+            if now and not self.background:
+                shown.note("No background run is going, so this runs as any %%ddp cell.")
             self._prepare(shown, code)
             reachable = self.variables.send(shown, reads=reads, pushed=pushed, epoch=epoch)
             contested = self.variables.table.contested_in_ranks(reads.binds)
             touched = reachable.union(reads.names, reads.binds)
-            job = m.Execute(code, source, contested, is_cell, self.next_cell(), notebook.futures(), touched)
-            self._run(job, chosen, reads, reachable, shown, output)
+            # A nested cell has the run's seeds, and leaves those of later cells as they would be without it.
+            seeds = None if self.background else self.next_cell()
+            job = m.Execute(code, source, contested, is_cell, seeds, notebook.futures(), touched)
+            run = self._begin_run(chosen, reads, reachable)
+            if background:
+                return self._run_in_background(job, chosen, shown, lambda _: None, name, run=run, output=output)
+            with shown.following(run, name):
+                self.ask(dict.fromkeys(sorted(chosen), job), shown, run=run, output=output)
+            return None
+
+    def wait(self, **how: bool) -> None:
+        """For the end of the background run, if there is one. See `BackgroundRun.wait`."""
+        if run := self.background:
+            with contextlib.closing(view.factory()) as shown:
+                run.wait(shown, **how)
+            with self.uninterrupted():
+                self._take_answers()
 
     def push(self, values: dict[str, object]) -> None:
         for name in values:
             check_name(name)
-        with self._command() as shown:
+        with self._command(steers=True) as shown:
             if any(not self.group.ranks[rank].exit for rank in self.group.to_replace - self.group.newcomers):
                 health.require_ready(self.group)  # Only a cell ends a rank that lives.
             self._prepare(shown)
@@ -150,7 +184,7 @@ class Controller:
             check_name(name)
         if rank is not None:
             self._chosen([rank])
-        with self._command(timeout) as shown:
+        with self._command(timeout, steers=True) as shown:
             # Sharded values need the process group. But a recovery that keeps failing must not block the pull.
             if not self.group.trouble:
                 self._recover(shown)
@@ -163,12 +197,17 @@ class Controller:
                     shown.note(f"The kernel's changes could not be sent before the pull: {str(error).splitlines()[0]}")
             return pulling.run(names, rank, bind)
 
-    def stale_check(self, cell: str) -> StaleCheck | None:
-        """Before an ordinary cell. None if it uses nothing that the ranks can have changed."""
-        return stale_copies.check_for(self.variables.table, plain_python(cell))
+    def stale_check(self, cell: str) -> Callable[[], None] | None:
+        """Before an ordinary cell. Returns what to call after it, unless it uses nothing that the ranks can change."""
+        table = self.variables.table
+        if not self.background:
+            check = stale_copies.check_for(table, plain_python(cell))
+            return functools.partial(self._finish_stale_check, check) if check else None
+        names = during_run.stale_names(table, plain_python(cell))
+        return lambda: view.factory().note(line) if (line := during_run.stale_line(table, names)) else None
 
-    def finish_stale_check(self, check: StaleCheck) -> None:
-        """After that cell. Ranks that cannot answer at once are left alone."""
+    def _finish_stale_check(self, check: StaleCheck) -> None:
+        """Ranks that cannot answer at once are left alone."""
 
         def inspect(job: m.Inspect) -> dict[int, m.Inspection]:
             jobs = dict.fromkeys(self.variables.table.everyone, job)
@@ -177,7 +216,7 @@ class Controller:
             self.group.updates.show_until(lambda: future.done() or time.monotonic() > deadline, shown)
             return {rank: done.value for rank, done in future.result(0).done.items() if done.value}
 
-        if self._is_ready() and not self._lock.locked():
+        if self._is_ready() and not self._lock.locked() and not self.background:
             with self._command() as shown:
                 for line in check.lines(inspect):
                     shown.note(line)
@@ -205,24 +244,35 @@ class Controller:
         """Give each rank its job. After a fault, the future also waits for the recovery."""
 
         async def run() -> Outcome:
+            paused = self.background if self.group.on_paused_event else None
             outcome = await PendingRequest(self.group, jobs, options).run()
-            if outcome.stopped and self._lasting:
-                outcome.aftermath = await recovery_request.after_fault(self.group, outcome)
-            return await after_training.finish(self.group, outcome, self._lasting)
+            if not paused:
+                return await self._follow_up(outcome)
+            if outcome.stopped:
+                outcome.aftermath = await paused.after_nested_fault(outcome)
+            return outcome
 
         return event_loop.submit(run())
 
     def ask(self, jobs: Mapping[int, m.Job], shown: View, **options: Any) -> dict[int, m.Done]:
         """Submit, wait, and return the answers. Raises the one error if that goes wrong."""
+        chosen = RequestOptions(self._timeout, **options)
         with self.uninterrupted():
-            outcome = self._wait(self.submit(jobs, RequestOptions(self._timeout, **options)), shown)
+            outcome = self._wait(self.submit(jobs, chosen), shown)
             self._take_answers()
-            if outcome.stopped:
-                if run := options.get("run"):
-                    run.was_stopped = True
-                why_absent = self.variables.table.why_absent
-                raise error_report.error_for(outcome, self.group.name, self.variables.unsent, why_absent)
+            return self._answers(outcome, chosen)
+
+    async def _follow_up(self, outcome: Outcome) -> Outcome:
+        if outcome.stopped and self._lasting:
+            outcome.aftermath = await recovery_request.after_fault(self.group, outcome)
+        return await after_training.finish(self.group, outcome, self._lasting)
+
+    def _answers(self, outcome: Outcome, options: RequestOptions) -> dict[int, m.Done]:
+        if not outcome.stopped:
             return outcome.done
+        options.run.was_stopped = True
+        why_absent = self.variables.table.why_absent
+        raise error_report.error_for(outcome, self.group.name, self.variables.unsent, why_absent)
 
     def next_cell(self) -> cell_state.CellSeeds:
         return self._cells.next_cell(self._followed.seeding)
@@ -239,8 +289,8 @@ class Controller:
     # --- The steps of a command ---
 
     @contextlib.contextmanager
-    def _command(self, timeout: float | None = None) -> Iterator[View]:
-        """`timeout` is for each request by itself."""
+    def _command(self, timeout: float | None = None, *, steers: bool = False) -> Iterator[View]:
+        """`timeout` is for each request by itself. If there still is a background run inside, it is paused."""
         check_timeout(timeout)
         if self.group.is_closed:
             raise NbddpError("This group is closed.")
@@ -252,6 +302,10 @@ class Controller:
                 self._timeout = timeout
                 self._take_answers()
             shown = stack.enter_context(contextlib.closing(view.factory()))
+            if run := self.background:
+                if not (steers and stack.enter_context(run.paused(shown))):
+                    run.wait(shown, says_so=not steers)
+                self._take_answers()
             try:
                 with receivers.towards(self.group.hosts.receivers(shown)):
                     yield shown
@@ -278,6 +332,10 @@ class Controller:
         self._recover(shown)
         health.require_ready(self.group)
         hosts = self.group.hosts
+        if self.background:  # The kernel's settings, seeds and modules must not change under a running loop.
+            if jobs := hosts.follow(kernel_state.Changes(), code, shown):
+                self.ask(jobs, shown)
+            return
         now = hosts.capture()
         # Kept until the ranks are asked, since the watcher tells of each only once.
         self._reloaded += self._modules.look() + self._modules.edited(self._ranks_modules)
@@ -288,22 +346,46 @@ class Controller:
             self._followed = now
             hosts.followed()
 
-    def _run(
-        self, job: m.Job, ranks: Ranks, reads: Reads, reachable: frozenset[str], shown: View, output: str = "grouped"
-    ) -> dict[int, m.Done]:
+    def _begin_run(self, ranks: Ranks, reads: Reads, reachable: frozenset[str]) -> Run:
         self._last_reads = reads, reachable
         self.variables.about_to_run(reads, reachable)
-        run = Run({rank: self.group.ranks[rank].hostname for rank in sorted(ranks)}, self.placement.size)
-        with shown.following(run):
-            return self.ask(dict.fromkeys(sorted(ranks), job), shown, run=run, output=output)
+        return Run({rank: self.group.ranks[rank].hostname for rank in sorted(ranks)}, self.placement.size)
+
+    def _run_in_background(
+        self,
+        job: m.Execute | m.Call,
+        ranks: Ranks,
+        shown: View,
+        results: Callable[[Mapping[int, m.Done]], Any],
+        name: str | None = None,
+        **options: Any,
+    ) -> BackgroundRun:
+        jobs, chosen = dict.fromkeys(sorted(ranks), job), RequestOptions(self._timeout, **options)
+        reads, _ = self._background_reads = self._last_reads
+        with self.uninterrupted():
+            in_use = (job.touched or frozenset()).union(*reads.deferred.values())
+            self.variables.table.begin_background_run(in_use, reads.binds)
+            run = self.background = BackgroundRun(
+                self.group, jobs, chosen, self._follow_up, lambda outcome: results(self._answers(outcome, chosen))
+            )
+            run.show(shown.detached(run.interrupt), name)
+            return run
 
     def _take_answers(self) -> None:
+        run = self.background
+        is_over = run and run.is_over  # Before the answers are taken, since its last ones may be on their way.
         while self.group.answers:
             rank, done = self.group.answers.popleft()
             self._ranks_modules = done.modules | self._ranks_modules
             self._cells.hear(done.serial, done.epochs)
             if done.assigned:
-                self.variables.assigned(rank, done.assigned, *self._last_reads)
+                is_runs = run is not None and done.serial == run.serial
+                reads = self._background_reads if is_runs else self._last_reads
+                self.variables.assigned(rank, done.assigned, *reads, in_background=is_runs)
+        if is_over:
+            self.background = None
+            self.variables.table.end_background_run()
+            self.variables.table.runs += 1  # It has gone on since the kernel last looked.
 
     def _chosen(self, ranks: Iterable[int] | None) -> Ranks:
         everyone = frozenset(range(self.placement.size))

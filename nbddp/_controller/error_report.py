@@ -16,7 +16,7 @@ from .._introspect import notebook
 from .._protocol.messages import Failure
 from .._serialization import return_values
 from .._wording import name_ranks
-from ..errors import RankDied, RankError, RankTimeout, SendError, attributes_of, new_error, rank_error
+from ..errors import NbddpError, RankDied, RankError, RankTimeout, SendError, attributes_of, new_error, rank_error
 from .outcome import Outcome, StopReason
 from .rank_handle import ProcessExit
 from .stop_button import interrupt
@@ -44,6 +44,9 @@ def error_for(
     dead = _death_lines(outcome.deaths)
     if outcome.stopped is StopReason.INTERRUPT:
         return interrupt(*dead, *aftermath)
+    if outcome.stopped is StopReason.NESTED_FAULT:
+        first = "The background run has ended, since a command that ran between its steps broke the process group."
+        return NbddpError("\n".join([first, *dead, *aftermath]))
     if outcome.stopped in _FIRST_LINES:
         lines = [_FIRST_LINES[outcome.stopped].format(outcome.limit), *(f"  {line}" for line in outcome.places)]
         return RankTimeout("\n".join([*lines, *dead, *aftermath]), outcome.culprit)

@@ -17,6 +17,7 @@ class StopReason(Enum):
     DEADLOCK = auto()
     SILENCE = auto()  # A machine stopped answering the kernel.
     PARTITION = auto()  # The machines answer the kernel, but cannot reach each other.
+    NESTED_FAULT = auto()  # A request that ran at a step boundary of this one has broken the process group.
 
 
 @dataclass

@@ -26,7 +26,9 @@ class RankGroup:
         self.hosts, self.owner = hosts, os.getpid()
         self.state = GroupState.STARTING
         self.ranks: list[RankHandle] = []
+        # For the cell that waits, and for the view of the background run.
         self.updates = Updates()
+        self.background_updates: Updates | None = None
         self.serials = itertools.count(1)
         # The request that went wrong, until the group has recovered from it, and why it cannot.
         self.fault: Outcome | None = None
@@ -38,6 +40,8 @@ class RankGroup:
         # Set by the request that is under way. It gets a rank and its event, or None and a press of stop or an error.
         self.on_event: Callable[[int | None, object], None] | None = None
         self.request_lock = asyncio.Lock()
+        # The same for a background run that is paused. It gets the events that no nested request has use for.
+        self.on_paused_event: Callable[[int | None, object], None] | None = None
         self._pings: dict[int, threading.Event] = {}
 
     # --- In any thread ---
@@ -99,15 +103,22 @@ class RankGroup:
 
     # --- On the event loop ---
 
+    @property
+    def request_updates(self) -> Updates:
+        """For a request that begins now."""
+        return self.background_updates if self.background_updates and not self.on_paused_event else self.updates
+
     def enter(self, state: GroupState) -> None:
         """Once it is CLOSED, a request that is still under way cannot change that."""
         if self.state not in (state, GroupState.CLOSED):
             self.state = checked(self.state, state)
-            self.updates.debug(f"the group is {state.name}")
+            self.request_updates.debug(f"the group is {state.name}")
 
     async def tell_request(self, error: BaseException) -> None:
         if self.on_event:
             self.on_event(None, error)
+        if self.on_paused_event and self.is_closed:
+            self.on_paused_event(None, error)
 
     def on_first_message(self, connection: Connection, message: object) -> None:
         if isinstance(message, m.Hello):
@@ -118,19 +129,23 @@ class RankGroup:
     def on_rank_event(self, handle: RankHandle, event: object) -> None:
         match event:
             case RankState():
-                self.updates.debug(f"rank {handle.rank} is {event.name}")
+                self.request_updates.debug(f"rank {handle.rank} is {event.name}")
                 if self.state is GroupState.STARTING or handle.rank in self.newcomers:
                     self.updates.wake()
                 return
             case m.Log():
-                self.updates.log(f"rank {handle.rank}", event)
+                self.request_updates.log(f"rank {handle.rank}", event)
             case m.Position(poll=0):
                 self._pings[handle.rank].set()
             case ProcessExit() if self.state is GroupState.READY:
                 self.enter(GroupState.FAULTED)
-            case m.Done() if event is handle.answer:
+            case m.Assigned(serial, names):
+                self.answers.append((handle.rank, m.Done(serial, assigned=names)))
+            case m.Done() if event is handle.answer or self.on_paused_event:
                 self.answers.append((handle.rank, event))
                 if handle.has_lost_device and self.state is GroupState.READY:
                     self.enter(GroupState.FAULTED)
+        if self.on_paused_event and not (self.on_event and isinstance(event, m.Output)):
+            self.on_paused_event(handle.rank, event)
         if self.on_event:
             self.on_event(handle.rank, event)

@@ -52,7 +52,9 @@ class RankHandle:
         self.digests = DigestHistory()
         self.has_exited = threading.Event()
         self._connection: Connection | None = None
+        # The request that it is in, and the one that is paused meanwhile.
         self._serial = 0
+        self._paused: int | None = None
         self._ended: m.RankEnded | None = None
 
     @property
@@ -71,8 +73,8 @@ class RankHandle:
 
     @property
     def is_usable(self) -> bool:
-        """Whether it can take part in the next cell."""
-        return self.state is RankState.IDLE and not self.has_lost_device
+        """Whether it can take part in the next request."""
+        return self.state in (RankState.IDLE, RankState.PAUSED) and not self.has_lost_device
 
     def post(self, message: object) -> None:
         if self._connection:
@@ -80,11 +82,23 @@ class RankHandle:
 
     def send_job(self, serial: int, job: m.Job) -> None:
         self.post(m.Request(serial, job, aside=self.state is RankState.STUCK))
-        if self.state is RankState.IDLE:
+        if self.state in (RankState.IDLE, RankState.PAUSED):
             self._serial = serial
-            if isinstance(job, m.Execute | m.Call):
+            if isinstance(job, m.Execute | m.Call) and not self._paused:
                 self.digests.begin_cell()
             self._enter(RankState.RUNNING)
+
+    def pause(self) -> None:
+        """It holds at a step boundary."""
+        if self.state is RankState.RUNNING:
+            self._paused = self._serial
+            self._enter(RankState.PAUSED)
+
+    def unpause(self) -> None:
+        if self._paused:
+            self._serial, self._paused = self._paused, None
+            if self.state is RankState.PAUSED:
+                self._enter(RankState.RUNNING)
 
     def give_up(self) -> None:
         if self.state is RankState.RUNNING:
@@ -127,9 +141,12 @@ class RankHandle:
             self.digests.hear(message.digests)
             self.has_lost_device |= message.damage.device_lost
             message = self.node.localize(message) if self.node else message
+            if message.serial == self._paused:  # A signal's handler has raised, as when a loader's worker dies.
+                self.unpause() if self.state is RankState.PAUSED else None
+                self._paused = None
             if message.serial == self._serial and not self.exit:
                 self.answer = message
-                self._enter(RankState.IDLE)
+                self._enter(RankState.PAUSED if self._paused else RankState.IDLE)
         self._on_event(self, message)
 
     def _note_start(self) -> None:

@@ -5,7 +5,7 @@ RUNNING ── interrupt ──> PAUSING ── all at one step boundary, or not
                                                                                   ├─ second interrupt: kill the rest
                                                                                   └─ no answer in time: leave them stuck
 
-All of it runs on the event loop.
+All of it runs on the event loop. `steerable_request.py` adds PAUSED.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from .stop.release import ReleaseControl, Verdict
 _TICK = 0.2
 _POLL_SECONDS = 1.0
 # Once a rank has finished or a deadlock is suspected.
-_QUICK_POLL_SECONDS = 0.25
+QUICK_POLL_SECONDS = 0.25
 # While all loops advance, in case it is only other threads that advance them.
 _RARE_POLL_SECONDS = 10.0
 # At first while the ranks are being stopped, since they are held until the kernel has seen where they are.
@@ -65,16 +65,21 @@ class RequestOptions:
 class PendingRequest:
     def __init__(self, group: RankGroup, jobs: Mapping[int, m.Job], options: RequestOptions) -> None:
         self._group, self._jobs, self._job, self._options = group, jobs, jobs[min(jobs)], options
-        self._outcome = Outcome(next(group.serials))
+        self._outcome, self._updates = Outcome(next(group.serials)), group.request_updates
         # With the time at which it was entered, and what decides the next step if it is PAUSING or STOPPING.
         self._state, self._since = RequestState.RUNNING, time.monotonic()
+        self._started_at = self._since
         self._stage: BoundaryPause | ReleaseControl | None = None
         self._awaited = set(jobs)
-        self._output = OutputOrder(options.output, 0 if options.output == "rank0" else min(jobs), group.updates.output)
+        self._output = OutputOrder(options.output, 0 if options.output == "rank0" else min(jobs), self._updates.output)
         self._polls = Polls(self._outcome.serial, self._post)
         # Who waits for whom, once that has not changed for long.
         self._stall = ""
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def serial(self) -> int:
+        return self._outcome.serial
 
     async def run(self) -> Outcome:
         group, serial = self._group, self._outcome.serial
@@ -82,9 +87,10 @@ class PendingRequest:
         async with group.request_lock:
             if group.is_closed:
                 raise NbddpError("This group is closed.")
-            group.updates.debug(f"request {serial} is {type(self._job).__name__}, for {name_ranks(self._jobs)}")
+            self._updates.debug(f"request {serial} is {type(self._job).__name__}, for {name_ranks(self._jobs)}")
             self._finished: asyncio.Future[Outcome] = event_loop.get().create_future()
-            self._since, group.on_event = time.monotonic(), self._hear
+            self._since = self._started_at = time.monotonic()
+            group.on_event = self._hear
             try:
                 for rank, job in self._jobs.items():
                     group.ranks[rank].send_job(serial, job)
@@ -104,10 +110,11 @@ class PendingRequest:
         try:
             if isinstance(stage := self._stage, ReleaseControl):
                 stage.close()
-                self._outcome.aborted, self._outcome.beyond_release = stage.has_aborted, stage.beyond_release
+                self._outcome.aborted |= stage.has_aborted
+                self._outcome.beyond_release = stage.beyond_release
             for rank in self._jobs:
                 self._group.ranks[rank].give_up()
-            self._group.updates.status("")
+            self._updates.status("")
             self._output.finish()
         finally:
             self._finished.set_exception(error) if error else self._finished.set_result(self._outcome)
@@ -128,7 +135,7 @@ class PendingRequest:
     def _enter(self, state: RequestState, stage: BoundaryPause | ReleaseControl | None) -> None:
         self._state, self._since, self._stage = checked(self._state, state), time.monotonic(), stage
         reason = f" ({self._outcome.stopped.name})" if self._outcome.stopped else ""
-        self._group.updates.debug(f"request {self._outcome.serial} is {state.name}{reason}")
+        self._updates.debug(f"request {self._outcome.serial} is {state.name}{reason}")
         self._set_timer()
 
     def _set_timer(self) -> None:
@@ -141,7 +148,7 @@ class PendingRequest:
 
     @property
     def _deadline(self) -> float:
-        return math.inf if self._stage or self._options.timeout is None else self._since + self._options.timeout
+        return math.inf if self._stage or self._options.timeout is None else self._started_at + self._options.timeout
 
     def _post(self, rank: int, message: object) -> None:
         self._group.ranks[rank].post(message)
@@ -155,8 +162,8 @@ class PendingRequest:
                 self._output.add(rank, event)
                 if isinstance(event, m.Text):
                     run.printed(rank, event.text)
-            case m.Progress(report) if run.hear(rank, report):
-                self._group.updates.refresh()
+            case m.Progress(report, serial) if serial == outcome.serial and run.hear(rank, report):
+                self._updates.refresh()
             case m.Position() if self._polls.hear(rank, event):
                 self._on_position(event)
             case ProcessExit():
@@ -210,7 +217,7 @@ class PendingRequest:
                     self._group.ranks[rank].kill()
         elif not stage and isinstance(job, m.Execute | m.Call):
             self._outcome.stopped = StopReason.INTERRUPT
-            self._enter(RequestState.PAUSING, BoundaryPause(self._outcome.serial, self._awaited, self._post))
+            self._enter(RequestState.PAUSING, BoundaryPause(m.Pause(self._outcome.serial), self._awaited, self._post))
         else:
             self._stop(StopReason.INTERRUPT)
             if isinstance(job, m.Join):  # New ranks have nothing to lose, and may be where nothing can stop them.
@@ -219,7 +226,7 @@ class PendingRequest:
     def _on_tick(self) -> None:
         self._set_timer()
         self._check_network()
-        self._group.updates.status(self._status(time.monotonic() - self._since))
+        self._updates.status(self._status(time.monotonic() - self._since))
 
     def _advance(self, now: float) -> None:
         stage, polls = self._stage, self._polls
@@ -265,7 +272,7 @@ class PendingRequest:
         if self._state is RequestState.STOPPING and now - self._since < _POLL_SECONDS:
             return _STOPPING_POLL_SECONDS
         if self._polls.deadlocked_rounds or self._outcome.done or self._stage:
-            return _QUICK_POLL_SECONDS
+            return QUICK_POLL_SECONDS
         # Answering costs a rank milliseconds, and ranks whose loops all advance are in no deadlock.
         is_advancing = not self._stall and now - self._options.run.advanced_at < _POLL_SECONDS
         return _RARE_POLL_SECONDS if is_advancing else _POLL_SECONDS
@@ -286,17 +293,22 @@ class PendingRequest:
             if not polls.asked:
                 stage.on_positions(polls.positions, polls.finished)
         elif not polls.asked:
-            is_unchanged = polls.end_round()
+            if polls.end_round():
+                self._on_unmoved()
             if stage:
-                if is_unchanged:
-                    stage.on_positions(polls.positions, polls.finished)
-            elif limit := max(_exceeded(each.collectives) for each in polls.positions.values()):
+                return
+            if limit := max(_exceeded(each.collectives) for each in polls.positions.values()):
                 self._outcome.limit = limit
                 self._stop_at_positions(StopReason.COLLECTIVE_TIMEOUT)
             elif polls.deadlocked_rounds >= _DEADLOCKED_ROUNDS:
                 self._stop_at_positions(StopReason.DEADLOCK)
             else:
                 self._note_stall(set())
+
+    def _on_unmoved(self) -> None:
+        """The ranks are where they were in the last round."""
+        if self._stage:
+            self._stage.on_positions(self._polls.positions, self._polls.finished)
 
     def _note_stall(self, unanswering: set[int]) -> None:
         seconds, self._stall = time.monotonic() - self._polls.moved_at, ""

@@ -18,12 +18,14 @@ class RankState(Enum):
     STARTING = auto()
     IDLE = auto()
     RUNNING = auto()
+    PAUSED = auto()  # At a step boundary of a background run, where it takes nested requests.
     STUCK = auto()  # In a request that the kernel has given up on. It may yet answer.
     DEAD = auto()
 
 
 class RequestState(Enum):
     RUNNING = auto()
+    PAUSED = auto()  # A background run, while requests are nested in it.
     PAUSING = auto()  # After an interrupt, the ranks run on to one step boundary.
     STOPPING = auto()
     FINISHED = auto()
@@ -37,10 +39,12 @@ TRANSITIONS: dict[Enum, set[Enum]] = {
     GroupState.CLOSED: set(),
     RankState.STARTING: {RankState.IDLE, RankState.DEAD},
     RankState.IDLE: {RankState.RUNNING, RankState.DEAD},
-    RankState.RUNNING: {RankState.IDLE, RankState.STUCK, RankState.DEAD},
-    RankState.STUCK: {RankState.IDLE, RankState.DEAD},
+    RankState.RUNNING: {RankState.IDLE, RankState.PAUSED, RankState.STUCK, RankState.DEAD},
+    RankState.PAUSED: {RankState.RUNNING, RankState.IDLE, RankState.DEAD},
+    RankState.STUCK: {RankState.IDLE, RankState.PAUSED, RankState.DEAD},
     RankState.DEAD: set(),
-    RequestState.RUNNING: {RequestState.PAUSING, RequestState.STOPPING, RequestState.FINISHED},
+    RequestState.RUNNING: {RequestState.PAUSED, RequestState.PAUSING, RequestState.STOPPING, RequestState.FINISHED},
+    RequestState.PAUSED: {RequestState.RUNNING, RequestState.FINISHED},
     RequestState.PAUSING: {RequestState.STOPPING, RequestState.FINISHED},
     RequestState.STOPPING: {RequestState.FINISHED},
     RequestState.FINISHED: set(),

@@ -86,5 +86,5 @@ def held(wake: Callable[[], None]) -> Iterator[Callable[[], int]]:
 def interrupt(*lines: str) -> KeyboardInterrupt:
     """A KeyboardInterrupt that IPython shows without the kernel's frames."""
     error = KeyboardInterrupt()
-    error._render_traceback_ = lambda: ["\x1b[31mKeyboardInterrupt\x1b[0m", *lines]  # type: ignore[attr-defined]
+    vars(error).update(lines=lines, _render_traceback_=lambda: ["\x1b[31mKeyboardInterrupt\x1b[0m", *lines])
     return error

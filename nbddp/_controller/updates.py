@@ -58,19 +58,23 @@ class Updates:
 
     def wait(self, future: Future[_T], view: View, on_press: Callable[[], None]) -> _T:
         """The stop button calls `on_press` meanwhile, and raises only afterwards."""
-        with self.uninterrupted() as count_presses:
+        with self.uninterrupted():
             future.add_done_callback(self.wake)
+            self.wait_until(future.done, view, on_press)
+            return future.result()
+
+    def wait_until(self, is_done: Callable[[], bool], view: View, on_press: Callable[[], None]) -> None:
+        with self.uninterrupted() as count_presses:
             passed_on = 0
 
-            def is_done() -> bool:
+            def pass_on() -> bool:
                 nonlocal passed_on
                 if passed_on < (presses := count_presses()):
                     passed_on = presses
                     on_press()
-                return future.done()
+                return is_done()
 
-            self.show_until(is_done, view)
-            return future.result()
+            self.show_until(pass_on, view)
 
     def show_until(self, is_done: Callable[[], bool], view: View) -> None:
         refresh_at = time.monotonic() + _TICK

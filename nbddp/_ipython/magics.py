@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 import traceback
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -18,15 +19,17 @@ from .._controller.stop_button import debounced, interrupt
 from .._controller.variables.name_rules import check_name
 from .._fail_soft import fail_soft
 from .._introspect import notebook
+from .._monitor.aggregate import kept_runs
 from .._serialization import frameworks
-from .._wording import listing
-from ..errors import NbddpError, OptionError, RankError
+from ..errors import NbddpError, OptionError
 from . import options
 from .activity import Activity
+from .cell_outputs import BackgroundCell, OutputNames
 
 if TYPE_CHECKING:
     from .._controller.controller import Controller
-    from .._controller.variables.stale_copies import StaleCheck
+
+_WAITS = re.compile(r"^\s*%ddp\s+wait\b", re.MULTILINE)
 
 
 @magics_class
@@ -39,7 +42,8 @@ class DdpMagics(Magics):
         self._options: dict[str, Any] = dict.fromkeys(options.START_OPTIONS)
         # Whether a start with those was interrupted or failed. A cell must then not start other ranks.
         self._is_start_unfinished = False
-        self._stale_check: tuple[Controller, StaleCheck] | None = None
+        self._stale_check: tuple[Controller, Callable[[], None]] | None = None
+        self._background: BackgroundCell | None = None
         activity.before_cell, activity.after_cell = self._before_cell, self._after_cell
 
     @no_var_expand
@@ -65,46 +69,43 @@ class DdpMagics(Magics):
           --timeout SECONDS    Stop the cell after this long. Default: no limit.
           --output MODE        grouped: rank 0 live, the others at the end (default);
                                live: all as it comes; rank0: only rank 0.
+          --name NAME          Name this run, for %ddp show and nbddp.history.
+          --background         Return at once, and leave the ranks running. The next
+                               %%ddp cell waits for them, unless it has --now.
+          --now                Run between two steps of the background run, which then goes on.
 
         See %ddp? for several machines, and for stopping, pushing and pulling.
         """
         with self._command():
             given = options.parse_cell(self._expanded(line))
-            pushed = _kernel_values(given.inputs)
             for name in given.outputs:
                 check_name(name)
+            if given.name is not None:
+                kept_runs.check_name(given.name)
+            if (earlier := self._background) and not (given.now and earlier.is_going):
+                earlier.wait_before_cell()
+            pushed = _kernel_values(given.inputs)
             group = self._running(given, for_cell=True)
             # The first line is kept, so that line numbers are those of the cell. Another cell magic must come first.
             code = cell if cell.lstrip().startswith("%%") or cell[:1] in " \t" else f"# %%ddp\n{cell}"
-            source = min(given.ranks or [0])
-            try:
-                group.execute(
+            label, epoch = self._activity.label, self._activity.epoch
+            outputs = OutputNames(group, given.outputs, min(given.ranks or [0]), given.timeout, epoch)
+            with contextlib.nullcontext() if given.background else outputs.pulled_after():
+                run = group.execute(
                     code,
-                    self._activity.label,
+                    label,
                     ranks=given.ranks,
                     timeout=given.timeout,
                     output=given.output,
                     pushed=pushed,
-                    epoch=self._activity.epoch(),
+                    epoch=epoch(),
                     is_cell=True,
+                    name=given.name,
+                    background=given.background,
+                    now=given.now,
                 )
-            except KeyboardInterrupt:
-                _pull_what_there_is(group, given.outputs, source)
-                raise
-            except RankError as error:
-                if given.outputs:
-                    error.args = (f"{error}\n{_not_pulled(given.outputs)}",)
-                raise
-            # A typo in one name must not keep the others from coming.
-            there = group.held_by(source, given.outputs)
-            pull = functools.partial(group.pull, rank=source, bind=True, timeout=given.timeout)
-            for names in filter(None, (there, [name for name in given.outputs if name not in there])):
-                try:
-                    pull(names, epoch=self._activity.epoch())
-                except NbddpError as error:
-                    if names is there:
-                        error.args = (f"{error}\n{_still_in_ranks(given.outputs)}",)
-                    raise
+            if run:
+                self._background = BackgroundCell(run, outputs, label)
 
     @no_var_expand
     @line_magic("ddp")  # type: ignore[arg-type]
@@ -123,6 +124,15 @@ class DdpMagics(Magics):
             Send these names now, replacing the ranks' values.
         %ddp pull a b [--rank R | --all]
             Bring rank 0's values into the kernel; or rank R's; or a list by rank.
+            During a background run, push and pull act between two of its steps.
+        %ddp wait
+            Wait for the background run, pull its -o names, and raise its error.
+        %ddp interrupt
+            Stop the background run as the stop button would, and wait for that.
+        %ddp runs
+            List the runs that trained, logged or failed.
+        %ddp show [RUN ...]
+            Show a run again, by name or number, or else the latest. For several, compare their curves.
         %ddp doctor
             Show the last run's findings in full, and what each loader covered.
         %ddp restart [--keep] [options of start]
@@ -136,6 +146,7 @@ class DdpMagics(Magics):
         """
         with self._command():
             command, given = options.parse_line(self._expanded(line))
+            self._finish_background(command)
             if command == "start":
                 print(f"{self._running(given).placement}.")
             elif command == "restart":
@@ -151,6 +162,10 @@ class DdpMagics(Magics):
                 print("No ranks are running.")
             elif command == "doctor":
                 view.factory().diagnosis()
+            elif command == "runs":
+                view.factory().list_runs()
+            elif command == "show":
+                view.factory().show_runs(given.runs)
             elif command == "check":
                 from .._check.watchdog import check
 
@@ -158,11 +173,14 @@ class DdpMagics(Magics):
             elif command == "push":
                 values = _kernel_values(given.names)
                 self._existing().push(values)
-            else:
+            elif command == "pull":
                 self._existing().pull(given.names, None if given.all else given.rank or 0, bind=True)
 
     def _before_cell(self, cell: str) -> None:
         self._stale_check = None
+        with contextlib.suppress(KeyboardInterrupt), fail_soft("take the results of the background run"):
+            if self._background and not _WAITS.search(cell):
+                self._background.tell_if_over()
         with fail_soft("tell whether the kernel's variables are out of date"):
             if self._group and (check := self._group.stale_check(cell)):
                 self._stale_check = self._group, check
@@ -174,12 +192,23 @@ class DdpMagics(Magics):
         pending, self._stale_check = self._stale_check, None
         with contextlib.suppress(KeyboardInterrupt), fail_soft("tell whether the kernel's variables are out of date"):
             if pending and pending[0] is self._group:
-                pending[0].finish_stale_check(pending[1])
+                pending[1]()
+
+    def _finish_background(self, command: str) -> None:
+        """As far as this command needs that."""
+        if not (cell := self._background):
+            return
+        if command == "wait":
+            cell.wait()
+        elif command in ("interrupt", "stop", "restart"):
+            cell.interrupt()
+        else:
+            cell.tell_if_over()
 
     def stop(self) -> None:
         if self._group:
             self._group.close()
-        self._group = None
+        self._group = self._background = None
 
     @contextlib.contextmanager
     def _command(self) -> Iterator[None]:
@@ -282,30 +311,3 @@ def _kernel_values(names: list[str]) -> dict[str, object]:
         if notebook.lookup(name) is notebook.MISSING:
             raise OptionError(f"The kernel has no variable `{name}`.")
     return {name: notebook.lookup(name) for name in names}
-
-
-def _pull_what_there_is(group: Controller, names: list[str], rank: int) -> None:
-    """After an interrupt. The cell may not have come to assign them all."""
-    shown = view.factory()
-    there = group.held_by(rank, names)
-    try:
-        if there:
-            group.pull(there, rank, bind=True)
-            shown.note(f"Pulled {_quoted(there)} as of the interrupt.")
-    except NbddpError as error:
-        shown.note(f"{error}\n{_still_in_ranks(there)}")
-    if rest := [name for name in names if name not in there]:
-        shown.note(_not_pulled(rest))
-
-
-def _not_pulled(names: list[str]) -> str:
-    return f"Nothing was pulled for {_quoted(names)}, so the kernel's copy is old. Use `%ddp pull {' '.join(names)}`."
-
-
-def _still_in_ranks(names: list[str]) -> str:
-    others = " `%ddp pull` brings each of the others by itself." if len(names) > 1 else ""
-    return f"Nothing was pulled for {_quoted(names)}, so the kernel's copy is old. The ranks keep theirs.{others}"
-
-
-def _quoted(names: list[str]) -> str:
-    return listing(f"`{name}`" for name in names)

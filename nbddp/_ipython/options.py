@@ -14,7 +14,20 @@ from .._controller.launch.placement import Placement, parse_devices
 from .._controller.output_order import MODES
 from ..errors import OptionError
 
-COMMANDS = ("start", "status", "push", "pull", "doctor", "restart", "stop", "check")
+COMMANDS = (
+    "start",
+    "status",
+    "push",
+    "pull",
+    "wait",
+    "interrupt",
+    "runs",
+    "show",
+    "doctor",
+    "restart",
+    "stop",
+    "check",
+)
 START_OPTIONS = ("nprocs", "devices", "backend", "hosts", "launcher", "nnodes", "listen")
 _LAUNCHER = re.compile(r"""--launcher(?:=|\s+)(?:'[^']*'|"[^"]*"|\\.|\S)+""")
 
@@ -63,6 +76,10 @@ def _cell_parser() -> _Parser:
     parser.add_argument("--ranks", type=rank_list)
     parser.add_argument("--timeout", type=float)
     parser.add_argument("--output", choices=MODES, default="grouped")
+    parser.add_argument("--name")
+    when = parser.add_mutually_exclusive_group()
+    when.add_argument("--background", action="store_true")
+    when.add_argument("--now", action="store_true")
     return parser
 
 
@@ -84,6 +101,8 @@ def parse_line(line: str) -> tuple[str, argparse.Namespace]:
         parser.add_argument("--keep", action="store_true")
     if command == "check":
         add_local_options(parser)
+    if command == "show":
+        parser.add_argument("runs", nargs="*")
     if command in ("push", "pull"):
         parser.add_argument("names", nargs="+")
     if command == "pull":

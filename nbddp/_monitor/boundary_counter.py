@@ -2,10 +2,11 @@
 
 A boundary is the main thread's request for a batch, if no gradients are half accumulated: the first after an optimizer
 step, and each one in a loop that does not train. A request that ends an epoch is none, since the epoch's own scheduler
-step is still to come. Where nothing hands out batches, it is the next forward of the stepped model.
+step is still to come. Where nothing hands out batches, it is the next forward of a stepped model,
+once the last of the loop's optimizers has stepped.
 
-A stop takes any boundary. A checkpoint takes only those of the loop that trains, since the epoch's scheduler step is
-also still to come in the validation loop that follows it.
+A stop takes any boundary. Checkpoints and steering take only those of the loop that trains, since the epoch's scheduler
+step is also still to come in the validation loop that follows it.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ import math
 import threading
 import time
 import warnings
+import weakref
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -31,6 +34,8 @@ _ADVANCING_SECONDS = 5.0
 _MOST_STEPS_FOR_A_BATCH = 8
 # After so many batches without a boundary of the loop that trains, it seems to have a new dataset for each.
 _MOST_MISSED = 2
+# An optimizer that has sat out so many steps of the others is no longer one of the loop's.
+_MOST_STEPS_SAT_OUT = 16
 
 
 class BoundaryListener(Protocol):
@@ -57,6 +62,8 @@ class BoundaryCounter:
         self.listener: BoundaryListener | None = None
         # Counts on across cells, so that an outer loop can tell whether an inner one has made a request.
         self.requests = 0
+        # During a nested request: the loops that the paused one is in the middle of.
+        self.paused_sources: set[int | None] = set()
         self.begin(0)
         step_hooks().on_end.append(self._end_step)
         torch_training.AUTOGRAD.patch("torch.autograd:backward", self._watch_backward)
@@ -72,7 +79,30 @@ class BoundaryCounter:
         return backward
 
     def begin(self, serial: int) -> None:
+        self._reset(serial)
+        if self.listener:
+            self.listener.begin()
+
+    @contextlib.contextmanager
+    def nested(self, serial: int) -> Iterator[None]:
+        """Count for a request that runs at a boundary of this one, which afterwards goes on where it was."""
+        outer = dict(vars(self))
+        try:
+            self.paused_sources = self.training_sources | self._sources
+            self._reset(serial)
+            yield
+        finally:
+            self._forward_hook.close()
+            vars(self).update(outer, listener=self.listener)
+
+    def trained_weights(self) -> list[Any]:
+        """Those that the loop's optimizers update."""
+        return [weight for each in self._optimizers() for weight in _model_registry.weights_of(each)]
+
+    def _reset(self, serial: int) -> None:
         self.serial = serial
+        # By id, in the order of their first steps: each optimizer, and the count of steps at its last.
+        self._stepped: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._steps = self._since_step = self._missed = 0
         self._steps_for_batch = _MOST_STEPS_FOR_A_BATCH + 1
         self._has_gradients = False
@@ -86,8 +116,6 @@ class BoundaryCounter:
         # Whether the loop that trains has come to its end.
         self.is_loop_over = False
         self._forward_hook.close()
-        if self.listener:
-            self.listener.begin()
 
     def spoiled_reason(self, value: object) -> str | None:
         """Why a fault has left garbage in it, if one has."""
@@ -128,8 +156,11 @@ class BoundaryCounter:
     def _is_pausing(self) -> bool:
         raise NotImplementedError
 
-    def _hold(self, here: Boundary) -> None:
-        """While it is pausing, at each boundary. It raises if the loop is to stop here."""
+    def _hold(self, here: Boundary, follows_step: bool) -> None:
+        """While it is pausing, at each boundary. It raises if the loop is to stop here.
+
+        `follows_step` is true once after a step, in the loop that trains.
+        """
         raise NotImplementedError
 
     def _arrive(self, here: Boundary, source: int | None, is_training: bool) -> None:
@@ -137,7 +168,7 @@ class BoundaryCounter:
         if is_training:
             self._missed, self.is_loop_over = 0, False
         if self._is_pausing and (self._since_step <= 1 or not self._has_gradients):
-            self._hold(here)
+            self._hold(here, is_boundary)
         try:
             if self.listener:
                 self.listener.requested(source, is_boundary)
@@ -157,14 +188,23 @@ class BoundaryCounter:
         self._since_step, self._has_gradients = 0, False
         self._steps += 1
         self._steps_for_batch += 1
+        self._stepped[id(optimizer)] = weakref.ref(optimizer), self._steps
+        if len(self._stepped) > _MOST_STEPS_SAT_OUT:
+            self._optimizers()
         self._advance()
         is_awaited = self.listener and self.listener.stepped(optimizer, self._has_batches, self._is_pausing)
-        if (is_awaited or self._is_pausing) and not self._has_batches:
-            self._await_forward(optimizer)
+        if (is_awaited or self._is_pausing) and not self._has_batches and self._optimizers()[-1] is optimizer:
+            self._await_forward()
 
-    def _await_forward(self, optimizer: Any) -> None:
+    def _optimizers(self) -> list[Any]:
+        """The loop's, in the order in which it first stepped them. The others are forgotten."""
+        since = self._steps - _MOST_STEPS_SAT_OUT
+        self._stepped = {at: (ref, last) for at, (ref, last) in self._stepped.items() if last > since}
+        return [each for ref, _ in self._stepped.values() if (each := ref()) is not None]
+
+    def _await_forward(self) -> None:
         """A hook on all modules slows each of them down, so it is there only until the next forward."""
-        stepped = set(map(id, _model_registry.weights_of(optimizer)))
+        stepped = set(map(id, self.trained_weights()))
 
         def before_forward(module: torch.nn.Module, _: object) -> None:
             if torch.compiler.is_compiling() or threading.get_ident() != self._main:

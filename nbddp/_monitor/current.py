@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 class RequestCounter(Protocol):
     requests: int
+    paused_sources: set[int | None]
 
     def request(self, source: int | None) -> None:
         """A loop asks for a batch, and there is one. This may be a step boundary, and so hold or raise.

@@ -11,6 +11,12 @@ To stop a request:
     kernel ── Preserve ──> rank ── Preserved ──> kernel               only if a collective can never finish
     kernel ── Release ──> rank                                        it raises KeyboardInterrupt
 
+To steer a background run:
+
+    kernel ── Pause ──> rank ── NextBoundary, Assigned, Paused ──> kernel
+    kernel ── Request ──> rank ── Done ──> kernel                     nested requests, done at the step boundary
+    kernel ── Proceed ──> rank
+
 `_controller/replacement.py` has the order of the jobs that replace a rank.
 
 A rank's main thread does the jobs, one at a time and in order. A second thread reads the channel, so
@@ -457,6 +463,10 @@ class Pause:
 
     serial: int
     target: Boundary | None = None
+    # Tells a request's pauses apart, since an answer can come after its pause was called off.
+    number: int = 0
+    # Then only a boundary of the loop that trains will do, and the rank waits for its GPU and takes requests there.
+    steers: bool = False
 
 
 @dataclass(frozen=True)
@@ -465,6 +475,7 @@ class NextBoundary:
 
     serial: int
     boundary: Boundary | None
+    number: int = 0
 
 
 @dataclass(frozen=True)
@@ -473,6 +484,22 @@ class Paused:
 
     serial: int
     boundary: Boundary
+    number: int = 0
+
+
+@dataclass(frozen=True)
+class Assigned:
+    """Rank to kernel: what Done would say of the names that the request has assigned since the last such message."""
+
+    serial: int
+    names: dict[str, bool]
+
+
+@dataclass(frozen=True)
+class Proceed:
+    """Kernel to rank: the pause in that request is over, or called off."""
+
+    serial: int
 
 
 @dataclass(frozen=True)
@@ -669,6 +696,7 @@ class Progress:
     """Rank to kernel: its loops, its logged values, and what the doctor needs to know."""
 
     report: Report
+    serial: int
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from types import FrameType
@@ -56,7 +56,7 @@ Aborted.__module__ = "builtins"
 
 
 class MainThreadState(Enum):
-    IDLE = auto()
+    IDLE = auto()  # Between requests, also between nested ones.
     RUNNING = auto()  # Only in this state does a signal raise anything.
     HELD = auto()  # It waits for a Release or for the GPU.
     ENDING = auto()  # The job has returned or raised, and Done has yet to be sent.
@@ -64,7 +64,7 @@ class MainThreadState(Enum):
 
 _TRANSITIONS = {
     MainThreadState.IDLE: {MainThreadState.RUNNING},
-    MainThreadState.RUNNING: {MainThreadState.HELD, MainThreadState.ENDING},
+    MainThreadState.RUNNING: {MainThreadState.HELD, MainThreadState.ENDING, MainThreadState.IDLE},
     MainThreadState.HELD: {MainThreadState.RUNNING, MainThreadState.ENDING},
     MainThreadState.ENDING: {MainThreadState.HELD, MainThreadState.IDLE},
 }
@@ -90,6 +90,9 @@ class Interrupter:
     def __init__(self, may_raise: Callable[[int], bool]) -> None:
         self._may_raise = may_raise
         self._state, self._serial = MainThreadState.IDLE, 0
+        # The requests that have begun and not ended, and the last that has begun.
+        self._open: set[int] = set()
+        self._newest = 0
         self._abort = _Abort(-1, 0)
         if hasattr(signal, "SIGCHLD") and callable(torchs := torch_loader.install_child_handler()):
             # torch's handler raises when a worker has died, which between requests would hit our own loop.
@@ -98,7 +101,8 @@ class Interrupter:
         in_each_fork(lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
 
     def run(self, serial: int, job: Callable[[], _T]) -> _T:
-        self._serial = serial
+        self._open.add(serial)
+        self._serial = self._newest = serial
         try:
             try:
                 self._move_to(MainThreadState.RUNNING)
@@ -112,6 +116,20 @@ class Interrupter:
 
     def finish(self) -> None:
         self._move_to(MainThreadState.IDLE)
+        self._open.discard(self._serial)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For nested requests. The user's own handler of SIGINT is kept."""
+        serial, handler = self._serial, signal.getsignal(signal.SIGINT)
+        self._move_to(MainThreadState.IDLE)
+        try:
+            self._serial = 0
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler or self._on_interrupt)
+            self._serial = serial
+            self._move_to(MainThreadState.RUNNING)
 
     def abort(self, serial: int, delay: float) -> None:
         if serial != self._abort.serial:
@@ -123,7 +141,7 @@ class Interrupter:
         abort = self._abort
         if self._state is MainThreadState.HELD:
             return Phase.HELD
-        if abort.serial != self._serial or self._state is MainThreadState.IDLE or time.monotonic() < abort.since:
+        if abort.serial not in self._open or self._state is MainThreadState.IDLE or time.monotonic() < abort.since:
             return Phase.RUNNING
         return Phase.INTERRUPTED if abort.raised_at else Phase.SIGNALLED
 
@@ -168,7 +186,7 @@ class Interrupter:
     def _keep_signalling(self, abort: _Abort, delay: float) -> None:
         time.sleep(delay)
         responsive_at = time.monotonic()
-        while self._serial < abort.serial or (self._serial == abort.serial and self._state is not MainThreadState.IDLE):
+        while abort.serial > self._newest or abort.serial in self._open:
             now = time.monotonic()
             with fail_soft("interrupt a rank"):
                 # A bare `except:` in a loop swallows the first. But a handler that saves must not get a second.

@@ -9,7 +9,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 
 from .. import _settings, distributed
@@ -46,6 +46,9 @@ class Reporter:
         self._capture, self._groups, self._send = capture, groups, send
         self._pid = os.getpid()
         self._observation: Observation | None = None
+        self._serial = 0
+        # That of the background run, during requests that are nested in it.
+        self._outer: Observation | None = None
         # What the main thread was at in each sample: "data", "ranks" or "own".
         self._samples: collections.deque[str] = collections.deque(maxlen=_SAMPLES_KEPT)
         self._line = ""
@@ -59,14 +62,29 @@ class Reporter:
     def start(self) -> None:
         threading.Thread(target=self._run, name="nbddp-report", daemon=True).start()
 
-    def begin(self, runs_code: bool) -> None:
+    def begin(self, serial: int, runs_code: bool) -> None:
+        self._serial = serial
         if runs_code:
             self._samples.clear()
             with _SOFTLY:
                 has_peers = distributed.world_size() > 1
-                self._observation = Observation(self, doctor=_wants_doctor(), shows_all=True, has_peers=has_peers)
+                self._observation = Observation(
+                    self, doctor=_wants_doctor(), shows_all=True, has_peers=has_peers, outer=self._outer
+                )
         self._write_line("")
         self._busy.set()
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For nested requests. What they log is the run's."""
+        with self._lock:
+            serial, self._outer, self._observation = self._serial, self._observation, None
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._serial, self._observation, self._outer = serial, self._outer, None
+            self._busy.set()
 
     def pause(self) -> None:
         """The request is over."""
@@ -127,7 +145,7 @@ class Reporter:
                 syncing = samples.count("ranks") / len(samples) if len(samples) >= _FEWEST_SAMPLES else None
                 report = observation.report(self._state(samples[-_STATE_SAMPLES:]), syncing)
                 self._capture.drain()
-                self._send(Progress(report))
+                self._send(Progress(report, self._serial))
 
     def _state(self, samples: list[str]) -> str:
         if samples.count("data") > _STATE_SAMPLES // 2:

@@ -26,7 +26,7 @@ from .._serialization import classes, receivers, return_values
 from .._serialization.environment import kernel_state
 from .._step_hooks import step_hooks
 from ..errors import NbddpError, SendError
-from . import background, failures, gpu
+from . import background, failures, gpu, loop_state
 from .collectives.position import PositionTracker
 from .collectives.process_groups import ProcessGroups
 from .descriptor_reserve import DescriptorReserve
@@ -60,11 +60,14 @@ class Server:
         self._positions = PositionTracker(self._groups)
         self._recovery = Recovery(self._groups)
         self._digests, self._is_remote = DigestReporter(self._send), spec.is_remote
-        self._boundaries = current.boundaries = StepBoundaries(self._send)
+        self._nested_digests = DigestReporter(lambda _: None)
+        self._boundaries = current.boundaries = StepBoundaries(self._send, self)
         self._releaser = Releaser(self._groups, self._steps, self._send)
         self._interrupter = self._releaser.interrupter
         self._reporter = Reporter(spec, self._capture, self._groups, self._send)
         self._parked = ParkedTensors()
+        # While a request is nested in a background run: the weights that the run trains.
+        self._trained: list[Any] | None = None
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
         _refuse(stdlib_process.INPUT, "input()", _ASK_IN_KERNEL)
@@ -87,6 +90,32 @@ class Server:
         finally:
             os._exit(0)
 
+    def get_ready_to_nest(self) -> bool:
+        """At a step boundary. Returns whether it is, which it is not until the GPU has finished."""
+        if not self._releaser.is_settled():
+            return False
+        with self._interrupter.suspended():
+            _guarded("send the last of the output", self._capture.drain)
+            self._send(m.Assigned(self._boundaries.serial, _guarded(_NOTING, self._variables.take_assigned) or {}))
+            _guarded(_NOTING, self._variables.note_bindings)
+        return True
+
+    def serve_nested(self) -> None:
+        """Do the requests that have come, and leave the one that is paused as it was."""
+        if self._requests.empty():
+            return
+        with self._interrupter.suspended(), self._reporter.suspended(), contextlib.ExitStack() as stack:
+            _guarded("set the run's random streams aside", stack.enter_context, loop_state.own_random_streams())
+            # Or the run's limit on output would hold for the nested cell.
+            _guarded("send the last of the output", self._capture.finish)
+            self._trained = _guarded("list the run's weights", self._boundaries.trained_weights) or []
+            # Only an idle rank is told to exit, so each is a request.
+            while not self._requests.empty() and (request := self._requests.get()):
+                with self._boundaries.nested(request.serial):
+                    _guarded("finish a request", self._handle, request)
+            self._trained = None
+            _guarded(_NOTING, self._variables.note_bindings)
+
     def _handle(self, request: m.Request | None) -> bool:
         """Returns whether the rank is to exit. Whatever fails in here, the kernel gets its Done."""
         match request:
@@ -106,9 +135,10 @@ class Server:
     def _begin(self, serial: int, runs_code: bool) -> None:
         _guarded("bring the tensors back to the GPU", self._parked.restore)
         _guarded("finish the last abort", self._releaser.begin)
-        _guarded("start recording steps", self._steps.begin)
-        _guarded("start counting step boundaries", self._boundaries.begin, serial)
-        _guarded("start watching the cell", self._reporter.begin, runs_code)
+        if self._trained is None:
+            _guarded("start recording steps", self._steps.begin)
+            _guarded("start counting step boundaries", self._boundaries.begin, serial)
+        _guarded("start watching the cell", self._reporter.begin, serial, runs_code)
 
     def _run(self, serial: int, job: m.Job) -> m.Done:
         done = _attempt(serial, lambda: self._interrupter.run(serial, lambda: self._do(job)), self._after_raise)
@@ -119,31 +149,33 @@ class Server:
 
     def _run_code(self, serial: int, job: m.Job) -> m.Done:
         _guarded("name the cell's classes", classes.set_scope, f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{serial}")
-        _guarded("give the loaders their seed", cell_state.enter, getattr(job, "cell", None))
-        _guarded("count the kills for lack of memory", crashes.mark)
-        _guarded("look at the wrapped models", self._recovery.begin, serial)
-        assigned: dict[str, bool] = {}
-        noting = contextlib.ExitStack()
-        _guarded(_NOTING, lambda: noting.enter_context(self._variables.noting_assignments(assigned)))
-        _guarded(_DIGESTING, self._digests.begin, job)
+        if self._trained is None:
+            _guarded("give the loaders their seed", cell_state.enter, getattr(job, "cell", None))
+            _guarded("count the kills for lack of memory", crashes.mark)
+            _guarded("look at the wrapped models", self._recovery.begin, serial)
+        _guarded(_NOTING, self._variables.note_bindings)
+        digests = self._digests if self._trained is None else self._nested_digests
+        _guarded(_DIGESTING, digests.begin, job)
         self._reserve.fill()
         done = self._run(serial, job)
-        _guarded(_NOTING, noting.close)
-        digests = _guarded(_DIGESTING, self._digests.end, assigned, done.failure is None)
-        self._recovery.raised = bool(done.failure and done.failure.kind == "own")
-        return dataclasses.replace(done, assigned=assigned, digests=digests or {})
+        assigned = _guarded(_NOTING, self._variables.take_assigned) or {}
+        found = _guarded(_DIGESTING, digests.end, assigned, done.failure is None)
+        self._recovery.raised = bool(done.failure and done.failure.kind == "own") and self._trained is None
+        return dataclasses.replace(done, assigned=assigned, digests=found or {})
 
     def _end(self, done: m.Done, runs_code: bool) -> m.Done:
         """Send the last output and progress, and add to the Done what the kernel must know of this rank."""
         if not (is_lost := bool(done.failure and _guarded("look at the GPU", gpu.is_lost))):
             step_hooks().catch_up()
-        unsaved = runs_code and _guarded("save a checkpoint", self._boundaries.end, done.failure is not None)
+        ends_cell = runs_code and self._trained is None
+        unsaved = ends_cell and _guarded("save a checkpoint", self._boundaries.end, done.failure is not None)
         _guarded("stop watching the cell", self._reporter.pause)
         _guarded("send the last of the output", self._capture.finish)
         modules = None
+        if ends_cell:
+            _guarded("reset the process group's timeout", self._groups.end_cell)
         if runs_code:
             _guarded("report on the cell's training", self._reporter.conclude, done.failure is not None)
-            _guarded("reset the process group's timeout", self._groups.end_cell)
             _guarded("let go of deleted variables", self._variables.tidy)
             modules = _guarded("list the modules of yours that were imported", user_modules.imported_files)
         collectives = None if is_lost else _guarded("count the collectives", self._positions.at_end)
@@ -185,6 +217,9 @@ class Server:
                 return self._variables.deliver(job)
             case m.Fetch():
                 return self._fetch(job)
+            case m.Execute() if self._trained is not None:
+                with loop_state.as_a_cell(self._trained):
+                    self._execute(job)
             case m.Execute():
                 self._execute(job)
             case m.Call():
@@ -262,8 +297,11 @@ class Server:
                 background.start("aside", lambda: self._send_done(_attempt(serial, lambda: self._do(job))))
             case m.Request():
                 self._requests.put(message)
+                self._boundaries.wake()
             case m.Pause():
                 self._boundaries.pause(message)
+            case m.Proceed(serial):
+                self._boundaries.proceed(serial)
             case m.Preserve() | m.Release():
                 self._releaser.receive(message)
             case m.Abort(serial, delay):

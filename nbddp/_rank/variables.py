@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Iterator
 from typing import Any
 
 from .._fail_soft import fail_soft
@@ -32,6 +31,7 @@ class Variables:
         self._promised: list[Any] = []
         self._delivery: Delivery | None = None
         self._recent = RecentValues()
+        self._bound: dict[str, Handle | int] | None = None
         self.call: Any = None
 
     def inspect(self, job: Inspect) -> Inspection:
@@ -118,28 +118,28 @@ class Variables:
                 if owner.base.inline.get(id(obj)) == split.path and paths.label(split.path) != paths.CONTENTS:
                     self.objects.split_off(owner, split.path, obj, split.object_id)
 
-    @contextlib.contextmanager
-    def noting_assignments(self, assigned: dict[str, bool]) -> Iterator[None]:
-        """Add to `assigned` the names that are bound, rebound or deleted meanwhile, and whether each may hold code."""
+    def note_bindings(self) -> None:
+        """For `take_assigned` to compare with."""
         # Holding a list would keep its tensors alive past `del`. A new list may then take the old one's address,
         # but where that matters, its assignment is marked.
-        before = {
+        self._bound = {
             name: id(value) if id(type(value)) in _BUILTIN_CONTAINERS else Handle(value)
             for name, value in _variables().items()
         }
         assignments.take()
-        try:
-            yield
-        finally:
-            with fail_soft("tell which variables the ranks assigned"):
-                after = _variables()
-                names = before.keys() ^ after.keys()
-                names |= {name for name in before.keys() & after.keys() if not _is_same(before[name], after[name])}
-                names |= object_ids.assigned_again(assignments.take())
-                for name in names:
-                    assigned[name] = name in after and object_ids.may_hold_code(after[name])
-                    if issubclass(type(value := after.get(name, MISSING)), type) and notebook.own_name(value):
-                        classes.key_of(value)  # Now, so that all ranks give it the key of this cell.
+
+    def take_assigned(self) -> dict[str, bool]:
+        """The names that were bound, rebound or deleted since then, and whether each may hold code."""
+        before, self._bound, after = self._bound, None, _variables()
+        if before is None:
+            return {}
+        names = before.keys() ^ after.keys()
+        names |= {name for name in before.keys() & after.keys() if not _is_same(before[name], after[name])}
+        names |= object_ids.assigned_again(assignments.take())
+        for name in names:
+            if issubclass(type(value := after.get(name, MISSING)), type) and notebook.own_name(value):
+                classes.key_of(value)  # Now, so that all ranks give it the key of this cell.
+        return {name: name in after and object_ids.may_hold_code(after[name]) for name in names}
 
 
 def _ids(shared: SharedObject | None) -> frozenset[ObjectId]:

@@ -7,32 +7,41 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import replace
 
 from ..._protocol.messages import Boundary, NextBoundary, Pause, Paused, Position
 from . import deadlock
 
 SECONDS = 5.0
+_numbers = itertools.count(1)
 
 
 class BoundaryPause:
-    """`post` sends a message to a rank."""
+    """`message` is the first that the ranks get, and `post` sends one to a rank."""
 
-    def __init__(self, serial: int, ranks: Iterable[int], post: Callable[[int, object], None]) -> None:
-        self._serial, self._ranks, self._post = serial, set(ranks), post
+    def __init__(self, message: Pause, ranks: Iterable[int], post: Callable[[int, object], None]) -> None:
+        self._message, self._ranks, self._post = replace(message, number=next(_numbers)), set(ranks), post
         self._answers: dict[int, Boundary] = {}
         self._target: Boundary | None = None
         self._paused: dict[int, Boundary] = {}
         # Whether it is known that they never will meet.
         self.has_failed = False
         for rank in self._ranks:
-            post(rank, Pause(serial))
+            post(rank, self._message)
 
     @property
     def has_met(self) -> bool:
         return self._ranks <= self._paused.keys()
 
+    @property
+    def holds_some(self) -> bool:
+        return bool(self._paused)
+
     def hear(self, rank: int, message: NextBoundary | Paused) -> None:
+        if message.number != self._message.number:
+            return
         if message.boundary is None:
             self.has_failed = True
         elif isinstance(message, NextBoundary):
@@ -68,4 +77,4 @@ class BoundaryPause:
     def _aim(self, target: Boundary) -> None:
         self._target, self._paused = target, {}
         for rank in self._ranks:
-            self._post(rank, Pause(self._serial, target))
+            self._post(rank, replace(self._message, target=target))

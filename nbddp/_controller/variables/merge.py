@@ -70,7 +70,9 @@ class Merge:
                 continue
             own = own_objects(self._table, item.objects, without=pushed)
             own += [each for each in item.objects if each.is_refused]
-            if any(each.is_refused or each in self._finder.edits for each in own) and self._still_has(key, item, root):
+            # A running loop holds on to the old one.
+            is_for_old = key in self._table.in_use or any(each.is_refused or each in self._finder.edits for each in own)
+            if is_for_old and self._still_has(key, item, root):
                 self._overwritten |= dict.fromkeys(own)
                 self.pushed_in_place.append(key)
             else:

@@ -49,8 +49,9 @@ class NameState:
     def kernel_deleted(self) -> NameState:
         return replace(self, behind=NOBODY)
 
-    def ranks_assigned(self, ranks: Ranks) -> NameState:
-        return NameState(self.everyone, self.behind - ranks, self.own | ranks, self.copies - ranks)
+    def ranks_assigned(self, ranks: Ranks, before_kernel: bool = False) -> NameState:
+        behind = self.behind if before_kernel else self.behind - ranks
+        return NameState(self.everyone, behind, self.own | ranks, self.copies - ranks)
 
     def sent(self, ranks: Ranks) -> NameState:
         return NameState(self.everyone, self.behind - ranks, self.own - ranks, self.copies | ranks)

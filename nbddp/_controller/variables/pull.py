@@ -77,7 +77,7 @@ class VariablePull:
                 is_wanted = not record.advice.is_reassigned if record.advice else is_advised and not record.state.behind
                 # A new `model` has reached them inside `trainer`, and their name still has the one before.
                 is_wanted |= bool(record.state.behind and record.was_unsent and table.objects.find(value))
-            if is_wanted:
+            if is_wanted and name not in table.in_use:
                 found.names[name] = frozenset()
                 found.doubtful.add(name)
         return found

@@ -56,6 +56,8 @@ class Record:
     assignments: int = 0
     # Whether the ranks lacked the kernel's value, under any name, when the kernel assigned it.
     was_unsent: bool = False
+    # The table's `runs` when the kernel last assigned or pulled it.
+    rebound_at: int = 0
     # Until either side's value is replaced.
     advice: Advice | None = None
     # For the ranks that did not get it when they replaced others, and have had none since: why.
@@ -87,6 +89,18 @@ class VariableTable:
         self.splits: list[Split] = []
         # Of the last edits that were sent.
         self.edit_blobs: list[Blob] = []
+        self.end_background_run()
+
+    def begin_background_run(self, in_use: frozenset[str], binds: Iterable[str]) -> None:
+        """`in_use` has the keys that it can read or assign."""
+        self.in_use, self.run_binds, self.run_began = in_use, frozenset(binds), self.runs
+        # So that it shows if the kernel assigns them meanwhile.
+        for name in binds:
+            self.record(name)
+
+    def end_background_run(self) -> None:
+        self.in_use = self.run_binds = frozenset[str]()
+        self.run_began, self.told_stale = 0, set[str]()
 
     def new_version(self) -> str:
         return str(next(self._versions))
@@ -116,6 +130,7 @@ class VariableTable:
     def rebind(self, record: Record, value: object, *, outdated: bool) -> None:
         record.binding, record.outdated, record.newer = Handle(value), outdated, NOBODY
         record.original = record.checked = record.advice = None
+        record.rebound_at = self.runs
         record.dependencies, record.was_unsent = Dependencies(), not self.objects.find(value)
 
     def why_absent(self, name: str, ranks: Iterable[int]) -> str:
@@ -129,7 +144,7 @@ class VariableTable:
 
     def contested_in_kernel(self) -> set[str]:
         """Names for which it matters if the kernel assigns the same object again."""
-        return {name for name, record in self.records.items() if record.state.own}
+        return {name for name, record in self.records.items() if record.state.own} | self.run_binds
 
     def contested_in_ranks(self, names: Iterable[str]) -> frozenset[str]:
         """Of these, the names for which it matters if a rank assigns the same object again."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._data import lengths
 from ..._introspect import notebook, objects
-from ..._monitor.aggregate import run as runs
+from ..._monitor.aggregate.kept_runs import store
 from ..._monitor.doctor.case import LoaderEvidence
 from ..._monitor.doctor.evidence import Audit
 from ..._monitor.reports import LoopSnapshot, LoopState
@@ -42,7 +42,7 @@ def hints(
 
 def _split_loaders(world_size: int) -> Iterator[tuple[LoaderEvidence, LoopSnapshot]]:
     """Those of the last run that all ranks have read a part of to its end, each with rank 0's latest epoch."""
-    if world_size < 2 or not (run := runs.last):
+    if world_size < 2 or not (run := store.last and store.last.run):
         return
     loops = {section.title: section.loops.get(0) for section in run.snapshot().sections}
     evidence = run.evidence()

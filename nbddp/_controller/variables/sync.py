@@ -32,7 +32,7 @@ from ..._wording import listing, name_ranks
 from ...errors import SendError
 from ..rank_group import RankGroup
 from ..view import View
-from . import superseded
+from . import during_run, superseded
 from .delivered import record_delivery
 from .merge import Merge, variables_holding
 from .name_rules import Decision, Ranks
@@ -93,6 +93,7 @@ class VariableSync:
         inspect = functools.partial(self._inspect, view)
         items, merge = plan.items, Merge(self.table, plan, plan.finder, inspect)
         merge.follow_holders()
+        held_back = during_run.hold_back(self.table, plan, reads, inspect) if self.table.run_began else []
         merge.decide_pushes()
         drops = self._decide(plan, view)
         edits = merge.decide()
@@ -112,6 +113,7 @@ class VariableSync:
             remarks = self._deliver(jobs, view) if jobs else []
             self._imported.update(*(job.payload.imports for job in jobs.values()))
             lines = [
+                *held_back,
                 *self._conflicts(plan, merge),
                 *self._fixed_gpus(items, packed, reads),
                 *self._hooks(plan),
@@ -140,12 +142,17 @@ class VariableSync:
         everything = reachable.union(*reads.deferred.values())
         self._carry(everything, reads.names.keys() & self.table.records.keys())
 
-    def assigned(self, rank: int, names: Mapping[str, bool], reads: Reads, reachable: frozenset[str]) -> None:
+    def assigned(
+        self, rank: int, names: Mapping[str, bool], reads: Reads, reachable: frozenset[str], in_background: bool
+    ) -> None:
         """Note what a rank has assigned, and which globals those values may go on to read."""
         everything = reachable.union(*reads.deferred.values())
         for name, may_hold_code in names.items():
             record = self.table.record(name)
-            record.state, record.newer = record.state.ranks_assigned(frozenset([rank])), record.newer | {rank}
+            # A cell that ran meanwhile comes after the background run's, as it would have without the option.
+            is_earlier = in_background and record.rebound_at >= self.table.run_began and rank in record.state.behind
+            record.state = record.state.ranks_assigned(frozenset([rank]), is_earlier)
+            record.newer |= frozenset() if is_earlier else {rank}
             record.assignments += 1
             record.absent.pop(rank, None)
             if may_hold_code:
@@ -201,7 +208,7 @@ class VariableSync:
         }
         # A small outdated copy can wait until it is read, and until then it can still be pulled.
         outdated = {key for key, record in records.items() if record.outdated and (record.blobs or key in items)}
-        outdated -= states.keys()
+        outdated -= states.keys() | self.table.in_use
         # A new value that holds the old one loses nothing of the ranks'.
         lost = [key for key in states if items[key].forced or records[key].root not in items[key].objects]
         ask = {key: states[key].to_ask() for key in lost} | {key: records[key].state.copies for key in outdated}

@@ -6,6 +6,7 @@ The stop button depends on this, so it shares no state and no guard with the res
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -25,6 +26,20 @@ def begin_epoch(loader: Any, iterator: Any, own: bool) -> None:
             vars(iterator)["_nbddp_source"] = source_of(loader)
             length = iterator.stats.total if own else stock_loader.length(loader)
             vars(iterator)["_nbddp_count"] = 0, 0 if stock_loader.is_iterable(loader.dataset) else length or 0
+
+
+def unless_paused(loader: Any, own: bool) -> Any:
+    """Or else a copy, since another epoch would reset the paused loop's workers, and change its order and position."""
+    if not (current.boundaries and current.boundaries.paused_sources):
+        return loader
+    if source_of(loader) not in current.boundaries.paused_sources:
+        return loader
+    spare = copy.copy(loader)
+    with fail_soft("copy the sampler of the run's loader, so the run's order may change"):
+        order = {name: vars(loader).get(name) for name in ("sampler", "batch_sampler", "generator")}
+        vars(spare).update(copy.deepcopy(order, {id(loader.dataset): loader.dataset}))
+    vars(spare).update(persistent_workers=False, **{"_epochs": type(loader._epochs)("copy")} if own else {})
+    return spare
 
 
 def source_of(loader: Any) -> int:

@@ -45,7 +45,7 @@ def _iter(stock: Any, is_known: Callable[[object], bool], own: bool) -> Any:
         seen = current.observation()
         attach = seen and seen.loader_guard(prepare, seen, loader, own)
         try:
-            iterator = stock(loader)
+            iterator = stock(batch_requests.unless_paused(loader, own))
         finally:
             stock_workers.settings = None
         if is_known(iterator):

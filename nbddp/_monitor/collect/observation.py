@@ -89,9 +89,15 @@ class LoaderRecord:
 
 
 class Observation:
-    """With `shows_all`, every loader gets a bar, and else only those that were given to `progress`."""
+    """With `shows_all`, every loader gets a bar, and else only those that were given to `progress`.
 
-    def __init__(self, listener: RunListener, *, doctor: bool, shows_all: bool, has_peers: bool) -> None:
+    A run that is nested in an `outer` one logs to that one's metrics.
+    """
+
+    def __init__(
+        self, listener: RunListener, *, doctor: bool, shows_all: bool, has_peers: bool, outer: Observation | None = None
+    ) -> None:
+        self.outer = outer
         self.listener, self.doctor, self.shows_all, self.has_peers = listener, doctor, shows_all, has_peers
         self.loader_guard, self.bar_guard = Guard("watch the loaders"), Guard("follow a progress bar")
         self.step_guard, self._model_guard = Guard("examine an optimizer"), Guard("examine the models")
@@ -103,7 +109,7 @@ class Observation:
         self._ignoring = ignoring.CodesInForce()
         self._usage = vitals.UsageMeter()
         self._loaders: dict[LoopKey, LoaderRecord] = {}
-        self.metrics = MetricLog()
+        self.metrics: MetricLog = outer.metrics if outer else MetricLog()
         self.shown: dict[LoopKey, ShownLoop] = {}
         # The `abandon` of each epoch that is under way.
         self.running: set[Callable[[], None]] = set()
@@ -172,7 +178,7 @@ class Observation:
         loops = tuple(filter(None, [loop.guard(loop.snapshot) for loop in list(self.shown.values())]))
         own = self._report_guard(self._vitals, state, syncing) if loops else None
         evidence = self._report_guard(self._evidence) if self.doctor else None
-        return Report(loops, own or Vitals(), self.metrics.take_new(), evidence)
+        return Report(loops, own or Vitals(), {} if self.outer else self.metrics.take_new(), evidence)
 
     def _vitals(self, state: str, syncing: float | None) -> Vitals:
         return Vitals(state, self._usage.read(os.getpid())[1], vitals.gpu_memory(), syncing)

@@ -25,9 +25,9 @@ class Releaser:
 
     def __init__(self, groups: ProcessGroups, steps: QueuedSteps, send: Callable[[object], None]) -> None:
         self._groups, self._steps, self._send = groups, steps, send
-        self.interrupter = Interrupter(lambda serial: self._released >= serial and self.is_settled())
+        self.interrupter = Interrupter(lambda serial: serial in self._released and self.is_settled())
         self._messages: queue.Queue[Preserve | Release] = queue.Queue()
-        self._released = 0
+        self._released: set[int] = set()
         self._awaits_abort = False
         self._before: BeforeAbort | None = None
         self._worker: object = None
@@ -83,7 +83,8 @@ class Releaser:
             if message.abort:
                 self._abort(message.late)
         finally:
-            self._released, self._before = message.serial, None
+            self._released.add(message.serial)
+            self._before = None
             self._awaits_abort &= not message.abort
 
     def _abort(self, is_late: bool) -> None:

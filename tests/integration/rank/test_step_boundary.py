@@ -159,12 +159,14 @@ def test_a_stop_during_a_slow_step_on_the_gpu_aborts_nothing(notebook, loop, wai
 
 def test_the_target_is_the_highest_answer_and_follows_the_furthest_rank():
     sent = []
-    meeting = BoundaryPause(7, [0, 1], lambda rank, message: sent.append(message) if rank == 0 else None)
-    meeting.hear(0, NextBoundary(7, Boundary(5, 1)))
-    meeting.hear(1, NextBoundary(7, Boundary(5, 2)))
-    meeting.hear(0, Paused(7, Boundary(5, 2)))
-    meeting.hear(1, Paused(7, Boundary(6, 1)))
-    meeting.hear(1, Paused(7, Boundary(6, 1)))
-    assert sent == [Pause(7), Pause(7, Boundary(5, 2)), Pause(7, Boundary(6, 1))] and not meeting.has_met
-    meeting.hear(0, Paused(7, Boundary(6, 1)))
+    meeting = BoundaryPause(Pause(7), [0, 1], lambda rank, message: sent.append(message) if rank == 0 else None)
+    number = sent[0].number
+    meeting.hear(0, NextBoundary(7, Boundary(5, 1), number))
+    meeting.hear(1, NextBoundary(7, Boundary(9, 9), number - 1))  # To a pause that was called off.
+    meeting.hear(1, NextBoundary(7, Boundary(5, 2), number))
+    meeting.hear(0, Paused(7, Boundary(5, 2), number))
+    meeting.hear(1, Paused(7, Boundary(6, 1), number))
+    meeting.hear(1, Paused(7, Boundary(6, 1), number))
+    assert sent == [Pause(7, target, number) for target in (None, (5, 2), (6, 1))] and not meeting.has_met
+    meeting.hear(0, Paused(7, Boundary(6, 1), number))
     assert meeting.has_met and not meeting.has_failed

@@ -1,0 +1,78 @@
+"""Keep a request that runs at a step boundary from disturbing the paused loop in ways that nobody asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import _model_registry, distributed
+from .._compat import torch_fsdp
+from .._data import random_streams
+from .._fail_soft import fail_soft
+from .._monitor.collect import labels
+from .._serialization import tensors
+from .._serialization.environment import seeds
+from .._wording import counted
+
+
+@contextlib.contextmanager
+def own_random_streams() -> Iterator[None]:
+    """What is drawn meanwhile is not missing from the loop's streams. A new seed of torch's stays, though."""
+    generators, device, seeding = random_streams.with_global(), distributed.device(), seeds.current()
+    states = [random_streams.state_of(each) for _, each in generators]
+    on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" and torch.cuda.is_initialized() else None
+    try:
+        yield
+    finally:
+        with fail_soft("put the run's random streams back"):
+            if seeds.current() == seeding:
+                random_streams.set_states(generators, states)
+                if on_gpu is not None:
+                    torch.cuda.set_rng_state(on_gpu, device)
+
+
+@contextlib.contextmanager
+def as_a_cell(trained: list[Any]) -> Iterator[None]:
+    """Around users' code. It starts outside the loop's autocast and no_grad, and leaves the models fit to train."""
+    modes = {model: {part: part.training for part in model.modules()} for model in _models_with(trained)}
+    without_gradient = [weight for weight in trained if weight.grad is None]
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(distributed.device().type, enabled=False):
+            yield
+    except BaseException:
+        with fail_soft("reset FSDP's state"):
+            torch_fsdp.reset_fsdp2(torch_fsdp.under_fsdp2([part for each in modes.values() for part in each]))
+        raise
+    finally:
+        with fail_soft("put the run's models back in training mode"):
+            # A loop that clears its gradients after each step would add these to its next ones.
+            for weight in without_gradient:
+                weight.grad = None
+            for line in dict.fromkeys(filter(None, [_restore_modes(*each) for each in modes.items()])):
+                if not distributed.rank():
+                    print(f"nbddp: {line}", file=sys.stderr)
+
+
+def _models_with(weights: list[Any]) -> list[Any]:
+    """The outermost of the notebook's models, and of the wrapped ones, that have any of these."""
+    wanted = set(map(id, weights))
+    candidates = [*_model_registry.wrappers, *filter(tensors.is_model, labels.public_variables().values())]
+    found = [each for each in candidates if not wanted.isdisjoint(map(id, _model_registry.parameters(each).values()))]
+    return _model_registry.outermost(found)
+
+
+def _restore_modes(model: Any, before: dict[Any, bool]) -> str | None:
+    """Modes that were set layer by layer are meant to stay."""
+    parts = [part for part in tensors.unwrapped(model).modules() if part in before]
+    name = next((f"`{name}`" for name in labels.variables(lambda value: value is model)), "The model")
+    if any(before[part] for part in parts) and not any(part.training for part in parts):
+        for part, is_training in before.items():
+            part.training = is_training
+        return f"{name} was left in eval mode. It is back in training mode, for the run."
+    if (frozen := sum(not before[part] for part in parts)) and all(part.training for part in parts):
+        return f"{name} is now in training mode throughout. The run had {counted(frozen, 'layer')} of it in eval mode."
+    return None

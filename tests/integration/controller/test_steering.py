@@ -1,0 +1,194 @@
+"""Pulls, pushes and `--now` cells act at one step boundary of a background run, on all ranks."""
+
+import pytest
+from gpu_training import agreed
+from harness import shown
+from steered_loops import LOOPS, finish, start
+
+GOES_ON = "The background run goes on."
+SEEDED = "lambda *args, **options: nbddp.DataLoader(*args, **options, seed=1)"
+# With the loader, if any, and the arguments of `train`.
+KINDS = {
+    "accumulation": ("torch.utils.data.DataLoader", "accumulate=3"),
+    "two optimizers": (SEEDED, "gan=True"),
+    "two optimizers, no loader": ("None", "gan=True"),
+    "sharded": (f"{SEEDED}, shard=True", "accumulate=2"),
+}
+DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu(2))]
+# Each kind is steered at 25 moments and read at 25 more, which makes 200 on each device.
+MOMENTS = 25
+STEER = f"""
+moments, pulled = random.Random(0), []
+def read():
+    magic("ddp", "pull model critic steps")
+    pulled.append((steps, checksum(model), checksum(critic)))
+
+def steer(actions):
+    for n in range(1, {MOMENTS} + 1):
+        time.sleep(moments.random() / 100)
+        moments.choice(actions)(n)
+
+def push(n):
+    global scale
+    scale = 1 + n / 100
+    magic("ddp", "push scale")
+    changes.append((0, scale))
+
+def change(n):
+    cell("ddp", "--now", f"optimizer.param_groups[0]['eps'] = {{n}}e-7")
+    changes.append((1, float(f"{{n}}e-7")))
+
+def evaluate(n):
+    cell("ddp", "--now", "model.eval()\\nwith torch.no_grad(): [model(x.to(nbddp.device())) for x in loader]")
+"""
+
+
+def stay_out_of_it(notebook):
+    """The kernel's copies are of no more use, and are not to be sent."""
+    notebook.run("del model, critic, steps")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_changes_land_on_one_step_and_reading_changes_nothing(notebook, kind, device):
+    set_up, arguments = KINDS[kind]
+    start(notebook, f"train({arguments})", set_up=set_up)
+    notebook.run(f"{STEER}\nchanges = []\nsteer([push, change])\nread()")
+    finish(notebook)
+    trace, changes = agreed(notebook, "trace"), notebook.value("changes")
+    assert len(changes) == MOMENTS and all(any(row[column] == value for row in trace) for column, value in changes)
+
+    stay_out_of_it(notebook)
+    start(notebook, f"train({arguments})", set_up=set_up)
+    notebook.run("pulled.clear()\nsteer([lambda n: read(), lambda n: read(), evaluate])")
+    finish(notebook)
+    trace, pulled = agreed(notebook, "trace"), notebook.value("pulled")
+    assert len(pulled) > 10 and [sums for _, *sums in pulled] == [list(trace[step - 1][2:]) for step, *_ in pulled]
+
+    stay_out_of_it(notebook)
+    notebook.run(f"%%ddp\nset_up({set_up})\ntrain({arguments}, until={len(trace)})")
+    assert agreed(notebook, "trace") == trace
+
+
+def test_an_ordinary_cells_edits_reach_the_run_only_when_they_are_pushed(notebook):
+    notebook.run("config, table = {'rate': 1}, np.zeros(10**6)")
+    start(notebook, "config, table\ntrain()")
+    notebook.run("%ddp pull model")
+    notebook.run("scale, table, fresh = 5.0, None, [3]\nconfig['rate'] = 2\nmodel.eval()\ntorch.manual_seed(99);")
+    notebook.run("%ddp pull steps")
+    result = notebook.run("%%ddp --now --output rank0\nprint(config, len(table), model.module.training, fresh)\ntrain;")
+    assert result.lines[0] == "{'rate': 1} 1000000 True [3]"
+    (line,) = result.notes
+    assert line.startswith("The run keeps its own `")
+    assert sorted(line.partition("%ddp push ")[2].partition("`")[0].split()) == ["config", "model", "scale", "table"]
+    notebook.run("%%ddp --now\nassert trace[-1][0] == 1 and torch.initial_seed() == nbddp.rank()")
+    notebook.run("%ddp push config")
+    result = notebook.run("%%ddp --now --output rank0\nprint(config, scale)")
+    assert result.lines == ["{'rate': 2} 5.0"] and result.notes == ["The run now has the kernel's `scale` too."]
+    finish(notebook)
+    assert agreed(notebook, "(model.module.training, table)") == (False, None)
+
+
+def test_pushing_an_earlier_pull_rolls_the_running_model_back(notebook):
+    start(notebook)
+    notebook.run("%ddp pull model")
+    notebook.run("%%ddp --now\noptimizer.param_groups[0]['lr'] = 0")
+    notebook.run("%ddp push model")
+    notebook.run("%ddp pull steps")
+    finish(notebook)
+    assert agreed(notebook, "(trace[-1][2], type(model).__name__)") == (
+        notebook.value("checksum(model)"),
+        "DistributedDataParallel",
+    )
+
+
+def test_a_now_cell_logs_to_the_run_and_leaves_it_fit_to_train(notebook):
+    persistent = "lambda *args, **options: torch.utils.data.DataLoader(*args, num_workers=1, persistent_workers=True)"
+    start(notebook, "nbddp.log(loss=1)\ntrain()", set_up=persistent)
+    result = notebook.run("""
+        %%ddp --now --output rank0
+        model(next(iter(loader))).sum().backward()
+        model.eval()
+        nbddp.log(accuracy=0.5)
+        len(list(loader))
+    """)
+    assert result.notes == ["`model` was left in eval mode. It is back in training mode, for the run."]
+    assert {"text/plain": "12"} in result.displays
+    finish(notebook)
+    assert notebook.value("[row['accuracy'] for row in nbddp.history() if 'accuracy' in row]") == [0.5, 0.5]
+    trace = agreed(notebook, "trace")
+    notebook.run(f"%%ddp\nset_up({persistent})\ntrain(until={len(trace)})")
+    assert agreed(notebook, "trace") == trace
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_fault_in_a_now_cell_ends_the_run_only_if_it_breaks_the_group(notebook, device):
+    start(notebook, set_up="nbddp.DataLoader, shard=True")
+    for code in ("1 / 0", "1 / nbddp.rank()", "model(torch.ones(9, device=nbddp.device()))", "print("):
+        assert shown(notebook.fail(f"%%ddp --now\n{code}"))[-1] == GOES_ON, code
+    slow = notebook.start("%%ddp --now\nprint('sleeping')\ntime.sleep(600)").wait_for("sleeping")
+    notebook.interrupt()
+    assert shown(slow.finish()) == ["KeyboardInterrupt", GOES_ON]
+    notebook.fail("%ddp pull missing", "NbddpError")
+
+    result = notebook.fail("%%ddp --now\nlast = steps\n1 / nbddp.rank()\nnbddp.reduce(1)")
+    assert "That broke the process group, so the background run has ended." in shown(result)
+    assert "broke the process group" in notebook.fail("%ddp wait", "NbddpError").traceback
+    notebook.run("%%ddp\nassert steps == last\ntrain(until=steps + 3)")
+    assert len(agreed(notebook, "trace")) == agreed(notebook, "last") + 3
+
+
+def test_a_rank_that_dies_in_a_now_cell_is_replaced(notebook):
+    start(notebook)
+    assert (
+        "background run has ended" in notebook.fail("%%ddp --now\nnbddp.rank() and os._exit(3)", "RankDied").traceback
+    )
+    notebook.fail("%ddp wait", "RankDied")
+    notebook.run("%%ddp\nmodel(data).sum().backward(); optimizer.step()")
+    assert agreed(notebook, "checksum(model)")
+
+
+def test_a_wait_for_a_boundary_says_so_and_can_be_cancelled(notebook):
+    start(notebook, "train(until=2)\nwait_for('go')\ntrain()")
+    for command in ("%ddp pull steps", "%%ddp --now\nsteps = -1"):
+        waiting = notebook.start(command).wait_for("no step boundary in 3 s")
+        notebook.interrupt()
+        assert shown(waiting.finish()) == ["KeyboardInterrupt", f"That is cancelled. {GOES_ON}"]
+    notebook.run("open('go', 'w').close()\n%ddp pull steps")
+    assert notebook.value("steps") > 2
+    finish(notebook)
+
+
+def test_steering_never_lands_in_a_validation_loop(notebook):
+    code = """
+while not nbddp.reduce(int(os.path.exists("end"))):
+    phase = "training"
+    for x in torch.utils.data.DataLoader(data, 24): model(x).sum().backward(); optimizer.step()
+    phase = "validation"
+    with torch.no_grad(): [time.sleep(0.01) for _ in torch.utils.data.DataLoader(range(3 + 5 * nbddp.rank()))]
+    open("training0", "w").close()
+"""
+    start(notebook, code)
+    notebook.run("for _ in range(8): cell('ddp', '--now', 'assert phase == \"training\" and torch.is_grad_enabled()')")
+    finish(notebook)
+
+
+def test_a_group_is_steered_while_a_future_is_pending(notebook):
+    notebook.run(f"""{LOOPS}
+def job(loader_kind): set_up(loader_kind); train(); return steps
+with nbddp.Group(2) as group:
+    future = group.submit(job, (nbddp.DataLoader,))
+    first = group.pull("steps", None)
+    group.push(scale=2.0)
+    assert first[0] == first[1] < group.pull("steps") and future.running() and group.pull("trace")[-1][0] == 2
+    end()
+    assert future.result(100) == group.pull("steps", None)
+
+    os.remove("end")
+    future = group.submit(job, (None,))
+    group.pull("steps")
+    assert future.cancel() and len(set(group.run(lambda: steps))) == 1
+    assert isinstance(group.submit(lambda: 1 / 0).exception(100), ZeroDivisionError)
+    future = group.submit(job, (None,))
+assert "closed" in str(future.exception(100))
+""")
