@@ -14,8 +14,9 @@ from .. import _settings, distributed
 from .._introspect import cell_sources
 from . import current
 from .aggregate.console import ConsoleView
-from .aggregate.kept_runs import KeptRun, store
+from .aggregate.kept_runs import KeptRun, ending, store
 from .aggregate.run import Run
+from .aggregate.transcript import Transcript
 from .collect import hooks, labels
 from .collect.observation import Observation
 from .doctor.case import DoctorWarning, unreported
@@ -31,35 +32,43 @@ class LocalMonitor:
         self._make_view, self._in_kernel = make_view, in_kernel
         self._run: LocalRun | None = None
         self._guard = Guard("watch this run")
+        # What the present cell has shown, where that is known.
+        self.transcript = Transcript()
+
+    @property
+    def has_run(self) -> bool:
+        return self._run is not None and self._run.seen.is_a_run
 
     def install(self) -> None:
         current.get_observation = self._observation
         hooks.install()
 
     def uninstall(self) -> None:
-        self.end_run(ok=True)
+        self.end_run()
         current.get_observation = None
         hooks.uninstall()
 
-    def end_run(self, ok: bool) -> None:
+    def end_run(self, error: BaseException | bool | None = None) -> None:
+        if isinstance(error, bool):
+            error = None if error else KeyboardInterrupt()
         run, self._run = self._run, None
         # Here, a filter that makes errors of warnings could only upset IPython.
         with contextlib.suppress(DoctorWarning):
             if run:
-                self._guard(run.end, ok)
+                self._guard(run.end, error)
         if run:
             run.stop_drawing()
-        self._guard = Guard("watch this run")
+        self._guard, self.transcript = Guard("watch this run"), Transcript()
 
     def _observation(self) -> Observation | None:
-        run = self._run = self._run or self._guard(LocalRun, self._make_view, self._in_kernel)
+        run = self._run = self._run or self._guard(LocalRun, self._make_view, self._in_kernel, self.transcript)
         return run.seen if run else None
 
 
 class LocalRun:
     """Passes reports from the observation to the Run and its view. In a script, a view lasts as long as a loop."""
 
-    def __init__(self, make_view: Callable[[], ConsoleView], in_kernel: bool) -> None:
+    def __init__(self, make_view: Callable[[], ConsoleView], in_kernel: bool, transcript: Transcript) -> None:
         self._make_view, self.in_kernel = make_view, in_kernel
         self._rank, self._pid, ranked = distributed.rank(), os.getpid(), distributed.world_size() > 1
         # The doctor would take one rank of a script's own group for all there is.
@@ -67,7 +76,7 @@ class LocalRun:
         self.seen = Observation(self, doctor=doctor, shows_all=False, has_peers=False)
         self.guard = Guard("watch this run")
         self._run = Run({self._rank: ""}, 1, ranked=ranked)
-        self._kept = KeptRun(self._run)
+        self._kept = KeptRun(self._run, transcript=transcript)
         self._has_begun = False
         self._view: ConsoleView | None = None
         self._lock = threading.RLock()
@@ -101,14 +110,14 @@ class LocalRun:
                 self.guard(self._close_view)
                 self.seen.shown.clear()
 
-    def end(self, ok: bool) -> None:
+    def end(self, error: BaseException | None) -> None:
         with self._lock:
-            self.seen.end(ok)
+            self.seen.end(error is None)
             self.catch_up()
-            self._run.ended(self._rank, "done" if ok else "stopped")
+            self._run.ended(self._rank, ending(error))
             self._run.conclude()
             if self._has_begun:
-                store.end(self._kept, None if ok else KeyboardInterrupt())
+                store.end(self._kept, error)
             self._close_view()
         self._warn()
 
@@ -171,7 +180,7 @@ def observation() -> Observation | None:
     if current.get_observation is None:
         script = LocalMonitor(ConsoleView, in_kernel=False)
         script.install()
-        atexit.register(script.end_run, ok=True)
+        atexit.register(script.end_run)
     return current.observation()
 
 

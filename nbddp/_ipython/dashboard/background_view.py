@@ -44,7 +44,6 @@ class BackgroundView(View):
         self._panel = Panel(text_only=not self._has_widgets, above=above, below=below)
         self._panel.open()
         self._output, self._other = Slot(), Slot()
-        self._latest_other: Display | None = None
         self._followed: KeptRun | None = None
         self._sent_version, self._send_at = self._transcript.version, 0.0
         self._is_closed = self._repeats = False
@@ -90,8 +89,6 @@ class BackgroundView(View):
             self._send_output()
 
     def _show(self, item: Output) -> None:
-        if isinstance(item, Display) and run_html.needs_front_end(item):
-            self._latest_other = item
         if self._is_closed:
             self._send_output()
 
@@ -109,6 +106,8 @@ class BackgroundView(View):
             items, is_all = self._transcript.items(), True
         else:
             items, is_all = self._transcript.tail(TAIL_CHARACTERS, TAIL_DISPLAYS)
+        other = next((each for each in reversed(items) if run_html.needs_front_end(each)), None)
+        items = [each for each in items if each is not other]
         error = self._followed.error if self._followed else ""
         cut = "" if is_all else "This is the latest output. The earlier comes when the run is over."
         html = (cut and run_html.remark(cut)) + run_html.outputs(items) + run_html.error(error)
@@ -117,8 +116,7 @@ class BackgroundView(View):
             self._output_widget.value = html
             html = html and run_html.marked(self._panel.mark, html)
         self._output.put({"text/plain": plain, "text/html": html} if html else {})
-        other = self._latest_other
-        self._other.put(other.data, other.metadata) if other else self._other.put({})
+        self._other.put(other.data, other.metadata) if isinstance(other, Display) else self._other.put({})
         self._send_at = time.monotonic() + max(_OUTPUT_SECONDS, len(html) / _BYTES_A_SECOND)
         if self._is_closed and not self._repeats:
             self._repeats = True

@@ -43,7 +43,6 @@ class LiveWidget:
         }
         self._top = ipywidgets.HTML(layout=self._layouts["line"])
         self.widget = ipywidgets.Box([self._top], layout=self._layouts["row"], _dom_classes=["nbddp-charts"])
-        self.model_id: str = self.widget.model_id
         # The others, by their kind and name.
         self._parts: dict[tuple[str, str], Any] = {}
         # By name, what each chart shows and since when.

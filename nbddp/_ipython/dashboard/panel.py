@@ -64,8 +64,7 @@ class Panel:
 
             if self._board is None:
                 self._board = LiveWidget()
-                board = ipywidgets.widget_serialization["from_json"](f"IPY_MODEL_{self._board.model_id}", None)
-                self._box = ipywidgets.VBox([*self._above, board, *self._below], layout={"width": "100%"})
+                self._box = ipywidgets.VBox([*self._above, self._board.widget, *self._below], layout={"width": "100%"})
             self._live = Slot(displays.view_of(self._box))
 
     def forget_place(self) -> None:
@@ -81,7 +80,9 @@ class Panel:
         if self._text_only or now - self._plain_at >= _HIDDEN_SECONDS:
             self._plain_at = now
             html = "" if self._text_only else run_html.expiring(kept, dashboard(kept, snapshot, status))
-            data = bundle(snapshot, status, html and run_html.marked(self.mark, html))
+            # Not in the first state, which nbval compares.
+            age = f"As of {run_html.now()}." if self._plain else ""
+            data = bundle(snapshot, text.joined([status, age], "\n"), html and run_html.marked(self.mark, html))
             self._plain.put(data) if self._plain else self.open(data)
         if self._board:
             top = run_html.expiring(kept, run_html.heading(kept) + render.progress(snapshot, status))
@@ -96,10 +97,10 @@ class Panel:
         if self._box:
             items, is_all = kept.transcript.tail(TAIL_CHARACTERS, TAIL_DISPLAYS)
             advice = (
-                f"This page was reloaded during the run, so the notebook cannot save this. `%ddp show {kept.number}` "
-                f"shows it in a form that is saved{'' if is_all else ', with the earlier output'}."
+                f"This page was loaded during the run, so the notebook cannot save how it ended. "
+                f"`%ddp show {kept.number}` shows {'that' if is_all else 'all of the output'} in a form that is saved."
             )
-            self._farewell = html + run_html.outputs(items) + run_html.error(kept.error) + run_html.remark(advice)
+            self._farewell = run_html.remark(advice) + html + run_html.outputs(items) + run_html.error(kept.error)
 
     def close(self) -> None:
         if self._live:

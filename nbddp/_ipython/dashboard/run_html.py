@@ -12,12 +12,23 @@ from ..._monitor.aggregate.kept_runs import KeptRun
 from ..._protocol.messages import Display, Text
 
 # A live copy is replaced much more often than this.
-STALE_SECONDS = 8
+_STALE_SECONDS = 6
+_EXPIRY = (
+    "@keyframes nbddp-hidden{from,to{position:absolute;visibility:hidden;height:0;overflow:hidden}}"
+    "@keyframes nbddp-fresh{from,to{opacity:1;filter:none}}"
+    "@keyframes nbddp-shown{from,to{position:static;visibility:visible}}"
+    f".nbddp-stale{{animation:nbddp-hidden {_STALE_SECONDS}s}}"
+    f".nbddp-live{{opacity:0.55;filter:grayscale(1);animation:nbddp-fresh {_STALE_SECONDS}s}}"
+    # What each rank is doing is no longer known.
+    f".nbddp-live .nbddp-process{{position:absolute;visibility:hidden;animation:nbddp-shown {_STALE_SECONDS}s}}"
+    # JupyterLab's bare words in place of the next output, a widget that it cannot reach.
+    ".jp-OutputArea-child:has(.nbddp-expiring)+.jp-OutputArea-child>.lm-Panel:not(:has(*)){display:none}"
+)
+_WIDE = ".widget-html-content:has(>.nbddp-widget){width:100%}"
 _RED = "background-color:rgba(220,60,60,0.12);"
 _PRE = "margin:0;padding:0 4px;font-size:13px;line-height:17px;white-space:pre-wrap;word-break:break-all;"
 _SMALL = "font-size:12px;line-height:18px;white-space:normal;"
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
-_KNOWN = {*_IMAGES, "text/html", "text/plain"}
 
 
 def heading(kept: KeptRun) -> str:
@@ -25,7 +36,9 @@ def heading(kept: KeptRun) -> str:
 
 
 def remark(words: str) -> str:
-    return f'<div class="tex2jax_ignore mathjax_ignore" style="{_SMALL}opacity:0.75">{_with_code(words)}</div>'
+    # The last two keep MathJax from taking a user's `$` for a formula.
+    classes = "nbddp-remark tex2jax_ignore mathjax_ignore"
+    return f'<div class="{classes}" style="{_SMALL}opacity:0.75">{_with_code(words)}</div>'
 
 
 def expiring(kept: KeptRun, markup: str) -> str:
@@ -34,22 +47,16 @@ def expiring(kept: KeptRun, markup: str) -> str:
     No kernel is needed for that: the line is there all along, and an animation hides it at first. Where styles are
     removed, as from an untrusted notebook, it shows at once.
     """
-    words = (
-        f"Not live: this is {kept.label} as it was at {time.strftime('%H:%M:%S %Z on %b %d')}. "
-        f"Unless the kernel has been restarted since, `%ddp show {kept.number}` shows it as it is now."
-    )
-    style = (
-        "@keyframes nbddp-hidden{from,to{position:absolute;visibility:hidden;height:0;padding:0;margin:0}}"
-        "@keyframes nbddp-fresh{from,to{opacity:1;filter:none}}"
-        "@keyframes nbddp-shown{from,to{visibility:visible}}"
-        f".nbddp-stale{{animation:nbddp-hidden {STALE_SECONDS}s;overflow:hidden}}"
-        f".nbddp-live{{opacity:0.55;filter:grayscale(1);animation:nbddp-fresh {STALE_SECONDS}s}}"
-    )
+    words = f"Not live: this is {kept.label} as it was at {now()}. Unless the kernel has been restarted since, "
+    words += "" if kept.in_background else "the page catches up when the cell ends, and "
+    words += f"`%ddp show {kept.number}` brings back all of it."
     box = f"{_SMALL}border-left:3px solid gray;background-color:rgba(128,128,128,0.15);padding:4px 10px;margin:4px 0"
-    return (
-        f'<style>{style}</style><div class="nbddp-stale" style="{box}">{_with_code(words)}</div>'
-        f'<div class="nbddp-live">{markup}</div>'
-    )
+    line = f'<div class="nbddp-stale" style="{box}">{_with_code(words)}</div>'
+    return f'<div class="nbddp-expiring"><style>{_EXPIRY}</style>{line}<div class="nbddp-live">{markup}</div></div>'
+
+
+def now() -> str:
+    return time.strftime("%H:%M:%S %Z on %b %d")
 
 
 def marked(mark: str, markup: str) -> str:
@@ -58,9 +65,8 @@ def marked(mark: str, markup: str) -> str:
 
 
 def hiding(mark: str, markup: str) -> str:
-    return f"<style>.{mark}{{display:none}}.widget-html-content:has(>.nbddp-widget){{width:100%}}</style>" + marked(
-        "nbddp-widget", markup
-    )
+    """For a widget."""
+    return f"<style>.{mark}{{display:none}}{_WIDE}</style>{marked('nbddp-widget', markup)}"
 
 
 def outputs(items: Sequence[Text | Display]) -> str:
@@ -80,9 +86,10 @@ def plain(items: Sequence[Text | Display]) -> str:
     return "".join(each.text if isinstance(each, Text) else f"{each.data.get('text/plain', '')}\n" for each in items)
 
 
-def needs_front_end(item: Display) -> bool:
+def needs_front_end(item: Text | Display) -> bool:
     """Whether it has a form that HTML cannot hold, such as Markdown or a Plotly figure, and no picture."""
-    return bool(item.data.keys() - _KNOWN) and item.data.keys().isdisjoint(_KNOWN - {"text/plain"})
+    kinds = item.data.keys() - {"text/plain"} if isinstance(item, Display) else set()
+    return bool(kinds) and kinds.isdisjoint({*_IMAGES, "text/html"})
 
 
 def _rich(item: Display) -> str:
@@ -96,7 +103,8 @@ def _rich(item: Display) -> str:
             width = f' width="{escape(str(own["width"]))}"' if isinstance(own, dict) and "width" in own else ""
             return f'<div><img src="data:{kind};base64,{escape(encoded.strip())}"{width} style="max-width:100%"></div>'
     words = (item.data.get(kind) for kind in ("text/markdown", "text/latex", "text/plain"))
-    return _pre(str(next(filter(None, words), ", ".join(item.data))), "")
+    advice = remark("Once the run is over, `%ddp show` draws this output.") if needs_front_end(item) else ""
+    return _pre(str(next(filter(None, words), "")), "") + advice
 
 
 def _pre(text: str, style: str) -> str:

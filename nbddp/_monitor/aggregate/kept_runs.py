@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..._fail_soft import fail_soft
+from ..._introspect import cell_sources
 from ..._process.fork_hooks import in_each_fork
 from ..._wording import size, some
 from ...errors import OptionError
@@ -35,7 +37,7 @@ class KeptRun:
         self.state = "running"  # Then "done", "stopped" or "failed".
         self.error = ""
         self.started_at = time.time()
-        self.has_worked = self.has_logged = self.is_trimmed = False
+        self.has_worked = self.is_trimmed = False
         # When it last became the latest, and the latest to log, by time.monotonic().
         self.latest_at = self.logged_at = self._started = time.monotonic()
         # While it runs in the background of a notebook: shows it, live, under the present cell too.
@@ -62,16 +64,16 @@ class KeptRun:
         return self._final[0] if self._final else self.run.snapshot()
 
     def records(self) -> list[dict[str, Any]]:
-        if self.is_trimmed and self.has_logged:
+        if self.is_trimmed and self.run.has_logged:
             raise OptionError(f"The records of {self.label} were dropped, {_why()}. `%ddp show` still has its curves.")
         self.run.examine()
         return self.run.records()
 
     def end(self, error: BaseException | None) -> None:
         self.show_live, self._final = None, (self.run.snapshot(), self.seconds)
-        self.error = "" if error is None else error_text(error)
-        failed = error is not None and not isinstance(error, KeyboardInterrupt)
-        self.state = "failed" if failed else "stopped" if error is not None or self.run.was_stopped else "done"
+        self.state = "stopped" if error is None and self.run.was_stopped else ending(error)
+        with fail_soft("keep the run's error"):
+            self.error = "" if error is None else error_text(error)
 
     def trim(self) -> None:
         """Keep only the dashboard and the error."""
@@ -80,10 +82,9 @@ class KeptRun:
         self.transcript.clear()
 
     def is_worth_keeping(self) -> bool:
-        if not self.has_logged:
+        if not self.has_worked:
             snapshot = self.snapshot()
-            self.has_logged = bool(snapshot.curves)
-            self.has_worked = self.has_worked or not snapshot.is_empty or bool(snapshot.findings) or self._has_stepped()
+            self.has_worked = self.run.has_logged or bool(snapshot.sections or snapshot.findings) or self._has_stepped()
         is_long = self.seconds >= _LONG_SECONDS and self.transcript.nbytes > 0
         return bool(self.has_worked or self.name or self.in_background or self.state == "failed" or is_long)
 
@@ -127,7 +128,8 @@ class RunStore:
                 kept.latest_at = kept.logged_at = time.monotonic()
                 self.last = kept
             self.notice(kept)
-            self._make_room(kept)
+            if kept.number:
+                self._make_room(kept)
 
     def all(self) -> list[KeptRun]:
         with self._lock:
@@ -160,7 +162,7 @@ class RunStore:
 
     def latest_logged(self) -> KeptRun | None:
         """For `history`. A background run that has yet to log counts, since an earlier run's records would mislead."""
-        runs = [kept for kept in self.all() if kept.has_logged or (kept.in_background and not kept.is_over)]
+        runs = [kept for kept in self.all() if kept.run.has_logged or (kept.in_background and not kept.is_over)]
         return max(_contenders(runs), key=lambda kept: kept.logged_at, default=None)
 
     def earlier(self, kept: KeptRun, snapshot: RunSnapshot) -> list[tuple[str, RunSnapshot]]:
@@ -216,11 +218,20 @@ def check_name(name: str) -> None:
         raise OptionError(f"A run's name must not read as a number, since runs have numbers too. Try `run-{name}`.")
 
 
+def ending(error: BaseException | None) -> str:
+    return "done" if error is None else "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+
+
 def error_text(error: BaseException) -> str:
     """As a notebook shows it, with colours as escape codes."""
     if render := getattr(error, "_render_traceback_", None):
         return "\n".join(render())
-    return "".join(traceback.format_exception(error)).rstrip("\n")
+    # From the user's cell on, if it has one, since what comes before is IPython's.
+    frames = error.__traceback__
+    while frames and not cell_sources.label(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    lines = traceback.format_exception(type(error), error, frames or error.__traceback__)
+    return cell_sources.with_labels("".join(lines)).rstrip("\n")
 
 
 def _contenders(runs: Iterable[KeptRun]) -> list[KeptRun]:

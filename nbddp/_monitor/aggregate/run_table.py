@@ -35,7 +35,8 @@ def table(runs: Sequence[KeptRun], dropped: int) -> str:
 
 def heading(kept: KeptRun) -> str:
     """As in "Run 3 (baseline): done after 1:02"."""
-    return f"R{kept.label[1:]}: {kept.state} {'after' if kept.is_over else 'for'} {text.clock(kept.seconds)}"
+    taken = text.clock(kept.seconds)
+    return f"R{kept.label[1:]}: " + (f"{kept.state} after {taken}" if kept.is_over else f"{taken} so far")
 
 
 def without_colours(words: str) -> str:
