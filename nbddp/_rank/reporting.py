@@ -17,7 +17,7 @@ from .._compat import torch_distributed
 from .._fail_soft import fail_soft
 from .._introspect import cell_sources
 from .._monitor import current
-from .._monitor.collect import hooks, tqdm_bars
+from .._monitor.collect import framework_metrics, hooks, tqdm_bars
 from .._monitor.collect.observation import Observation
 from .._protocol.messages import Progress, RankSpec
 from ..errors import NbddpError
@@ -58,6 +58,7 @@ class Reporter:
         current.get_observation = lambda: self._observation
         hooks.install()
         tqdm_bars.adopt_tqdm()
+        framework_metrics.adopt()
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="nbddp-report", daemon=True).start()
