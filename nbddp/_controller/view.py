@@ -44,7 +44,6 @@ class View(ConsoleView):
         At its end come the summary and the doctor's findings.
         """
         kept, error = KeptRun(run, name, in_background=self._in_background, transcript=self._transcript), None
-        run.become_last()
         self.follow(kept)
         store.begin(kept)
         try:

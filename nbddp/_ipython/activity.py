@@ -14,9 +14,9 @@ _ONLY_A_MAGIC = re.compile(r"\s*(%%ddp\b.*|%ddp\b[^\n]*\s*)", re.DOTALL)
 
 
 class Activity:
-    """`on_cell_end` hears whether the cell ran without an error."""
+    """`on_cell_end` gets IPython's result of each cell."""
 
-    def __init__(self, shell: Any, on_cell_end: Callable[[bool], None]) -> None:
+    def __init__(self, shell: Any, on_cell_end: Callable[[Any], None]) -> None:
         self._shell, self._end_run = shell, on_cell_end
         # Around each cell that has code of its own.
         self.before_cell: Callable[[str], None] = lambda _: None
@@ -65,7 +65,7 @@ class Activity:
 
     def _on_cell_end(self, result: Any) -> None:
         self.after_cell(result and result.error_in_exec)
-        self._end_run(result is not None and result.success)
+        self._end_run(result)
 
     def _on_end(self) -> None:
         self._quiet = False

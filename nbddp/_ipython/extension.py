@@ -13,10 +13,11 @@ from .._process import temp_folders
 from .._serialization import frameworks
 from .._serialization.environment import module_settings, seeds
 from .activity import Activity
+from .dashboard.cell_recorder import CellRecorder
 from .dashboard.notebook_view import NotebookView
 from .magics import DdpMagics
 
-_loaded: dict[Any, tuple[DdpMagics, Activity, LocalMonitor]] = {}
+_loaded: dict[Any, tuple[DdpMagics, Activity, LocalMonitor, CellRecorder]] = {}
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -26,10 +27,11 @@ def load_ipython_extension(shell: Any) -> None:
     if _settings.prewarm() and _settings.start_method() == "template":
         fork_client.warm()
     local = LocalMonitor(lambda: view.factory(), in_kernel=True)
-    activity = Activity(shell, local.end_run)
+    recorder = CellRecorder(shell, local)
+    activity = Activity(shell, recorder.end_cell)
     magics = DdpMagics(shell, activity)
     shell.register_magics(magics)
-    _loaded[shell] = magics, activity, local
+    _loaded[shell] = magics, activity, local, recorder
     pickling.enable()
     seeds.watch()
     module_settings.listen()
@@ -43,9 +45,10 @@ def unload_ipython_extension(shell: Any) -> None:
     """Stop the ranks, and undo all that loading did."""
     if shell not in _loaded:
         return
-    magics, activity, local = _loaded.pop(shell)
+    magics, activity, local, recorder = _loaded.pop(shell)
     local.uninstall()
     activity.close()
+    recorder.close()
     for kind in ("line", "cell"):
         shell.magics_manager.magics[kind].pop("ddp", None)
     shell.magics_manager.registry.pop(type(magics).__name__, None)

@@ -48,9 +48,7 @@ class LocalMonitor:
         current.get_observation = None
         hooks.uninstall()
 
-    def end_run(self, error: BaseException | bool | None = None) -> None:
-        if isinstance(error, bool):
-            error = None if error else KeyboardInterrupt()
+    def end_run(self, error: BaseException | None = None) -> None:
         run, self._run = self._run, None
         # Here, a filter that makes errors of warnings could only upset IPython.
         with contextlib.suppress(DoctorWarning):
@@ -130,7 +128,6 @@ class LocalRun:
         with self._lock:
             if not self._has_begun:
                 self._has_begun = True
-                self._run.become_last()
                 store.begin(self._kept)
 
     def _open_view(self) -> None:

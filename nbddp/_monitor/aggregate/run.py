@@ -28,8 +28,6 @@ _LESS_SYNCING, _BEHIND_SHARE, _BEHIND_BATCHES = 0.25, 0.75, 2
 _LINE_CHARACTERS = 400
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
-last: Run | None = None
-
 
 class Run:
     """`hosts` has the ranks that take part, of `world_size` in all. Without `ranked`, the one process is the kernel.
@@ -53,7 +51,7 @@ class Run:
         self._doctor = Doctor(self._hosts, world_size, ignoring.in_force() if ranked else frozenset())
         self._guard, self._curve_guard = Guard("follow the run's progress"), Guard("draw the curves")
         self._examine_at = 0.0
-        self._has_news = self._is_over = self.was_last = False
+        self._has_news = self._is_over = False
         # Ranks whose code catches the stop end well, but each at another place.
         self.was_stopped = False
         self.findings: tuple[Finding, ...] = ()
@@ -95,10 +93,6 @@ class Run:
                 own.clear()
             if self._is_over:
                 self._doctor.drop_audits()
-
-    def become_last(self) -> None:
-        global last
-        last, self.was_last = self, True
 
     def hear(self, rank: int, report: Report) -> bool:
         """Returns whether there is now something to show, for the first time."""
