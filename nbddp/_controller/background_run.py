@@ -19,6 +19,7 @@ from typing import Any
 
 from .._protocol import event_loop
 from .._protocol import messages as m
+from ..errors import NbddpError
 from . import stop_button
 from .outcome import Outcome
 from .rank_group import RankGroup
@@ -29,6 +30,7 @@ from .updates import Updates
 from .view import View
 
 _BOUNDARY_SECONDS = 3.0
+_EXPECTED = (NbddpError, KeyboardInterrupt)
 _GOES_ON = "The background run goes on."
 
 
@@ -40,7 +42,7 @@ class _Result(Future[Any]):
 
 
 class BackgroundRun:
-    """`follow_up` runs on the event loop after the request, and `conclude` turns its outcome into the result."""
+    """`follow_up` runs on the event loop after the request."""
 
     def __init__(
         self,
@@ -48,9 +50,8 @@ class BackgroundRun:
         jobs: Mapping[int, m.Job],
         options: RequestOptions,
         follow_up: Callable[[Outcome], Awaitable[Outcome]],
-        conclude: Callable[[Outcome], Any],
     ) -> None:
-        self._group, self._options, self._conclude = group, options, conclude
+        self._group, self._options = group, options
         self._updates = group.background_updates = Updates()
         self._request = SteerableRequest(group, jobs, options)
         self.serial = self._request.serial
@@ -64,11 +65,11 @@ class BackgroundRun:
     def is_over(self) -> bool:
         return self._is_over.is_set()
 
-    def show(self, shown: View, name: str | None) -> None:
-        """Returns once it is the latest of the kept runs."""
+    def show(self, shown: View, name: str | None, conclude: Callable[[Outcome], Any]) -> None:
+        """Returns once it is the latest of the kept runs. `conclude` returns the result, or raises the error."""
         self._outcome.add_done_callback(self._updates.wake)
         has_begun = threading.Event()
-        arguments = shown, name, has_begun
+        arguments = shown, name, conclude, has_begun
         threading.Thread(target=self._follow, args=arguments, name="nbddp-background", daemon=True).start()
         has_begun.wait()
 
@@ -85,45 +86,52 @@ class BackgroundRun:
 
     def wait(self, shown: View, *, stops: bool = False, says_so: bool = False) -> None:
         """The stop button ends only the wait. But `stops` interrupts the run, and it is then a further press."""
-        if says_so and not self._outcome.done():
-            shown.note("This waits for the end of the background run. The stop button cancels that, not the run.")
         if stops:
             self.interrupt()
             self._group.updates.wait_until(self._is_over.is_set, shown, self.interrupt)
-        elif not self._wait_until(self._is_over.is_set, shown):
-            raise stop_button.interrupt(_GOES_ON)
+            return
+        with self._cancellable(shown, _GOES_ON) as wait_until:
+            if says_so and not self._outcome.done():
+                shown.note("This waits for the end of the background run. The stop button cancels that, not the run.")
+            wait_until(self._is_over.is_set)
 
     @contextlib.contextmanager
     def paused(self, shown: View) -> Iterator[bool]:
         """Hold all ranks at one step boundary. Yields False if the run ends first."""
         try:
             try:
-                has_met, started = event_loop.submit(self._request.pause()), time.monotonic()
-                has_met.add_done_callback(self._group.updates.wake)
-                is_waiting = self._wait_until(
-                    lambda: has_met.done() or time.monotonic() > started + _BOUNDARY_SECONDS, shown
-                )
-                if is_waiting and not has_met.done():
-                    shown.note(
-                        f"The background run has come to no step boundary in {_BOUNDARY_SECONDS:g} s, so this waits. "
-                        "The stop button cancels it, and leaves the run alone."
-                    )
-                if not (is_waiting and self._wait_until(has_met.done, shown)):
-                    raise stop_button.interrupt(f"That is cancelled. {_GOES_ON}")
-                yield has_met.result()
+                yield self._pause(shown)
             finally:
                 event_loop.submit(self._request.proceed())
         finally:
             # Again, since a press can raise just before the call above, and the run would be paused for good.
             event_loop.submit(self._request.proceed())
 
-    def _wait_until(self, is_done: Callable[[], bool], shown: View) -> bool:
-        """Returns False after a press of stop."""
-        with contextlib.suppress(KeyboardInterrupt), self._group.updates.uninterrupted() as count_presses:
-            self._group.updates.show_until(lambda: is_done() or bool(count_presses()), shown)
-            if not count_presses():
-                return True
-        return False
+    def _pause(self, shown: View) -> bool:
+        with self._cancellable(shown, f"That is cancelled. {_GOES_ON}") as wait_until:
+            has_met, late_at = event_loop.submit(self._request.pause()), time.monotonic() + _BOUNDARY_SECONDS
+            has_met.add_done_callback(self._group.updates.wake)
+            wait_until(lambda: has_met.done() or time.monotonic() > late_at)
+            if not has_met.done():
+                shown.note(
+                    f"The background run has come to no step boundary in {_BOUNDARY_SECONDS:g} s, so this waits. "
+                    "The stop button cancels it, and leaves the run alone."
+                )
+            wait_until(has_met.done)
+            return has_met.result()
+
+    @contextlib.contextmanager
+    def _cancellable(self, shown: View, line: str) -> Iterator[Callable[[Callable[[], bool]], None]]:
+        """Yields a way to wait, which a press of stop ends with that line."""
+
+        def cancel() -> None:
+            raise KeyboardInterrupt
+
+        try:
+            with self._group.updates.uninterrupted():
+                yield lambda is_done: self._group.updates.wait_until(is_done, shown, cancel)
+        except KeyboardInterrupt:
+            raise stop_button.interrupt(line) from None
 
     # --- On the event loop ---
 
@@ -149,16 +157,19 @@ class BackgroundRun:
 
     # --- In its own thread ---
 
-    def _follow(self, shown: View, name: str | None, has_begun: threading.Event) -> None:
+    def _follow(
+        self, shown: View, name: str | None, conclude: Callable[[Outcome], Any], has_begun: threading.Event
+    ) -> None:
         settle: Callable[[Any], None] = self.result.set_result
         try:
             with contextlib.closing(shown), shown.following(self._options.run, name):
                 has_begun.set()
                 self._updates.show_until(self._outcome.done, shown)
-                value = self._conclude(self._outcome.result())
+                value = conclude(self._outcome.result())
         except BaseException as error:
-            settle, value = self.result.set_exception, error
-            self.error = error
+            # Without this thread's frames, which would keep a Group from ending when it is dropped.
+            self.error = value = error.with_traceback(None) if isinstance(error, _EXPECTED) else error
+            settle = self.result.set_exception
         has_begun.set()
         # First, since a callback of the future's may use the group.
         self._is_over.set()

@@ -29,6 +29,7 @@ from .._data import cell_state
 from .._introspect import cell_sources, notebook, user_modules
 from .._introspect.cell_reads import Reads, find_reads, plain_python
 from .._monitor.aggregate.run import Run
+from .._monitor.doctor import doctor
 from .._protocol import event_loop
 from .._protocol import messages as m
 from .._serialization import receivers, return_values
@@ -117,7 +118,7 @@ class Controller:
         name: str | None = None,
         background: bool = False,
         now: bool = False,
-    ) -> BackgroundRun | None:
+    ) -> None:
         chosen = self._chosen(ranks)
         filename = f"<ddp-{xxhash.xxh3_64_hexdigest((label + code).encode(errors='replace'))}>"
         source = cell_sources.CellSource(filename, label, tuple(f"{line}\n" for line in code.split("\n")))
@@ -135,10 +136,10 @@ class Controller:
             job = m.Execute(code, source, contested, is_cell, seeds, notebook.futures(), touched)
             run = self._begin_run(chosen, reads, reachable)
             if background:
-                return self._run_in_background(job, chosen, shown, lambda _: None, name, run=run, output=output)
+                self._run_in_background(job, chosen, shown, lambda _: None, name, run=run, output=output)
+                return
             with shown.following(run, name):
                 self.ask(dict.fromkeys(sorted(chosen), job), shown, run=run, output=output)
-            return None
 
     def wait(self, **how: bool) -> None:
         """For the end of the background run, if there is one. See `BackgroundRun.wait`."""
@@ -349,6 +350,8 @@ class Controller:
     def _begin_run(self, ranks: Ranks, reads: Reads, reachable: frozenset[str]) -> Run:
         self._last_reads = reads, reachable
         self.variables.about_to_run(reads, reachable)
+        if self.background:
+            doctor.forget_replicas()
         return Run({rank: self.group.ranks[rank].hostname for rank in sorted(ranks)}, self.placement.size)
 
     def _run_in_background(
@@ -365,10 +368,8 @@ class Controller:
         with self.uninterrupted():
             in_use = (job.touched or frozenset()).union(*reads.deferred.values())
             self.variables.table.begin_background_run(in_use, reads.binds)
-            run = self.background = BackgroundRun(
-                self.group, jobs, chosen, self._follow_up, lambda outcome: results(self._answers(outcome, chosen))
-            )
-            run.show(shown.detached(run.interrupt), name)
+            run = self.background = BackgroundRun(self.group, jobs, chosen, self._follow_up)
+            run.show(shown.detached(run.interrupt), name, lambda outcome: results(self._answers(outcome, chosen)))
             return run
 
     def _take_answers(self) -> None:

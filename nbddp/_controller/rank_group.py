@@ -145,7 +145,9 @@ class RankGroup:
                 self.answers.append((handle.rank, event))
                 if handle.has_lost_device and self.state is GroupState.READY:
                     self.enter(GroupState.FAULTED)
-        if self.on_paused_event and not (self.on_event and isinstance(event, m.Output)):
-            self.on_paused_event(handle.rank, event)
-        if self.on_event:
-            self.on_event(handle.rank, event)
+        listeners = [self.on_paused_event, self.on_event]
+        if self.on_paused_event and isinstance(event, m.Output):
+            # A paused run's threads still print, as a progress bar's does.
+            listeners = [self.on_event if handle.runs_code else self.on_paused_event]
+        for listener in filter(None, listeners):
+            listener(handle.rank, event)

@@ -55,6 +55,7 @@ class RankHandle:
         # The request that it is in, and the one that is paused meanwhile.
         self._serial = 0
         self._paused: int | None = None
+        self._runs_code = False
         self._ended: m.RankEnded | None = None
 
     @property
@@ -76,6 +77,10 @@ class RankHandle:
         """Whether it can take part in the next request."""
         return self.state in (RankState.IDLE, RankState.PAUSED) and not self.has_lost_device
 
+    @property
+    def runs_code(self) -> bool:
+        return self.state is RankState.RUNNING and self._runs_code
+
     def post(self, message: object) -> None:
         if self._connection:
             self._connection.post(message)
@@ -83,8 +88,8 @@ class RankHandle:
     def send_job(self, serial: int, job: m.Job) -> None:
         self.post(m.Request(serial, job, aside=self.state is RankState.STUCK))
         if self.state in (RankState.IDLE, RankState.PAUSED):
-            self._serial = serial
-            if isinstance(job, m.Execute | m.Call) and not self._paused:
+            self._serial, self._runs_code = serial, isinstance(job, m.Execute | m.Call)
+            if self._runs_code and not self._paused:
                 self.digests.begin_cell()
             self._enter(RankState.RUNNING)
 

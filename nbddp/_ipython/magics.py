@@ -83,6 +83,7 @@ class DdpMagics(Magics):
             if given.name is not None:
                 kept_runs.check_name(given.name)
             if (earlier := self._background) and not (given.now and earlier.is_going):
+                self._check_options(given)  # Now, and not after hours of waiting.
                 earlier.wait_before_cell()
             pushed = _kernel_values(given.inputs)
             group = self._running(given, for_cell=True)
@@ -90,8 +91,8 @@ class DdpMagics(Magics):
             code = cell if cell.lstrip().startswith("%%") or cell[:1] in " \t" else f"# %%ddp\n{cell}"
             label, epoch = self._activity.label, self._activity.epoch
             outputs = OutputNames(group, given.outputs, min(given.ranks or [0]), given.timeout, epoch)
-            with contextlib.nullcontext() if given.background else outputs.pulled_after():
-                run = group.execute(
+            with self._in_background(outputs, label) if given.background else outputs.pulled_after():
+                group.execute(
                     code,
                     label,
                     ranks=given.ranks,
@@ -104,8 +105,6 @@ class DdpMagics(Magics):
                     background=given.background,
                     now=given.now,
                 )
-            if run:
-                self._background = BackgroundCell(run, outputs, label)
 
     @no_var_expand
     @line_magic("ddp")  # type: ignore[arg-type]
@@ -146,7 +145,8 @@ class DdpMagics(Magics):
         """
         with self._command():
             command, given = options.parse_line(self._expanded(line))
-            self._finish_background(command)
+            if self._background and command != "wait":
+                self._background.tell_if_over()
             if command == "start":
                 print(f"{self._running(given).placement}.")
             elif command == "restart":
@@ -162,6 +162,10 @@ class DdpMagics(Magics):
                 print("No ranks are running.")
             elif command == "doctor":
                 view.factory().diagnosis()
+            elif command == "wait" and self._background:
+                self._background.wait()
+            elif command == "interrupt":
+                self._interrupt_background()
             elif command == "runs":
                 view.factory().list_runs()
             elif command == "show":
@@ -194,18 +198,21 @@ class DdpMagics(Magics):
             if pending and pending[0] is self._group:
                 pending[1]()
 
-    def _finish_background(self, command: str) -> None:
-        """As far as this command needs that."""
-        if not (cell := self._background):
-            return
-        if command == "wait":
-            cell.wait()
-        elif command in ("interrupt", "stop", "restart"):
-            cell.interrupt()
-        else:
-            cell.tell_if_over()
+    @contextlib.contextmanager
+    def _in_background(self, outputs: OutputNames, label: str) -> Iterator[None]:
+        try:
+            yield
+        finally:  # A press of stop can come just after the run has begun.
+            if run := outputs.group.background:
+                self._background = BackgroundCell(run, outputs, label)
+
+    def _interrupt_background(self) -> None:
+        """Also before the ranks end, so that its checkpoint is written and its `-o` names are pulled."""
+        if self._background and self._group and not self._group.group.is_closed:
+            self._background.interrupt()
 
     def stop(self) -> None:
+        self._interrupt_background()
         if self._group:
             self._group.close()
         self._group = self._background = None
@@ -249,12 +256,20 @@ class DdpMagics(Magics):
         if self._group.is_beyond_repair:
             view.factory().note("All ranks had died, so new ones start.")
             return self._restart(given)
-        if options.contradicts(asked, self._options, self._group.placement):
+        self._check_options(given)
+        return self._group
+
+    def _check_options(self, given: Namespace) -> None:
+        group = self._group
+        if (
+            group
+            and not group.is_beyond_repair
+            and options.contradicts(_start_options(given), self._options, group.placement)
+        ):
             raise OptionError(
-                f"The running group is {self._group.placement}. `%ddp restart` with these options replaces it, "
+                f"The running group is {group.placement}. `%ddp restart` with these options replaces it, "
                 "and loses the ranks' variables unless you add `--keep`."
             )
-        return self._group
 
     def _restart(self, given: Namespace, *, keep: bool = False) -> Controller:
         chosen = options.for_restart(_start_options(given), self._options)
@@ -267,6 +282,7 @@ class DdpMagics(Magics):
 
         unchanged = f"Nothing was restarted: the group is still {old.placement}, with its variables."
         where, new = choose_where(**chosen), None
+        self._interrupt_background()
         try:
             new = Controller(where)
             new.take_over(old)

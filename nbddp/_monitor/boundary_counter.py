@@ -95,10 +95,6 @@ class BoundaryCounter:
             self._forward_hook.close()
             vars(self).update(outer, listener=self.listener)
 
-    def trained_weights(self) -> list[Any]:
-        """Those that the loop's optimizers update."""
-        return [weight for each in self._optimizers() for weight in _model_registry.weights_of(each)]
-
     def _reset(self, serial: int) -> None:
         self.serial = serial
         # By id, in the order of their first steps: each optimizer, and the count of steps at its last.
@@ -190,13 +186,13 @@ class BoundaryCounter:
         self._steps_for_batch += 1
         self._stepped[id(optimizer)] = weakref.ref(optimizer), self._steps
         if len(self._stepped) > _MOST_STEPS_SAT_OUT:
-            self._optimizers()
+            self.optimizers()
         self._advance()
         is_awaited = self.listener and self.listener.stepped(optimizer, self._has_batches, self._is_pausing)
-        if (is_awaited or self._is_pausing) and not self._has_batches and self._optimizers()[-1] is optimizer:
+        if (is_awaited or self._is_pausing) and not self._has_batches and self.optimizers()[-1] is optimizer:
             self._await_forward()
 
-    def _optimizers(self) -> list[Any]:
+    def optimizers(self) -> list[Any]:
         """The loop's, in the order in which it first stepped them. The others are forgotten."""
         since = self._steps - _MOST_STEPS_SAT_OUT
         self._stepped = {at: (ref, last) for at, (ref, last) in self._stepped.items() if last > since}
@@ -204,7 +200,7 @@ class BoundaryCounter:
 
     def _await_forward(self) -> None:
         """A hook on all modules slows each of them down, so it is there only until the next forward."""
-        stepped = set(map(id, self.trained_weights()))
+        stepped = {id(weight) for each in self.optimizers() for weight in _model_registry.weights_of(each)}
 
         def before_forward(module: torch.nn.Module, _: object) -> None:
             if torch.compiler.is_compiling() or threading.get_ident() != self._main:

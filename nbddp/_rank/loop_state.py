@@ -8,15 +8,25 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.optim import lr_scheduler
 
 from .. import _model_registry, distributed
 from .._compat import torch_fsdp
 from .._data import random_streams
 from .._fail_soft import fail_soft
+from .._introspect import heap
 from .._monitor.collect import labels
 from .._serialization import tensors
 from .._serialization.environment import seeds
 from .._wording import counted
+
+# With the settings that their rates come from.
+_ABSOLUTE_SCHEDULERS = {
+    lr_scheduler.LambdaLR: "its `base_lrs`",
+    lr_scheduler.CosineAnnealingWarmRestarts: "its `base_lrs`",
+    lr_scheduler.CyclicLR: "its `base_lrs` and `max_lrs`",
+    lr_scheduler.OneCycleLR: "`initial_lr`, `max_lr` and `min_lr` in the optimizer's `param_groups`",
+}
 
 
 @contextlib.contextmanager
@@ -36,8 +46,10 @@ def own_random_streams() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def as_a_cell(trained: list[Any]) -> Iterator[None]:
+def as_a_cell(optimizers: list[Any]) -> Iterator[None]:
     """Around users' code. It starts outside the loop's autocast and no_grad, and leaves the models fit to train."""
+    trained = [weight for each in optimizers for weight in _model_registry.weights_of(each)]
+    rates = {each: _rates(each) for each in optimizers}
     modes = {model: {part: part.training for part in model.modules()} for model in _models_with(trained)}
     without_gradient = [weight for weight in trained if weight.grad is None]
     try:
@@ -52,9 +64,30 @@ def as_a_cell(trained: list[Any]) -> Iterator[None]:
             # A loop that clears its gradients after each step would add these to its next ones.
             for weight in without_gradient:
                 weight.grad = None
-            for line in dict.fromkeys(filter(None, [_restore_modes(*each) for each in modes.items()])):
-                if not distributed.rank():
-                    print(f"nbddp: {line}", file=sys.stderr)
+            lines = [_restore_modes(*each) for each in modes.items()]
+            lines += [line for each in optimizers if _rates(each) != rates[each] for line in _overruling(each)]
+            for line in dict.fromkeys(filter(None, lines)) if not distributed.rank() else ():
+                print(f"nbddp: {line}", file=sys.stderr)
+
+
+def _rates(optimizer: Any) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def _overruling(optimizer: Any) -> Iterator[str]:
+    """A line for each scheduler that works the rate out from its own settings, and ignores the one that was set."""
+    for each in heap.instances(lr_scheduler.LRScheduler):
+        # By its groups, since accelerate gives the scheduler a wrapper.
+        if type(each) in _ABSOLUTE_SCHEDULERS and each.optimizer.param_groups is optimizer.param_groups:
+            name = _name_of(each, f"The optimizer's {type(each).__name__}")
+            yield (
+                f"{name} overwrites the new learning rate at its next step. "
+                f"For a change that lasts, scale {_ABSOLUTE_SCHEDULERS[type(each)]}."
+            )
+
+
+def _name_of(wanted: object, otherwise: str) -> str:
+    return next((f"`{name}`" for name in labels.variables(lambda value: value is wanted)), otherwise)
 
 
 def _models_with(weights: list[Any]) -> list[Any]:
@@ -68,7 +101,7 @@ def _models_with(weights: list[Any]) -> list[Any]:
 def _restore_modes(model: Any, before: dict[Any, bool]) -> str | None:
     """Modes that were set layer by layer are meant to stay."""
     parts = [part for part in tensors.unwrapped(model).modules() if part in before]
-    name = next((f"`{name}`" for name in labels.variables(lambda value: value is model)), "The model")
+    name = _name_of(model, "The model")
     if any(before[part] for part in parts) and not any(part.training for part in parts):
         for part, is_training in before.items():
             part.training = is_training

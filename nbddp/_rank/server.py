@@ -66,8 +66,8 @@ class Server:
         self._interrupter = self._releaser.interrupter
         self._reporter = Reporter(spec, self._capture, self._groups, self._send)
         self._parked = ParkedTensors()
-        # While a request is nested in a background run: the weights that the run trains.
-        self._trained: list[Any] | None = None
+        # While a request is nested in a background run: that run's optimizers. Otherwise None.
+        self._paused_optimizers: list[Any] | None = None
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
         _refuse(stdlib_process.INPUT, "input()", _ASK_IN_KERNEL)
@@ -108,13 +108,17 @@ class Server:
             _guarded("set the run's random streams aside", stack.enter_context, loop_state.own_random_streams())
             # Or the run's limit on output would hold for the nested cell.
             _guarded("send the last of the output", self._capture.finish)
-            self._trained = _guarded("list the run's weights", self._boundaries.trained_weights) or []
+            self._paused_optimizers = _guarded("list the run's optimizers", self._boundaries.optimizers) or []
             # Only an idle rank is told to exit, so each is a request.
             while not self._requests.empty() and (request := self._requests.get()):
                 with self._boundaries.nested(request.serial):
                     _guarded("finish a request", self._handle, request)
-            self._trained = None
+            self._paused_optimizers = None
             _guarded(_NOTING, self._variables.note_bindings)
+
+    @property
+    def _is_nested(self) -> bool:
+        return self._paused_optimizers is not None
 
     def _handle(self, request: m.Request | None) -> bool:
         """Returns whether the rank is to exit. Whatever fails in here, the kernel gets its Done."""
@@ -135,7 +139,7 @@ class Server:
     def _begin(self, serial: int, runs_code: bool) -> None:
         _guarded("bring the tensors back to the GPU", self._parked.restore)
         _guarded("finish the last abort", self._releaser.begin)
-        if self._trained is None:
+        if not self._is_nested:
             _guarded("start recording steps", self._steps.begin)
             _guarded("start counting step boundaries", self._boundaries.begin, serial)
         _guarded("start watching the cell", self._reporter.begin, serial, runs_code)
@@ -149,25 +153,25 @@ class Server:
 
     def _run_code(self, serial: int, job: m.Job) -> m.Done:
         _guarded("name the cell's classes", classes.set_scope, f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{serial}")
-        if self._trained is None:
+        if not self._is_nested:
             _guarded("give the loaders their seed", cell_state.enter, getattr(job, "cell", None))
             _guarded("count the kills for lack of memory", crashes.mark)
             _guarded("look at the wrapped models", self._recovery.begin, serial)
         _guarded(_NOTING, self._variables.note_bindings)
-        digests = self._digests if self._trained is None else self._nested_digests
+        digests = self._digests if not self._is_nested else self._nested_digests
         _guarded(_DIGESTING, digests.begin, job)
         self._reserve.fill()
         done = self._run(serial, job)
         assigned = _guarded(_NOTING, self._variables.take_assigned) or {}
         found = _guarded(_DIGESTING, digests.end, assigned, done.failure is None)
-        self._recovery.raised = bool(done.failure and done.failure.kind == "own") and self._trained is None
+        self._recovery.raised = bool(done.failure and done.failure.kind == "own") and not self._is_nested
         return dataclasses.replace(done, assigned=assigned, digests=found or {})
 
     def _end(self, done: m.Done, runs_code: bool) -> m.Done:
         """Send the last output and progress, and add to the Done what the kernel must know of this rank."""
         if not (is_lost := bool(done.failure and _guarded("look at the GPU", gpu.is_lost))):
             step_hooks().catch_up()
-        ends_cell = runs_code and self._trained is None
+        ends_cell = runs_code and not self._is_nested
         unsaved = ends_cell and _guarded("save a checkpoint", self._boundaries.end, done.failure is not None)
         _guarded("stop watching the cell", self._reporter.pause)
         _guarded("send the last of the output", self._capture.finish)
@@ -217,8 +221,8 @@ class Server:
                 return self._variables.deliver(job)
             case m.Fetch():
                 return self._fetch(job)
-            case m.Execute() if self._trained is not None:
-                with loop_state.as_a_cell(self._trained):
+            case m.Execute() if self._is_nested:
+                with loop_state.as_a_cell(self._paused_optimizers or []):
                     self._execute(job)
             case m.Execute():
                 self._execute(job)

@@ -66,7 +66,8 @@ class VariableSync:
         self.reassigned_since_pull: set[str] = set()
 
     def own_epoch(self, epoch: object) -> object:
-        return None if epoch is None else (epoch, self._pushes)
+        """There is none during a background run, when edits that were found are not all sent."""
+        return None if epoch is None or self.table.run_began else (epoch, self._pushes)
 
     def send(
         self,

@@ -72,7 +72,7 @@ class Doctor:
             audits = {rank: tuple(kept) for rank, key in keys.items() if (kept := self._audits[rank, key])}
             loaders.append(LoaderEvidence(title, {rank: totals[rank][key] for rank, key in keys.items()}, audits))
         if ok is False:
-            _known_replicas.clear()  # Recovery may change them.
+            forget_replicas()  # Recovery may change them.
         replicas = [] if ok is None else _changed_replicas(evidence)
         return RunEvidence(self._world_size, evidence, loaders, self._hosts, bool(ok), replicas)
 
@@ -98,6 +98,11 @@ class Doctor:
         findings = tuple(unreported((finding for result in results for finding in result), set()))
         self.silenced = silenced
         return findings
+
+
+def forget_replicas() -> None:
+    """They have changed outside of any run that has ended, so one rank's cannot be compared with another's last."""
+    _known_replicas.clear()
 
 
 def _changed_replicas(evidence: Mapping[int, Evidence]) -> list[dict[int, ReplicaChecksums]]:

@@ -85,7 +85,8 @@ def test_an_ordinary_cells_edits_reach_the_run_only_when_they_are_pushed(noteboo
     notebook.run("%ddp push config")
     result = notebook.run("%%ddp --now --output rank0\nprint(config, scale)")
     assert result.lines == ["{'rate': 2} 5.0"] and result.notes == ["The run now has the kernel's `scale` too."]
-    finish(notebook)
+    notebook.run("end()")
+    notebook.run("%%ddp --now\nmodel;")
     assert agreed(notebook, "(model.module.training, table)") == (False, None)
 
 
@@ -171,6 +172,33 @@ while not nbddp.reduce(int(os.path.exists("end"))):
     start(notebook, code)
     notebook.run("for _ in range(8): cell('ddp', '--now', 'assert phase == \"training\" and torch.is_grad_enabled()')")
     finish(notebook)
+
+
+def test_a_rank_that_waits_for_a_held_one_moves_the_change_to_a_later_step(notebook):
+    # After three steps of four, the ranks' barriers lie on opposite sides of the boundary.
+    code = """
+for x in nbddp.progress(itertools.repeat(data)):
+    if steps % 4 and nbddp.rank(): dist.barrier()
+    model(x).sum().backward(); optimizer.step(); steps += 1
+    if steps % 4 and not nbddp.rank(): dist.barrier()
+    open("training0", "w").close()
+"""
+    start(notebook, code)
+    for _ in range(2):
+        notebook.run("%%ddp --now\nassert steps % 4 == 0 and nbddp.reduce(steps) == 2 * steps")
+    notebook.run("%ddp interrupt")
+
+
+def test_a_rate_that_the_scheduler_would_overwrite_draws_a_line_whose_fix_works(notebook):
+    start(notebook, "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)\ntrain()")
+    assert notebook.run("%%ddp --now\noptimizer.param_groups[0]['lr'] = 0.5").notes == [
+        "`scheduler` overwrites the new learning rate at its next step. For a change that lasts, scale its `base_lrs`."
+    ]
+    assert not notebook.run("%%ddp --now\nscheduler.base_lrs = [rate / 2 for rate in scheduler.base_lrs]").stderr
+    # Only one rank's replica is looked at, and it has moved since the other's was.
+    assert not notebook.run("%%ddp --now --ranks 0\nscheduler.step()").stderr.count("doctor")
+    finish(notebook)
+    assert notebook.by_rank("optimizer.param_groups[0]['lr']")[0] == 0.0005
 
 
 def test_a_group_is_steered_while_a_future_is_pending(notebook):
