@@ -46,11 +46,12 @@ class Regressor(lightning.LightningModule):
         self.layer = torch.nn.Linear(4, 1)
     def training_step(self, batch, index):
         steps.append(batch[0].sum().item())
-        return (self.layer(batch[0]) - batch[1]).square().mean()
+        self.log("train/loss", loss := (self.layer(batch[0]) - batch[1]).square().mean(), on_epoch=True)
+        return loss
     def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
 model = Regressor()
 start = weights(model)
-trainer = lightning.Trainer(strategy="ddp", devices=2, max_epochs=1, logger=False)
+trainer = lightning.Trainer(strategy="ddp", devices=2, max_epochs=1, logger=False, log_every_n_steps=2)
 trainer.fit(model, torch.utils.data.DataLoader(data, 4))
 """,
     "transformers": """
@@ -62,11 +63,26 @@ start = weights(model)
 rows = [{"input_ids": [n] * 4, "labels": [n] * 4} for n in range(32)]
 arguments = transformers.TrainingArguments(
     "out", per_device_train_batch_size=4, num_train_epochs=1, learning_rate=0.1, report_to=[],
-    use_cpu=backend == "gloo",
+    use_cpu=backend == "gloo", logging_steps=2,
 )
-transformers.Trainer(model, arguments, train_dataset=rows).train()
+trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+trainer.train()
 """,
 }
+
+
+def assert_its_metrics_show(notebook, name, result):
+    history = notebook.value("nbddp.history()")
+    if name == "transformers":
+        own = notebook.by_rank("trainer.state.log_history")[0]
+        assert history == [{"rank": 0} | each for each in own]
+        assert [each["step"] for each in history if "loss" in each] == [2, 4]
+    else:
+        for key, steps in (("train/loss_step", [1, 3]), ("train/loss_epoch", [3])):
+            logged = [each for each in history if key in each]
+            assert [(each["step"], each["rank"]) for each in logged] == [(n, rank) for n in steps for rank in (0, 1)]
+            assert [each[key] for each in logged[-2:]] == notebook.by_rank(f"trainer.callback_metrics[{key!r}].item()")
+    assert any("<svg" in each.get("text/html", "") for each in result.displays)
 
 
 @pytest.mark.timeout(400)
@@ -75,7 +91,9 @@ transformers.Trainer(model, arguments, train_dataset=rows).train()
 def test_a_script_runs_twice_with_its_replicas_in_step(notebook, name, backend):
     notebook.run(f"{DATA}backend = {backend!r}")
     for _ in range(2):
-        notebook.run(f"%%ddp -n 2\nsteps = []{SCRIPTS[name]}")
+        result = notebook.run(f"%%ddp -n 2\nsteps = []{SCRIPTS[name]}")
+        if name in ("lightning", "transformers"):
+            assert_its_metrics_show(notebook, name, result)
         (one, start, seen), (other, _, also_seen) = notebook.by_rank("(weights(model), start, steps)")
         assert one == other != start
         assert len(seen) == len(also_seen) == 4 and not any(step in seen for step in also_seen)

@@ -10,20 +10,33 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
 from ..._monitor.reports import LabelledRun, RunSnapshot
 from . import render
 
 if TYPE_CHECKING:
     from .charts.layout import Metric
 
-# Charts are drawn on the cores that the ranks need. They get this share of one, and can save up this many seconds.
-_TIME_SHARE, _MOST_SAVED = 0.005, 0.05
+# While no core is idle, drawing takes time from the ranks. Charts then get this share of one, and can save up so much.
+_TIME_SHARE, _MOST_SAVED_SECONDS = 0.005, 0.05
 # In one redraw, which bounds the bytes that are sent.
 _MOST_NEW, _MOST_REDRAWN = 12, 4
 # The first metric, usually the loss, is redrawn this many times as often as each of the others.
-_FIRST_WEIGHT = 8
+_FIRST_WEIGHT = 3
 # The list of the metrics that have no chart is redrawn the less often, the longer it is.
 _SECONDS_EACH_LISTED = 0.03
+
+
+class _TimeBudget:
+    def __init__(self) -> None:
+        self.seconds, self._filled_at, self._idle = 0.0, time.monotonic(), psutil.cpu_times().idle
+
+    def refill(self) -> None:
+        now, idle = time.monotonic(), psutil.cpu_times().idle
+        passed = now - self._filled_at
+        earned = _MOST_SAVED_SECONDS if idle - self._idle >= passed else passed * _TIME_SHARE
+        self.seconds, self._filled_at, self._idle = min(_MOST_SAVED_SECONDS, self.seconds + earned), now, idle
 
 
 class LiveWidget:
@@ -47,7 +60,7 @@ class LiveWidget:
         self._parts: dict[tuple[str, str], Any] = {}
         # By name, what each chart shows and since when.
         self._drawn: dict[str, tuple[Metric, float]] = {}
-        self._credit, self._credited_at = _MOST_SAVED, time.monotonic()
+        self._budget = _TimeBudget()
         self._list_at = 0.0
 
     def show(self, top: str, snapshot: RunSnapshot, earlier: Sequence[LabelledRun] = ()) -> None:
@@ -84,10 +97,7 @@ class LiveWidget:
         """New charts and those with their first NaN at once. The others in turn, as far as their time allows."""
         from .charts import layout
 
-        now = time.monotonic()
-        self._credit = min(_MOST_SAVED, self._credit + (now - self._credited_at) * _TIME_SHARE)
-        self._credited_at = now
-        urgent, waiting = [], []
+        now, urgent, waiting = time.monotonic(), [], []
         for metric in metrics:
             old, since = self._drawn.get(metric[0].curve.name, (None, 0))
             if old is None or layout.is_broken(metric) != layout.is_broken(old):
@@ -96,11 +106,12 @@ class LiveWidget:
                 waiting.append(((now - since) * (_FIRST_WEIGHT if metric is metrics[0] else 1), metric))
         for metric in urgent[:_MOST_NEW]:
             self._draw(metric)
+        self._budget.refill()
         for _, metric in sorted(waiting, key=lambda each: -each[0])[:_MOST_REDRAWN]:
-            if self._credit > 0:
+            if self._budget.seconds > 0:
                 started = time.thread_time()
                 self._draw(metric)
-                self._credit -= time.thread_time() - started
+                self._budget.seconds -= time.thread_time() - started
 
     def _draw(self, metric: Metric) -> None:
         from .charts import chart

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import collections
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ from .drawing import BOTTOM, HEIGHT, RIGHT, TOP, WIDTH, Frame, Series
 SCALES, RANGES = ("auto", "linear", "log"), ("fit", "full")
 # An earlier run is cut off where it has gone this many times as far as the present one.
 _LONGEST_EARLIER = 5
+# Spikes are cut off only if the rest of the curve gets this many times as tall.
+_LEAST_GAIN = 1.5
 # An image cannot take the page's colour. This grey has the same contrast on white and on black.
 _IN_IMAGE = 'fill="#777" font-family="system-ui,sans-serif"'
 _SMALL = "font-size:12px;line-height:17px"
@@ -115,19 +118,21 @@ def _value_axes(series: Sequence[Series], steps: Axis, modes: Sequence[tuple[str
         wanted += [points.low[0], points.high[0]] if inside[0] else []
     values = np.concatenate([*shown, usual])
     values = values[~np.isnan(values)]
-    found: dict[tuple[bool, str], Axis] = {}
+
+    @functools.cache
+    def axis(is_log: bool, extent: str) -> Axis:
+        if not usual:
+            return Axis(0, 1)
+        if extent == "full":
+            return axes.around(values[(values > 0) | (not is_log)].min(), values.max(), is_log)
+        full = axis(is_log, "full")
+        fit = axes.without_spikes(values, (min(positive if is_log else usual), max(usual)), wanted, is_log)
+        return fit if (fit.high - fit.low) * _LEAST_GAIN < full.high - full.low else full
+
     by_axis = collections.defaultdict(list)
     for scale, extent in modes:
         is_log = bool(positive) and (scale == "log" or (scale == "auto" and wants_log))
-        if (is_log, extent) not in found:
-            if not usual:
-                axis = Axis(0, 1)
-            elif extent == "full":
-                axis = axes.around(values[(values > 0) | (not is_log)].min(), values.max(), is_log)
-            else:
-                axis = axes.without_spikes(values, (min(positive if is_log else usual), max(usual)), wanted, is_log)
-            found[is_log, extent] = axis
-        by_axis[found[is_log, extent]].append(f"{scale}-{extent}")
+        by_axis[axis(is_log, extent)].append(f"{scale}-{extent}")
     return by_axis
 
 
@@ -167,9 +172,10 @@ def _readings(each: Series, anchors: Any, labelled: bool) -> list[str]:
             continue
         when = f"step {number(first)}" if first == last else f"steps {number(first)} to {number(last)}"
         value = "NaN or inf" if math.isnan(mean) else number(mean) + ", and NaN or inf" * bool(broken)
+        spread = f"\nfrom {number(low)} to {number(high)}" if low < high and not each.label else ""
         if labelled:
-            found.append(f"{label}: {value} at {when}")
+            found.append(f"{label}: {value} at {when}{spread.replace('from', '  from')}")
         else:
-            value = f"mean {value}\nfrom {number(low)} to {number(high)}" if low < high else value
-            found.append(f"{when}\n{value}" + ("" if math.isnan(smooth) else f"\nsmoothed {number(smooth)}"))
+            smoothly = "" if math.isnan(smooth) else f"\nsmoothed {number(smooth)}"
+            found.append(f"{when}\n{'mean ' * bool(spread)}{value}{spread}{smoothly}")
     return found

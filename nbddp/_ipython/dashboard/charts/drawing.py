@@ -108,7 +108,7 @@ def _shapes(each: Series, frame: Frame, axis: Axis) -> Iterator[str]:
     shares = axis.shares(values)
     low, high, mean, smooth = (_FINE * np.nan_to_num(_y(axis, values))).round().astype(int)
     known = ~np.isnan(values[2])
-    look = 'class="earlier" opacity=".6"' if each.is_earlier else ""
+    look = 'class="earlier" opacity=".7"' if each.is_earlier else ""
     yield f'<g stroke="{each.colour}" stroke-width="{5 if each.is_earlier else 7}" {look}>'
     if not each.is_earlier and (low != high).any():
         band = "".join(_path(np.r_[x[at], x[at][::-1]], np.r_[high[at], low[at][::-1]]) for at in _stretches(known))

@@ -78,9 +78,7 @@ def html(metrics: Sequence[Metric], is_final: bool) -> str:
         row = f'<div style="{_WRAPPING}">{"".join(chart.html(metric, form) for metric in own)}</div>'
         boxes += f'<div style="max-width:100%">{group(prefix, row) if prefix else row}</div>'
     above, below = (controls(metrics) * is_final + legend(metrics)) * bool(groups), listed(rest, is_final)
-    return (
-        f'<div class="nbddp-charts" style="margin-top:6px">{above}<div style="{_WRAPPING}">{boxes}</div>{below}</div>'
-    )
+    return f'<div class="nbddp-charts">{above}<div style="{_WRAPPING}">{boxes}</div>{below}</div>'
 
 
 def controls(metrics: Sequence[Metric]) -> str:

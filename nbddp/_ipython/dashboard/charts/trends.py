@@ -11,6 +11,8 @@ from ...._monitor.aggregate.curves import CurveSnapshot
 
 # Differences of such values do not overflow.
 LARGEST = 1e300
+# The first change may be this many times the next two.
+_STEEPEST_START = 8
 _FEWEST_FOR_SPIKES, _FEWEST_FOR_SMOOTHING = 5, 16
 # A curve wants a log scale if it spans this factor, and spends half of its time in this share of a linear one.
 _LOG_FACTOR, _LOG_SHARE = 30, 0.1
@@ -59,10 +61,11 @@ def _without_spikes(rows: Any) -> Any:
     # Mirrored at both ends.
     windows = count - 1 - abs(count - 1 - abs(np.arange(count)[:, None] + np.arange(-reach, reach + 1)))
     usual = np.sort(rows[:, windows])[:, :, reach]
-    # A steep start is what training looks like. Only the very first point can be a spike then.
-    slopes = np.sign(np.diff(rows[1, :4]))
-    if (slopes == slopes[0]).all():
-        usual[1, :reach] = rows[1, np.maximum(1, np.arange(reach))]
+    # A steep start is what training looks like. Only the very first point can be a spike then, if it is out of line.
+    slopes = np.diff(rows[1, :4])
+    if len(set(np.sign(slopes))) == 1:
+        is_in_line = abs(slopes[0]) / _STEEPEST_START <= abs(slopes[1:].sum())
+        usual[1, :reach] = rows[1, np.maximum(not is_in_line, np.arange(reach))]
     return usual
 
 
