@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # While no core is idle, drawing takes time from the ranks. Charts then get this share of one, and can save up so much.
 _TIME_SHARE, _MOST_SAVED_SECONDS = 0.005, 0.05
 # In one redraw, which bounds the bytes that are sent.
-_MOST_NEW, _MOST_REDRAWN = 12, 4
+_MOST_DRAWN = 5
 # The first metric, usually the loss, is redrawn this many times as often as each of the others.
 _FIRST_WEIGHT = 3
 # The list of the metrics that have no chart is redrawn the less often, the longer it is.
@@ -61,7 +61,8 @@ class LiveWidget:
         # By name, what each chart shows and since when.
         self._drawn: dict[str, tuple[Metric, float]] = {}
         self._budget = _TimeBudget()
-        self._list_at = 0.0
+        self._opened_at = self._list_at = time.monotonic()
+        self._listed: list[str] = []
 
     def show(self, top: str, snapshot: RunSnapshot, earlier: Sequence[LabelledRun] = ()) -> None:
         """`top` is the HTML above the charts."""
@@ -78,47 +79,46 @@ class LiveWidget:
 
         metrics = layout.of_run(snapshot, earlier)
         groups, rest = layout.split(metrics)
-        self._draw_some([metric for own in groups.values() for metric in own])
+        charted = [metric for own in groups.values() for metric in own]
+        self._draw_some(charted)
         rows = [self._top]
         if groups:
             rows.append(self._part("controls", "", layout.controls(metrics)))
             rows.append(self._part("legend", "", layout.legend(metrics)))
         for prefix, own in groups.items():
-            names = [name for metric in own if (name := metric[0].curve.name) in self._drawn]
-            row = self._container("row", prefix, [self._parts["chart", name] for name in names])
-            heading = [self._part("heading", prefix, layout.group(prefix))] if prefix else []
-            rows.append(self._container("group", prefix, [*heading, row]))
-        if rest and (now := time.monotonic()) >= self._list_at:
-            self._list_at = now + len(rest) * _SECONDS_EACH_LISTED
+            if charts := [self._parts["chart", _name(metric)] for metric in own if _name(metric) in self._drawn]:
+                heading = [self._part("heading", prefix, layout.group(prefix))] if prefix else []
+                rows.append(self._container("group", prefix, [*heading, self._container("row", prefix, charts)]))
+        rest = [metric for metric in charted if _name(metric) not in self._drawn] + rest
+        names, now = list(map(_name, rest)), time.monotonic()
+        if rest and (now >= self._list_at or names != self._listed):
+            self._list_at, self._listed = now + len(rest) * _SECONDS_EACH_LISTED, names
             self._part("list", "", layout.listed(rest, is_final=False))
         self.widget.children = (*rows, *([self._parts["list", ""]] if rest else []))
 
     def _draw_some(self, metrics: Sequence[Metric]) -> None:
-        """New charts and those with their first NaN at once. The others in turn, as far as their time allows."""
+        """Those that have waited longest, as far as their time allows. The very first, and a first NaN, do not wait."""
         from .charts import layout
 
-        now, urgent, waiting = time.monotonic(), [], []
-        for metric in metrics:
-            old, since = self._drawn.get(metric[0].curve.name, (None, 0))
-            if old is None or layout.is_broken(metric) != layout.is_broken(old):
-                urgent.append(metric)
-            elif metric != old:
-                waiting.append(((now - since) * (_FIRST_WEIGHT if metric is metrics[0] else 1), metric))
-        for metric in urgent[:_MOST_NEW]:
-            self._draw(metric)
+        now, waiting = time.monotonic(), []
+        for place, metric in enumerate(metrics):
+            old, since = self._drawn.get(_name(metric), ((), self._opened_at))
+            if metric != old:
+                is_urgent = not (old or place) or layout.is_broken(metric) != layout.is_broken(old)
+                waiting.append((is_urgent, (now - since) * (1 if place else _FIRST_WEIGHT), metric))
         self._budget.refill()
-        for _, metric in sorted(waiting, key=lambda each: -each[0])[:_MOST_REDRAWN]:
-            if self._budget.seconds > 0:
+        for is_urgent, _, metric in sorted(waiting, key=lambda each: each[:2], reverse=True)[:_MOST_DRAWN]:
+            if is_urgent or self._budget.seconds > 0:
                 started = time.thread_time()
                 self._draw(metric)
-                self._budget.seconds -= time.thread_time() - started
+                # What is urgent is rare, and the first drawing is slow.
+                self._budget.seconds -= 0 if is_urgent else time.thread_time() - started
 
     def _draw(self, metric: Metric) -> None:
         from .charts import chart
 
-        name = metric[0].curve.name
-        self._part("chart", name, chart.html(metric, chart.Form.INTERACTIVE))
-        self._drawn[name] = metric, time.monotonic()
+        self._part("chart", _name(metric), chart.html(metric, chart.Form.INTERACTIVE))
+        self._drawn[_name(metric)] = metric, time.monotonic()
 
     def _part(self, kind: str, name: str, markup: str) -> Any:
         if (kind, name) not in self._parts:
@@ -132,3 +132,7 @@ class LiveWidget:
             self._parts[kind, name] = self._library.Box(layout=self._layouts[kind], _dom_classes=[f"nbddp-{kind}"])
         self._parts[kind, name].children = tuple(children)
         return self._parts[kind, name]
+
+
+def _name(metric: Metric) -> str:
+    return metric[0].curve.name

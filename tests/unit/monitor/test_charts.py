@@ -3,10 +3,13 @@
 import html
 import math
 import re
+import time
 from array import array
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -186,22 +189,25 @@ def test_a_run_can_drop_its_records_and_keep_its_curves():
     assert text.lines(run.snapshot()) == ["loss 0.25 at step 1"] and run.nbytes < 20_000 and run.records() == []
 
 
-def test_a_redraw_sends_few_of_50_charts_but_a_first_nan_at_once(monkeypatch):
+@pytest.mark.parametrize("idle_cores", [0, 2])
+def test_a_redraw_sends_few_of_50_charts_but_every_name_and_a_first_nan_at_once(monkeypatch, idle_cores):
     import ipywidgets
 
     def redraw(last):
+        """The names of the charts that were sent."""
         sent.clear()
-        curves = (curve(f"m{n}", [*LOSS, last if n == 40 else 1]) for n in range(50))
-        widget.show("", snapshot := run_of(*curves, over=False))
-        return snapshot
+        widget.show("", run_of(*others, curve("m49", [*LOSS, last]), over=False))
+        assert sum(map(len, sent)) < 150_000
+        return [re.search(r">(m\d+)</b>", each)[1] for each in sent if "<svg" in each]
 
-    sent, widget = [], LiveWidget()
+    monkeypatch.setattr(psutil, "cpu_times", lambda: SimpleNamespace(idle=idle_cores * time.monotonic()))
     monkeypatch.setattr(ipywidgets.HTML, "send_state", lambda html, key=None: sent.append(html.value))
-    charts = set()
-    for _ in range(5):
-        snapshot = redraw(1)
-        charts |= set(re.findall(r">(m\d+)</b>", "".join(sent)))
-    assert len(charts) == 50 and len(render.html(snapshot, "")) < 60_000
-    redraw(math.nan)
-    assert "NaN or inf" in sent[0] and len(sent) <= 5 and len("".join(sent)) < 120_000
+    sent, widget, others = [], LiveWidget(), [curve(f"m{n}", LOSS) for n in range(49)]
+    first = redraw(1)
+    assert first[0] == "m0" and len(set(re.findall(r">(m\d+)</b>", "".join(sent)))) == 50
+    assert redraw(math.nan)[0] == "m49" and "NaN or inf at 3,000" in "".join(sent)
+    later = [name for _ in range(15) for name in redraw(math.nan)]
+    # With time to spare all get their turn, and what has not changed is not sent again.
+    assert later.count("m0") == 0 and (len({*first, *later}) > 44 if idle_cores else len(later) < 5)
+    assert len(render.html(run_of(*others, over=False), "")) < 60_000
     widget.close()

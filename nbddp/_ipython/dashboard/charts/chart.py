@@ -144,7 +144,7 @@ def _hover(series: Sequence[Series], frame: Frame) -> str:
         new = frame.shows(steps) & ((steps < anchors.min(initial=math.inf)) | (steps > anchors.max(initial=-math.inf)))
         anchors = np.sort(np.concatenate([anchors, steps[new]]))
     labelled = len(series) > 1 or bool(series[0].label)
-    columns = zip(*(_readings(each, anchors, labelled) for each in series), strict=True)
+    columns = zip(*(_nearest(each, anchors, labelled) for each in series), strict=True)
     tips = ("\n".join(filter(None, readings)) for readings in columns)
     places = 1000 * frame.steps.shares(anchors)
     widths = np.diff(np.r_[0, (places[1:] + places[:-1]) / 2, 1000].round()).astype(int).tolist()
@@ -157,19 +157,21 @@ def _hover(series: Sequence[Series], frame: Frame) -> str:
     return f'<div class="values" style="position:absolute;display:flex;{sides};{ends}">{spans}</div>'
 
 
-def _readings(each: Series, anchors: Any, labelled: bool) -> list[str]:
+def _nearest(each: Series, anchors: Any, labelled: bool) -> list[str]:
     """Its nearest point to each of these steps in words, or "" where the curve does not reach."""
-    points, trend, number = each.curve.points, trends.of(each.curve), text.number
-    steps = points.step
-    nearest = np.searchsorted(steps[1:] / 2 + steps[:-1] / 2, anchors)
+    points, readings = each.curve.points, [*_readings(each, labelled), ""]
+    nearest = np.searchsorted(points.step[1:] / 2 + points.step[:-1] / 2, anchors)
     reached = (points.first[0] <= anchors) & (anchors <= points.last[-1])
-    smoothed = trend.smoothed if trend and trend.smoothed is not None and not labelled else np.full(len(steps), np.nan)
+    return [readings[at] for at in np.where(reached, nearest, -1).tolist()]
+
+
+# Those of earlier runs are needed for every redraw.
+@functools.lru_cache(maxsize=256)
+def _readings(each: Series, labelled: bool) -> list[str]:
+    points, trend, number = each.curve.points, trends.of(each.curve), text.number
+    smoothed = trend.smoothed if trend and trend.smoothed is not None else np.full(len(points.mean), np.nan)
     label, found = escape(text.short(each.label or "this run")), []
-    rows = np.array([*points, smoothed])[:, nearest].T.tolist()
-    for is_reached, (first, last, mean, low, high, broken, smooth) in zip(reached.tolist(), rows, strict=True):
-        if not is_reached:
-            found.append("")
-            continue
+    for first, last, mean, low, high, broken, smooth in np.array([*points, smoothed]).T.tolist():
         when = f"step {number(first)}" if first == last else f"steps {number(first)} to {number(last)}"
         value = "NaN or inf" if math.isnan(mean) else number(mean) + ", and NaN or inf" * bool(broken)
         spread = f"\nfrom {number(low)} to {number(high)}" if low < high and not each.label else ""
