@@ -230,6 +230,20 @@ def test_an_interrupt_keeps_the_ranks_and_their_model(cluster):
     assert len(set(cluster.by_rank("train(model, data, 1).module.layers[0].weight.sum().item()"))) == 1
 
 
+def test_a_background_run_is_steered_on_all_nodes(cluster):
+    cluster.run("""
+        %%ddp --background
+        optimizer, step, changed_at = torch.optim.SGD(model.parameters(), 0), 0, None
+        while True:
+            model(torch.ones(4, 8)).sum().backward(); optimizer.step(); step += 1
+    """)
+    cluster.run("offset = 7")
+    cluster.run("%%ddp --now\nchanged_at = step + offset")
+    cluster.run("%ddp pull changed_at --all\n%ddp interrupt")
+    assert cluster.value("(len(changed_at), len(set(changed_at)))") == (4, 1)
+    cluster.run("del changed_at, offset")
+
+
 def test_a_network_that_goes_silent_ends_the_cell_and_one_that_comes_back_costs_nothing(cluster, network):
     cluster.run("from nbddp._controller.launch import node\nnode.SILENT_SECONDS, node.QUIET_SECONDS = 3, 2")
     cluster.run("%%ddp\nmodel = nbddp.wrap(Net())\nmine = nbddp.rank()")
