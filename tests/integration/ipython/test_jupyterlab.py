@@ -3,6 +3,8 @@
 import re
 from importlib.metadata import version
 
+import chart_controls as charts
+import nbconvert
 import nbformat
 import pytest
 from harness import eventually
@@ -158,3 +160,39 @@ def test_a_page_that_is_reloaded_during_a_cell_says_so_and_catches_up(lab):  # n
     output.get_by_text("model not found").wait_for(state="attached")
     assert is_honest()
     lab.screenshot("restarted")
+
+
+def test_hovering_and_the_controls_outlast_redraws_and_the_kernel(lab):  # noqa: F811
+    page = lab.page
+    lab.open("charts.ipynb", *charts.CELLS)
+    lab.run_all()
+    output = lab.output(1)
+    assert eventually(lambda: [bool(chart["words"]) for chart in output.evaluate(charts.DRAWN)] == [True, True], 90)
+    assert eventually(lambda: "up to" in charts.loss(output)["words"][0], 90)
+    charts.use_the_controls(output)
+    assert "mean 7.0" in charts.hover(page, output)
+    before = charts.loss(output)["title"]
+    assert eventually(lambda: charts.loss(output)["title"] != before, 90)
+    # The pointer has not moved.
+    assert "mean 7.0" in eventually(lambda: page.evaluate(charts.HOVERED))["shown"]
+    charts.assert_as_chosen(output)
+    lab.screenshot("hovering")
+
+    (lab.folder / "enough").touch()
+    output.locator(".jupyter-widgets").first.wait_for(state="detached")
+    saved = lab.save("charts.ipynb", "the end\\n")
+    lab.do_without_kernels()
+
+    # As a colleague gets it: not trusted, and so sanitised.
+    saved.metadata["from"] = "elsewhere"
+    nbformat.write(saved, lab.folder / "theirs.ipynb")
+    lab.open("theirs.ipynb")
+    assert eventually(lambda: [chart["images"] for chart in output.evaluate(charts.DRAWN)] == [[True], [True]], 90)
+    assert charts.hover(page, output) == "none" and not re.search("scale|up to|{", output.inner_text())
+
+    page.goto("about:blank")
+    page.route("**/*", lambda request: request.abort())
+    page.set_content(nbconvert.HTMLExporter().from_notebook_node(saved)[0])
+    output = page.locator("body")
+    assert "mean 7.0" in charts.hover(page, output) and not charts.loss(output)["images"]
+    charts.use_the_controls(output)

@@ -137,7 +137,7 @@ def test_smoothing_takes_noise_and_spikes_out_without_lag_and_leaves_a_schedule_
 
 def test_hovering_gives_the_values_that_were_logged():
     assert tips(drawn(curve("a", [1, 2, math.nan, 4], [1, 4, math.nan, math.inf], steps=[0, 10, 20, 1000.5]))) == [
-        "steps 0 to 10\nmean 2\nfrom 1 to 4",
+        "steps 0 to 10\nmean 2 (1 to 4)",
         "step 20\nNaN or inf",
         "step 1,000\n4, and NaN or inf",
     ]
@@ -167,14 +167,16 @@ def test_earlier_runs_are_overlaid_and_squeeze_the_present_one_in_neither_direct
     markup = drawn(curve("loss", LOSS[:100]), earlier=earlier)
     assert "this run <old> loss" in words(markup) and "other" not in words(markup) and "<old>" not in markup
     assert float(ticks(markup)[-1]) < 3 and ticks(markup, anchor="middle")[-1] == "400"
-    assert re.fullmatch(r"this run: [\d.]+ at step 0\n<old>: [\d,]+ at steps 0 to 31", tips(markup)[0])
+    assert re.fullmatch(r"step 0\nthis run: [\d.]+\n<old>: [\d,]+", tips(markup)[0])
 
 
 def test_compared_runs_share_their_axes():
     runs = [("a", run_of(curve("loss", [4, 3]))), ("b", run_of(curve("loss", [2, 1, 0]))), ("c", run_of())]
     markup = render.comparison(runs)
     assert (ticks(markup), ticks(markup, anchor="middle")) == (list("01234"), list("012"))
-    assert tips(markup) == ["a: 4 at step 0\nb: 2 at step 0", "a: 3 at step 1\nb: 1 at step 1", "b: 0 at step 2"]
+    assert tips(markup) == ["step 0\na: 4\nb: 2", "step 1\na: 3\nb: 1", "step 2\nb: 0"]
+    between = render.comparison([runs[0], ("d", run_of(curve("loss", [7, 8], steps=[0, 9])))])
+    assert tips(between)[1] == "step 1\na: 3\nd: 7 at step 0"
     assert words(markup).endswith("a b loss a 3 at step 1 b 0 at step 2 c logged nothing.")
     assert text.comparison(runs) == ["loss", "  a: 3 at step 1", "  b: 0 at step 2", "c logged nothing."]
 

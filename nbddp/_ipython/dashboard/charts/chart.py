@@ -143,9 +143,10 @@ def _hover(series: Sequence[Series], frame: Frame) -> str:
         steps = each.curve.points.step
         new = frame.shows(steps) & ((steps < anchors.min(initial=math.inf)) | (steps > anchors.max(initial=-math.inf)))
         anchors = np.sort(np.concatenate([anchors, steps[new]]))
-    labelled = len(series) > 1 or bool(series[0].label)
-    columns = zip(*(_nearest(each, anchors, labelled) for each in series), strict=True)
-    tips = ("\n".join(filter(None, readings)) for readings in columns)
+    if len(series) > 1 or series[0].label:
+        tips = list(map(_side_by_side, zip(*(_nearest(each, anchors) for each in series), strict=True)))
+    else:
+        tips = [f"{when}\n{value}" for when, value in _readings(series[0], False)]
     places = 1000 * frame.steps.shares(anchors)
     widths = np.diff(np.r_[0, (places[1:] + places[:-1]) / 2, 1000].round()).astype(int).tolist()
     spans = "".join(
@@ -157,27 +158,36 @@ def _hover(series: Sequence[Series], frame: Frame) -> str:
     return f'<div class="values" style="position:absolute;display:flex;{sides};{ends}">{spans}</div>'
 
 
-def _nearest(each: Series, anchors: Any, labelled: bool) -> list[str]:
-    """Its nearest point to each of these steps in words, or "" where the curve does not reach."""
-    points, readings = each.curve.points, [*_readings(each, labelled), ""]
+def _nearest(each: Series, anchors: Any) -> list[tuple[bool, str, str] | None]:
+    """For each step that the curve reaches: whether its nearest point takes that step in, and that point's words."""
+    points, readings = each.curve.points, _readings(each, True)
     nearest = np.searchsorted(points.step[1:] / 2 + points.step[:-1] / 2, anchors)
-    reached = (points.first[0] <= anchors) & (anchors <= points.last[-1])
-    return [readings[at] for at in np.where(reached, nearest, -1).tolist()]
+    is_within = (points.first[nearest] <= anchors) & (anchors <= points.last[nearest])
+    is_reached = (points.first[0] <= anchors) & (anchors <= points.last[-1])
+    rows = zip(nearest.tolist(), is_within.tolist(), is_reached.tolist(), strict=True)
+    return [(within, *readings[at]) if reached else None for at, within, reached in rows]
+
+
+def _side_by_side(readings: Sequence[tuple[bool, str, str] | None]) -> str:
+    known = list(filter(None, readings))
+    heading = next((when for is_within, when, _ in known if is_within), "")
+    return "\n".join([heading, *(value if is_within else f"{value} at {when}" for is_within, when, value in known)])
 
 
 # Those of earlier runs are needed for every redraw.
 @functools.lru_cache(maxsize=256)
-def _readings(each: Series, labelled: bool) -> list[str]:
+def _readings(each: Series, labelled: bool) -> list[tuple[str, str]]:
+    """Each point's steps and its value, in words."""
     points, trend, number = each.curve.points, trends.of(each.curve), text.number
     smoothed = trend.smoothed if trend and trend.smoothed is not None else np.full(len(points.mean), np.nan)
     label, found = escape(text.short(each.label or "this run")), []
     for first, last, mean, low, high, broken, smooth in np.array([*points, smoothed]).T.tolist():
-        when = f"step {number(first)}" if first == last else f"steps {number(first)} to {number(last)}"
-        value = "NaN or inf" if math.isnan(mean) else number(mean) + ", and NaN or inf" * bool(broken)
-        spread = f"\nfrom {number(low)} to {number(high)}" if low < high and not each.label else ""
+        value = "NaN or inf" if math.isnan(mean) else number(mean)
+        value += f" ({number(low)} to {number(high)})" if low < high and not each.is_earlier else ""
+        value += ", and NaN or inf" if broken and not math.isnan(mean) else ""
         if labelled:
-            found.append(f"{label}: {value} at {when}{spread.replace('from', '  from')}")
+            value = f"{label}: {value}"
         else:
-            smoothly = "" if math.isnan(smooth) else f"\nsmoothed {number(smooth)}"
-            found.append(f"{when}\n{'mean ' * bool(spread)}{value}{spread}{smoothly}")
+            value = "mean " * (low < high) + value + ("" if math.isnan(smooth) else f"\nsmoothed {number(smooth)}")
+        found.append((f"step {number(first)}" if first == last else f"steps {number(first)} to {number(last)}", value))
     return found

@@ -1,14 +1,10 @@
-"""Hovering and the charts' controls in Chromium: live, saved, untrusted and exported."""
+"""Reading and using the charts in a browser, as a user would."""
 
 import re
-from importlib.metadata import version
 
-import nbconvert
-import nbformat
-import pytest
 from harness import eventually
-from jupyterlab_server import lab, shared_lab  # noqa: F401
 
+# The functions below expect this notebook.
 CELLS = (
     "%env NBDDP_PREWARM=0\n%load_ext nbddp",
     """import itertools, os, time, nbddp
@@ -45,7 +41,7 @@ def hover(page, output):
     box = loss(output)["box"]
     page.mouse.move(box["x"] + 0.8 * box["width"], box["y"] + box["height"] / 2)
     found = eventually(lambda: page.evaluate(HOVERED))
-    assert re.fullmatch(r"steps [\d,]+ to [\d,]+\nmean 7\.0\d+\nfrom 7 to 7\.02\nsmoothed 7\.0\d+", found["title"])
+    assert re.fullmatch(r"steps [\d,]+ to [\d,]+\nmean 7\.0\d+ \(7 to 7\.02\)\nsmoothed 7\.0\d+", found["title"])
     return found["shown"]
 
 
@@ -63,41 +59,3 @@ def assert_as_chosen(output):
     (chart,) = output.evaluate(DRAWN)
     (words,) = chart["words"]
     assert "log scale" in words and "1M" in words and "up to" not in words and not chart["smooth"]
-
-
-@pytest.mark.skipif(version("ipywidgets").startswith("7."), reason="JupyterLab 4 shows no widget of ipywidgets 7")
-@pytest.mark.timeout(400)
-def test_hovering_and_the_controls_outlast_redraws_and_the_kernel(lab):  # noqa: F811
-    page = lab.page
-    lab.open("charts.ipynb", *CELLS)
-    lab.run_all()
-    output = lab.output(1)
-    assert eventually(lambda: [bool(chart["words"]) for chart in output.evaluate(DRAWN)] == [True, True], 90)
-    assert eventually(lambda: "up to" in loss(output)["words"][0], 90)
-    use_the_controls(output)
-    assert "mean 7.0" in hover(page, output)
-    before = loss(output)["title"]
-    assert eventually(lambda: loss(output)["title"] != before, 90)
-    # The pointer has not moved.
-    assert "mean 7.0" in eventually(lambda: page.evaluate(HOVERED))["shown"]
-    assert_as_chosen(output)
-    lab.screenshot("hovering")
-
-    (lab.folder / "enough").touch()
-    output.locator(".jupyter-widgets").first.wait_for(state="detached")
-    saved = lab.save("charts.ipynb", "the end\\n")
-    lab.do_without_kernels()
-
-    # As a colleague gets it: not trusted, and so sanitised.
-    saved.metadata["from"] = "elsewhere"
-    nbformat.write(saved, lab.folder / "theirs.ipynb")
-    lab.open("theirs.ipynb")
-    assert eventually(lambda: [chart["images"] for chart in output.evaluate(DRAWN)] == [[True], [True]], 90)
-    assert hover(page, output) == "none" and not re.search("scale|up to|{", output.inner_text())
-
-    page.goto("about:blank")
-    page.route("**/*", lambda request: request.abort())
-    page.set_content(nbconvert.HTMLExporter().from_notebook_node(saved)[0])
-    output = page.locator("body")
-    assert "mean 7.0" in hover(page, output) and not loss(output)["images"]
-    use_the_controls(output)
