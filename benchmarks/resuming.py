@@ -33,19 +33,19 @@ import glob, os
 model = nbddp.wrap(torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(16))))
 optimizer = torch.optim.AdamW(model.parameters())
 
-def gaps(between, rounds=8):
-    "The time from the end of each step to the start of the next. All writing has ended before it."
-    found, ended = [], None
-    for step in nbddp.progress(range(rounds + 1)):
-        if ended:
+def gaps(every, between=lambda: None, rounds=2):
+    "The time from the end of every so many steps to the start of the next, on the slowest rank."
+    found, before = [], set(glob.glob("run/checkpoint-*"))
+    for step in nbddp.progress(range(every * rounds + 1)):
+        if step and not step % every:
             between()
             found.append(time.perf_counter() - ended)
+            # With `every`, the next checkpoint would wait for this one's write.
+            while os.path.exists("run") and len(set(glob.glob("run/checkpoint-*")) - before) < len(found):
+                time.sleep(0.01)
         model(torch.rand(2, 1024, device=nbddp.device())).sum().backward()
         optimizer.step(), optimizer.zero_grad()
         model.module[0].bias[0].item()
-        while os.path.exists("run") and step and not glob.glob(f"run/*-step-{step}"):
-            time.sleep(0.01)
-        time.sleep(0.5)
         nbddp.reduce(0)
         ended = time.perf_counter()
     return [nbddp.reduce(each, "max") for each in found]
@@ -53,10 +53,6 @@ def gaps(between, rounds=8):
 def save():
     if nbddp.rank() == 0:
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, f"{time.time()}.pt")
-
-stock = gaps(save)
-nbddp.checkpoint("run", every=1, model=model, optimizer=optimizer)
-ours = gaps(lambda: None)
 """
 
 DEFINITIONS = """
@@ -105,14 +101,21 @@ def position():
 
 
 def hold_up():
+    """Each of the cells has a first checkpoint. With `every=1` it comes before any memory could be prepared."""
     with kernel() as notebook:
         notebook.run(f"%%ddp -n 2 --devices {devices()}\n{HOLD_UP}")
-        stock, ours = notebook.by_rank("(stock, ours)")[0]
+        stock, ours = notebook.by_rank("gaps(1, save, rounds=5)")[0], {}
+        for every in 4, 1:
+            notebook.run(f"%%ddp\nnbddp.checkpoint('run', every={every}, model=model, optimizer=optimizer)")
+            ours[every] = [notebook.by_rank(f"gaps({every})")[0] for _ in range(5)]
     stock_time = show("torch.save of 192 MiB holds up the loop for", stock)
-    first = show("A cell's first checkpoint, which takes new memory", ours[:1])
-    later = show("A later checkpoint", ours[1:])
-    check("The first against torch.save", first / stock_time, 0.5)
-    check("A later one against torch.save", later / stock_time, 0.5)
+    cases = {
+        "A cell's first checkpoint, after 4 steps": [first for first, _ in ours[4]],
+        "A cell's first checkpoint, after 1 step": [first for first, _ in ours[1]],
+        "A later checkpoint": [later for cells in ours.values() for _, later in cells],
+    }
+    for label, seconds in cases.items():
+        check("  against torch.save", show(label, seconds) / stock_time, 0.5)
 
 
 def kills():

@@ -37,7 +37,8 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "M
 
 # In a kernel's children: the values that came from the kernel. A child that sets others is a rank.
 _ignored: RankVariables | None = None
-_options_of: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+# What `wrap` was given for each wrapper.
+wrap_options: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 _groups_formed = itertools.count()
 
 
@@ -88,7 +89,7 @@ def wrap(model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise TypeError(f"wrap() takes an instance of torch.nn.Module, but got {given}.")
     if isinstance(wrapped := torch_compile.uncompiled(model), DistributedDataParallel):
-        had = _options_of.get(wrapped, {})
+        had = wrap_options.get(wrapped, {})
         if all(had.get(name, getattr(wrapped, name, None)) == value for name, value in ddp_options.items()):
             return model
         if wrapped is not model:
@@ -105,7 +106,7 @@ def wrap(model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
         torch.cuda.set_device(target)
         ddp_options.setdefault("device_ids", [target.index])
     wrapped = DistributedDataParallel(model, **ddp_options)
-    _options_of[wrapped] = ddp_options
+    wrap_options[wrapped] = ddp_options
     return wrapped
 
 

@@ -14,9 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 
 from .. import _model_registry, distributed
-from .._compat import torch_compile, torch_training
+from .._compat import torch_compile, torch_sharded, torch_training
+from .._compat.torch_sharded import local_optimizer
+from .._compat.torch_tensors import is_dtensor
 from .._data import random_streams
-from .._introspect import objects
+from .._serialization.tensors import unwrapped
 
 # Where in a state a value is.
 Place = tuple[str | int, ...]
@@ -27,6 +29,7 @@ class Registered:
     """One of a checkpoint's objects. Between cells it does not keep that alive, where Python allows."""
 
     def __init__(self, name: str, given: Any) -> None:
+        # So that a checkpoint is the same with and without wrappers.
         obj = unwrapped(given)
         _check(name, obj)
         self.get: Callable[[], Any] = lambda: obj
@@ -38,29 +41,19 @@ class Registered:
 
     def wrapped_in(self, given: Any) -> None:
         wrapper = torch_compile.uncompiled(given)
-        self._wrapper = weakref.ref(wrapper) if isinstance(wrapper, DistributedDataParallel) else lambda: None
+        self.wrapper = weakref.ref(wrapper) if isinstance(wrapper, DistributedDataParallel) else lambda: None
 
     def replicated_weights(self) -> list[Any]:
         """Those that are known to be the same on all ranks."""
-        ddp = self._wrapper()
+        ddp = self.wrapper()
         is_everywhere = ddp and ddp.process_group.size() == distributed.world_size()
         return torch_training.ddp_parameters(ddp) if is_everywhere else []
-
-
-def unwrapped(obj: Any) -> Any:
-    """So that a checkpoint is the same with and without DistributedDataParallel, torch.compile and accelerate."""
-    obj = torch_compile.uncompiled(obj)
-    if issubclass(type(obj), DistributedDataParallel):
-        return unwrapped(obj.module)
-    if issubclass(type(obj), torch.optim.Optimizer) and not _model_registry.has_state(obj):
-        return objects.variables(obj).get("optimizer", obj)
-    return obj
 
 
 def state_of(obj: Any) -> Any:
     if isinstance(obj, torch.nn.Module):
         return {_plain_key(obj, key): value for key, value in obj.state_dict(keep_vars=True).items()}
-    if isinstance(obj, torch.optim.Optimizer) and (local := _local_optimizer(obj)) is not obj:
+    if (local := local_optimizer(obj)) is not obj:
         # Each rank has some of the weights' states, and together they make those of an ordinary optimizer.
         weights = enumerate(_model_registry.weights_of(obj))
         own = {at: local.state[weight] for at, weight in weights if weight in local.state}
@@ -96,7 +89,7 @@ def set_state(obj: Any, state: Any) -> None:
 
 def own_weights(optimizer: Any) -> dict[int, Any]:
     """Those whose state it keeps on this rank, by their numbers in its state."""
-    own = set(map(id, _model_registry.weights_of(_local_optimizer(optimizer))))
+    own = set(map(id, _model_registry.weights_of(local_optimizer(optimizer))))
     return {at: weight for at, weight in enumerate(_model_registry.weights_of(optimizer)) if id(weight) in own}
 
 
@@ -113,8 +106,7 @@ def kind_of(obj: Any) -> str:
     kinds = {torch.nn.Module: "model", torch.Tensor: "tensor", dict: "dict", list: "list"}
     if isinstance(obj, torch.utils.data.DataLoader):
         return "loader"
-    inner = _local_optimizer(obj) if isinstance(obj, torch.optim.Optimizer) else obj
-    return next((name for kind, name in kinds.items() if isinstance(obj, kind)), type(inner).__name__)
+    return next((name for kind, name in kinds.items() if isinstance(obj, kind)), type(local_optimizer(obj)).__name__)
 
 
 def shapes_of(obj: Any, state: Any) -> dict[str, list[int] | None]:
@@ -153,14 +145,10 @@ def with_edits(saved: Any, before: Any, now: Any) -> Any:
     return saved.new_tensor(now) if torch.is_tensor(saved) else now
 
 
-def is_sharded(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
 def is_dense(value: Any) -> bool:
     """Whether torch.distributed.checkpoint can store it as a tensor."""
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
-    return is_sharded(value) or (is_plain and value.layout is torch.strided and not value.is_quantized)
+    return is_dtensor(value) or (is_plain and value.layout is torch.strided and not value.is_quantized)
 
 
 def take_apart(state: Any, place: Place, entries: dict[str, tuple[Place, Any]]) -> Any:
@@ -220,16 +208,12 @@ def _check(name: str, obj: Any) -> None:
     fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
     if isinstance(obj, torch.nn.Module) and any(isinstance(each, fsdp) for each in obj.modules()):
         raise TypeError(f"`{name}` is under FullyShardedDataParallel, which is not supported. Use fully_shard.")
-    if isinstance(obj, torch.optim.Optimizer) and not isinstance(_local_optimizer(obj), torch.optim.Optimizer):
+    if torch_sharded.is_zero(obj) and torch_sharded.steps_in_backward(obj):
         raise TypeError(f"`{name}` has no state that can be saved. Make it without overlap_with_ddp.")
 
 
 def _is_stateful(obj: Any) -> bool:
     return all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-def _local_optimizer(optimizer: Any) -> Any:
-    return getattr(optimizer, "optim", None) if hasattr(optimizer, "consolidate_state_dict") else optimizer
 
 
 def _plain_key(module: Any, key: str) -> str:

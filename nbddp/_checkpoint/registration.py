@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import pickle
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,12 @@ from .._introspect import notebook
 from .._monitor import current
 from .._wording import counted, listing, some
 from ..errors import NbddpError
-from . import checkpoint_files, object_states, restoring, saving, staging
+from . import checkpoint_files, object_states, restoring, staging, writing
+from .folder_saver import FolderSaver, SaveOptions, say
 from .local_boundaries import LocalBoundaries
 from .object_states import Registered
 from .restoring import on_all_ranks
-from .saving import FolderSaver, SaveOptions, say
+from .saving import listener
 
 
 def checkpoint(
@@ -59,7 +60,7 @@ def checkpoint(
                     "checkpoint() needs the same arguments on every rank, "
                     f"but rank 0 has {ours} and rank {rank} has {other}."
                 )
-    savers = saving.listener()
+    savers = listener()
     is_new = not any(on_all_ranks(lambda: path in savers.by_folder))
     saver = _saver_of(path, options)
     saver.wait()
@@ -77,56 +78,50 @@ def checkpoint(
     _register(saver, options, given)
 
 
-def restore_folder_of(model: object) -> None:
-    """After a rank's replacement, on all ranks: restore all objects of the folder that has this model, if one has."""
-    model = object_states.unwrapped(model)
-    savers = saving.listener().by_folder
-
-    def holding() -> list[Path]:
-        return [path for path, each in savers.items() if any(obj is model for obj in each.objects().values())]
-
-    for path in dict.fromkeys(path for paths in on_all_ranks(holding) for path in reversed(paths)):
-        saver = savers[path]
-        saver.wait()
-        alive = {name: saver.registered[name] for name in saver.objects()}
-        if _restore(saver, alive, alive):
-            return
+def restore_spoiled() -> None:
+    """After a rank's replacement, on all ranks: restore all objects of each folder that has one with lost shards."""
+    for saver in reversed(listener().by_folder.values()):
+        if any(on_all_ranks(saver.spoiled_now)):
+            saver.wait()
+            alive = {name: saver.registered[name] for name in saver.objects()}
+            _restore(saver, alive, alive)
 
 
 def describe() -> bytes:
     """What new ranks need in order to save what this one does. Empty if that is nothing."""
-    variables = [(name, value) for name, value in notebook.namespace().items() if type(name) is str and name[:1] != "_"]
-    names = {id(object_states.unwrapped(value)): name for name, value in variables}
-    found = {}
-    for path, saver in saving.listener().by_folder.items():
-        if held := {name: names.get(id(obj), "") for name, obj in saver.objects().items()}:
-            found[path] = saver.options, saver.run, saver.earlier_steps + saver.steps, saver.saved_step, held
+    found = {
+        path: (each.options, each.run, each.earlier_steps + each.steps, each.saved_step, each.saved, list(objects))
+        for path, each in listener().by_folder.items()
+        if (objects := each.objects())
+    }
     return pickle.dumps(found) if found else b""
 
 
-def take_over(described: bytes) -> list[str]:
-    """On all ranks, once the new ones have their variables. Returns lines for the user."""
-    lines = []
-    for path, (options, run, steps, saved_step, variables) in pickle.loads(described).items():
+def take_over(described: bytes, inherited: Mapping[tuple[Path, str], Any]) -> list[str]:
+    """On all ranks, once the new ones have `inherited` those objects. Returns lines for the user."""
+    lines, folders = [], pickle.loads(described)
+    for path in listener().by_folder.keys() - folders.keys():
+        del listener().by_folder[path]
+    for path, (options, run, steps, saved_step, saved, names) in folders.items():
         saver = _saver_of(path, options)
-        if path not in saving.listener().by_folder:
-            saver.run, saver.earlier_steps, saver.saved_step = run, steps, saved_step
-        values = {name: notebook.lookup(each) for name, each in variables.items() if name not in saver.objects()}
-        absent = [name for name, value in values.items() if value is notebook.MISSING]
+        if path not in listener().by_folder:
+            saver.run, saver.earlier_steps, saver.saved_step, saver.saved = run, steps, saved_step, saved
+        needed = [name for name in names if name not in saver.objects()]
+        absent = [name for name in needed if (path, name) not in inherited]
         # A checkpoint without them would push out the whole ones.
         if lacking := sorted(set[str]().union(*on_all_ranks(absent.copy))):
-            saving.listener().by_folder.pop(path, None)
+            listener().by_folder.pop(path, None)
             lines.append(
-                f"Nothing more is saved to {path}, since a new rank lacks {listing(f'`{name}`' for name in lacking)}. "
+                f"Nothing more is saved to {path}, since a new rank lacks {_named(lacking)}. "
                 "Make that again, and call nbddp.checkpoint again."
             )
         else:
-            _register(saver, options, {name: Registered(name, value) for name, value in values.items()})
+            _register(saver, options, {name: Registered(name, inherited[path, name]) for name in needed})
     return lines
 
 
 def _saver_of(path: Path, options: SaveOptions) -> FolderSaver:
-    savers = saving.listener()
+    savers = listener()
     saver = savers.by_folder.get(path) or FolderSaver(path, options, savers.boundaries)
     saver.begin_if_ended()
     return saver
@@ -136,7 +131,7 @@ def _register(saver: FolderSaver, options: SaveOptions, given: dict[str, Registe
     saver.registered, saver.options = saver.registered | given, options
     saver.hold_objects()
     saver.group()  # Now, since a script may destroy the default group before its end.
-    saving.listener().by_folder[saver.folder] = saver
+    listener().by_folder[saver.folder] = saver
 
 
 def _already_registered(saver: FolderSaver, given: dict[str, Registered]) -> set[str]:
@@ -165,12 +160,14 @@ def _restore(saver: FolderSaver, wanted: dict[str, Registered], given: dict[str,
     # Whether the run goes back to that step, and does not only get a new optimizer or loader.
     is_whole = not any(isinstance(obj, torch.nn.Module) for name, obj in objects.items() if name not in wanted)
     states: dict[str, Any] = {}
+    saved: dict[str, bool] = {}
 
     def read() -> Collection[str]:
         restoring.refuse_other_model(path, manifest, objects)
         stored = restoring.StoredState(path, manifest)
         states.update({name: stored.state_for(name, objects[name]) for name in names})
         states[staging.OWN] = stored.random()
+        saved.update(writing.alike(manifest["objects"], stored.differing_keys(), manifest["world_size"]))
         return stored.unified
 
     def load(kind: type) -> None:
@@ -186,6 +183,7 @@ def _restore(saver: FolderSaver, wanted: dict[str, Registered], given: dict[str,
     for kind in DataLoader, torch.nn.Module, object:
         on_all_ranks(lambda: load(kind))  # noqa: B023
     saver.run, saver.saved_step = manifest["run"], manifest["step"]
+    saver.saved = saved
     saver.damaged |= damaged.keys()
     saver.spoiled -= set(names)
     if is_whole:

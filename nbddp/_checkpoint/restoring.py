@@ -10,6 +10,7 @@ import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, TensorStorageMetadata
 
 from .. import distributed
+from .._compat.torch_tensors import is_dtensor
 from .._fail_soft import cause, raise_if_from_handler
 from .._wording import counted, name_ranks
 from ..errors import NbddpError
@@ -99,6 +100,10 @@ class StoredState:
         key = f"{OWN}.random.{distributed.rank()}"
         return self._load({key: None})[key] if key in self._stored else None
 
+    def differing_keys(self) -> list[str]:
+        """Those of which the ranks had different values."""
+        return [key.split(".", 3)[3] for key in self._stored if key.startswith(f"{OWN}.ranks.")]
+
     def state_for(self, name: str, obj: Any) -> Any:
         """Raises if it is another model's."""
         layout = self._load({(key := self._own(f"{OWN}.layouts.{name}")): None})[key]
@@ -175,9 +180,9 @@ class StoredState:
         if not isinstance(stored := self._stored[self._own(key)], TensorStorageMetadata):
             return None
         size, dtype = stored.size, stored.properties.dtype
-        if object_states.is_sharded(like) and like.shape == size and size:
+        if is_dtensor(like) and like.shape == size and size:
             return torch.empty_like(like, dtype=dtype, requires_grad=False)
-        if object_states.is_sharded(like) and dimensions and len(dimensions) == like.device_mesh.ndim:
+        if is_dtensor(like) and dimensions and len(dimensions) == like.device_mesh.ndim:
             # Such as Adafactor's, which is shaped unlike its weight.
             from torch.distributed import tensor
 

@@ -12,9 +12,12 @@ from torch.distributed.checkpoint.default_planner import create_default_local_sa
 from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.utils import find_state_dict_object
 
-from .. import distributed
+from .. import _optimizer_state, distributed
+from .._compat.torch_sharded import local_optimizer
+from .._compat.torch_tensors import is_dtensor, local_part
 from .._fail_soft import cause
 from . import object_states
+from .host_memory import HostMemory
 from .object_states import Place, Registered
 
 # The first part of the keys that are no object's.
@@ -36,11 +39,9 @@ class StagedState:
     entries: dict[str, StagedEntry] = field(default_factory=dict)
 
 
-def stage(
-    registered: Mapping[str, Registered], random: dict[str, Any], buffers: dict[object, torch.Tensor] | None
-) -> StagedState:
-    """`buffers` is memory from the last call, which is much faster to write to. Without it, no tensor is copied."""
-    if buffers is not None and torch.cuda.is_initialized():
+def stage(registered: Mapping[str, Registered], random: dict[str, Any], memory: HostMemory | None) -> StagedState:
+    """Without `memory`, no tensor is copied."""
+    if memory is not None and torch.cuda.is_initialized():
         # Unlike a copy, this wait lets other threads run, and so an abort can end it.
         torch.cuda.synchronize()
     objects = {name: obj for name, each in registered.items() if (obj := each.get()) is not None}
@@ -53,7 +54,7 @@ def stage(
             "outline": outline,
             "shapes": object_states.shapes_of(obj, state),
             "on_gpu": [key for key, each in tensors.items() if not each.is_cpu],
-            "sharded": {key: _dimensions(key, each) for key, each in tensors.items() if object_states.is_sharded(each)},
+            "sharded": {key: _dimensions(key, each) for key, each in tensors.items() if is_dtensor(each)},
         }
         object_states.take_apart(layout, (OWN, "layouts", name), found)
         staged.kinds[name] = object_states.kind_of(obj)
@@ -63,17 +64,28 @@ def stage(
         entry = staged.entries[key] = StagedEntry(place, is_weight=isinstance(value, torch.nn.Parameter))
         if not object_states.is_dense(value):
             entry.data = _pickled(key, value)
-        elif buffers is None:
+        elif memory is None:
             continue
-        elif object_states.is_sharded(value):
+        elif is_dtensor(value):
             state = {key: value.detach()}
             items = create_default_local_save_plan(state, False).items
-            entry.shards = [
-                (each, _copy(find_state_dict_object(state, each.index), each.index, buffers)) for each in items
-            ]
+            entry.shards = [(each, memory.copy(find_state_dict_object(state, each.index))) for each in items]
         elif id(value) not in left_to_rank_0:
-            entry.data = _copy(value, key, buffers)
+            entry.data = memory.copy(value)
     return staged
+
+
+def likely_tensors(registered: Mapping[str, Registered]) -> list[torch.Tensor]:
+    """Those of the models and optimizers that `stage` will copy. Their `state_dict` may not be safe to call yet."""
+    objects = {name: obj for name, each in registered.items() if (obj := each.get()) is not None}
+    left_to_rank_0 = _replicated(registered, objects) if distributed.rank() else set()
+    found = []
+    for obj in objects.values():
+        if isinstance(obj, torch.optim.Optimizer):
+            found += _optimizer_state.tensors_in(list(getattr(local_optimizer(obj), "state", {}).values()))
+        else:
+            found += object_states.weights_in(obj)
+    return [local_part(each) for each in found if object_states.is_dense(each) and id(each) not in left_to_rank_0]
 
 
 def _replicated(registered: Mapping[str, Registered], objects: Mapping[str, Any]) -> set[int]:
@@ -82,14 +94,6 @@ def _replicated(registered: Mapping[str, Registered], objects: Mapping[str, Any]
     optimizers = [each for each in objects.values() if type(each).__module__.startswith("torch.optim.")]
     states = [state for each in optimizers for key, state in getattr(each, "state", {}).items() if id(key) in weights]
     return weights | {id(value) for state in states for value in state.values()}
-
-
-def _copy(tensor: torch.Tensor, key: object, buffers: dict[object, torch.Tensor]) -> torch.Tensor:
-    buffer = buffers.get(key)
-    if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-        with torch.inference_mode(False):
-            buffer = buffers[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    return buffer.copy_(tensor.detach())
 
 
 def _dimensions(key: str, tensor: Any) -> list[int | None]:

@@ -10,7 +10,7 @@ import dataclasses
 import datetime
 import io
 import pickle
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,9 +42,15 @@ def key_of_rank(key: str, rank: int) -> str:
     return f"{OWN}.ranks.{rank}.{key}"
 
 
-def write(order: WriteOrder, staged: StagedState | NotWritten, group: WriteGroup) -> None:
-    """A rank that could not stage its state takes part with the reason."""
-    _Write(order, staged, group).run()
+def alike(names: Iterable[str], differing_keys: Iterable[str], size: int) -> dict[str, bool]:
+    """Whether all ranks had the same of each object. One rank alone agrees with nobody."""
+    differing = {key.removeprefix(f"{OWN}.layouts.").partition(".")[0] for key in differing_keys}
+    return {name: size > 1 and name not in differing for name in names}
+
+
+def write(order: WriteOrder, staged: StagedState | NotWritten, group: WriteGroup) -> dict[str, bool]:
+    """Returns for each object whether all ranks had the same. One that could not stage takes part with the reason."""
+    return _Write(order, staged, group).run()
 
 
 class _Write(DefaultSavePlanner):
@@ -56,13 +62,13 @@ class _Write(DefaultSavePlanner):
         self._data: dict[object, Any] = {}
         self._partial: Path | None = None
 
-    def run(self) -> None:
+    def run(self) -> dict[str, bool]:
         try:
             self._partial, common, own = self._group.exchange(self._describe, self._assign)
             # Without a copy ahead, it makes no call to CUDA.
             self._writer = FileSystemWriter(self._partial, per_thread_copy_ahead=0)
             plan = self._group.exchange(lambda: self._plan(common, own), self._plan_all)
-            self._group.exchange(lambda: self._write_files(plan), self._commit)
+            return dict(self._group.exchange(lambda: self._write_files(plan), self._commit))
         finally:
             if self._partial and not self._group.rank:
                 checkpoint_files.discard(self._partial)
@@ -101,6 +107,9 @@ class _Write(DefaultSavePlanner):
             first = had | first
         if lacking := [key for _, _, digests in everyone for key in digests if key not in first]:
             raise NotWritten(f"rank 0 has no `{lacking[0]}`")
+        keys_by_rank = [set(digests) for _, _, digests in everyone]
+        differing = set(first).difference(set.intersection(*keys_by_rank)).union(*(own for _, own in keys))
+        self._alike = alike(self._kinds, differing, len(everyone))
         self._partial = checkpoint_files.begin(self._order.folder)
         return [(self._partial, *each) for each in keys]
 
@@ -128,7 +137,7 @@ class _Write(DefaultSavePlanner):
         files = self._partial.glob(f"__{self._group.rank}_*")
         return results, {path.name: checkpoint_files.describe_file(path) for path in files}
 
-    def _commit(self, everyone: list[Any]) -> list[None]:
+    def _commit(self, everyone: list[Any]) -> list[dict[str, bool]]:
         order, partial = self._order, self._partial
         assert partial
         self._writer.finish(self._metadata, [results for results, _ in everyone])
@@ -138,7 +147,7 @@ class _Write(DefaultSavePlanner):
         manifest = {"run": order.run, "step": order.step, "world_size": len(everyone), "time": time}
         checkpoint_files.commit(partial, manifest | {"objects": self._kinds, "files": files})
         checkpoint_files.prune(order.folder, order.run, order.keep, order.damaged)
-        return [None] * len(everyone)
+        return [self._alike] * len(everyone)
 
 
 def _digest(entry: StagedEntry) -> int | None:

@@ -70,7 +70,7 @@ def reset_fsdp2(modules: list[Any]) -> bool:
     states = list(dict.fromkeys(each._get_fsdp_state() for each in modules))
     roots = [state for state in states if state._is_root]
     for state in states:
-        for group in _groups(state):
+        for group in param_groups(state):
             vars(group).update(dict.fromkeys(_PENDING_IN_GROUP.split()), _module_fqn=None)
             # A loop that accumulates gradients turns these off for a while.
             group.reduce_grads = group.all_reduce_grads = group.reshard_after_backward = True
@@ -125,7 +125,7 @@ def reset_fsdp1(wrappers: list[Any]) -> bool:
 @FSDP2.or_else([])
 def fsdp2_buffers(modules: list[Any]) -> list[Any]:
     """The tensors into which weights are gathered. Their memory comes and goes."""
-    groups = (group for each in modules for group in _groups(each._get_fsdp_state()))
+    groups = (group for each in modules for group in param_groups(each._get_fsdp_state()))
     return [tensor for group in groups for weight in group.fsdp_params for tensor in weight.all_gather_outputs]
 
 
@@ -152,7 +152,7 @@ def fsdp1_layouts(wrappers: list[Any]) -> dict[int, tuple[list[int], int]]:
     return found
 
 
-def _groups(state: Any) -> list[Any]:
+def param_groups(state: Any) -> list[Any]:
     return list(filter(None, vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]))
 
 

@@ -14,8 +14,10 @@ from .torch_tensors import SHARDING
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 # The packages whose hooks shard, gather and convert what goes through a module, or refuse it after a fault.
-_HOOK_HOMES = ("torch.distributed.fsdp", "torch.distributed.tensor", "nbddp._rank.recovery")
-_MARKS = ("__composable_api", "_fsdp", "_is_fsdp", "_flat_param", "_distribute_module_applied")
+_FSDP_HOMES = ("torch.distributed.fsdp", "nbddp._rank.recovery")
+_HOOK_HOMES = (*_FSDP_HOMES, "torch.distributed.tensor")
+_FSDP_MARKS = ("__composable_api", "_fsdp", "_is_fsdp", "_flat_param")
+_MARKS = (*_FSDP_MARKS, "_distribute_module_applied")
 
 ZERO = Feature(
     "gathering ZeRO optimizers",
@@ -66,8 +68,12 @@ def reduce_module(module: Any, with_data: bool) -> tuple[Any, ...] | None:
     own = vars(module)
     if not (own.keys() & {"_is_fsdp_managed_module", "_distribute_module_applied"} or _sharding_hooks(own)):
         return None
-    kind = type(module).__bases__[1] if fsdp and isinstance(module, fsdp.FSDPModule) else type(module)
-    return object.__new__, (kind,), _unsharded(own)
+    return object.__new__, (_own_class(module),), _unsharded(own)
+
+
+def reduce_without_fsdp(module: Any) -> tuple[Any, ...]:
+    """Its tensor parallelism stays."""
+    return object.__new__, (_own_class(module),), _unsharded(vars(module), _FSDP_HOMES, _FSDP_MARKS)
 
 
 def whole_optimizer(optimizer: Any, with_data: bool) -> Any:
@@ -102,18 +108,25 @@ def whole_optimizer(optimizer: Any, with_data: bool) -> Any:
     return whole
 
 
-def _sharding_hooks(attributes: dict[str, Any]) -> set[Any]:
+def _own_class(module: Any) -> type:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return type(module).__bases__[1] if fsdp and isinstance(module, fsdp.FSDPModule) else type(module)
+
+
+def _sharding_hooks(attributes: dict[str, Any], homes: tuple[str, ...] = _HOOK_HOMES) -> set[Any]:
     tables = (value for name, value in attributes.items() if name.endswith("_hooks") and isinstance(value, dict))
     hooks = (item for table in tables for item in table.items())
-    return {key for key, hook in hooks if str(getattr(hook, "__module__", "")).startswith(_HOOK_HOMES)}
+    return {key for key, hook in hooks if str(getattr(hook, "__module__", "")).startswith(homes)}
 
 
-def _unsharded(attributes: dict[str, Any]) -> dict[str, Any]:
-    state, ours = {}, _sharding_hooks(attributes)
+def _unsharded(
+    attributes: dict[str, Any], homes: tuple[str, ...] = _HOOK_HOMES, marks: tuple[str, ...] = _MARKS
+) -> dict[str, Any]:
+    state, ours = {}, _sharding_hooks(attributes, homes)
     for name, value in attributes.items():
         if "_hooks" in name and isinstance(value, dict):
             state[name] = type(value)(item for item in value.items() if item[0] not in ours)
-        elif not name.startswith(_MARKS):
+        elif not name.startswith(marks):
             state[name] = value
     return state
 

@@ -74,8 +74,8 @@ def open_shared_storage(handle: tuple[Any, ...]) -> Any:
         return torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), handle[1])  # type: ignore[attr-defined]
 
 
-def is_dtensor(tensor: Any) -> bool:
-    return type(tensor).__name__ == "DTensor"
+def is_dtensor(obj: object) -> bool:
+    return issubclass(type(obj), getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def local_part(tensor: Any) -> Any:

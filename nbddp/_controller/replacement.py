@@ -6,40 +6,46 @@
 
 Survivors are only read, and the kernel's records change only at the very end. So a replacement can be cut off
 anywhere: the next one ends the new processes and starts from the top, with what was read of the useless ranks.
-The rules are in `variables/inheritance.py`, and the ranks' part is in `_rank/replacement/`.
+`replacement_plan.py` applies the rules of `variables/inheritance.py`, and the ranks' part is in `_rank/replacement/`.
 """
 
 from __future__ import annotations
 
 import collections
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
 
 from .._data.cell_state import CellSeeds
-from .._introspect import notebook
 from .._protocol import event_loop
 from .._protocol import messages as m
-from .._serialization import blobs, classes, payload
+from .._serialization import blobs, payload
 from .._serialization.pickler import Dependencies, Hasher, Serialized
-from .._wording import counted, listing, name_ranks, some
+from .._wording import name_ranks
 from ..errors import NbddpError, RankDied, RankError, RankTimeout
 from . import error_report, health, recovery_request, stop_button
 from .launch import start
 from .outcome import Outcome
 from .rank_group import RankGroup
+from .replacement_plan import (
+    Inheritance,
+    RankExport,
+    Saved,
+    common_positions,
+    divide,
+    names_to_export,
+    note_in_records,
+    quoted,
+    report,
+    sharded_names,
+)
 from .states import GroupState, RankState
-from .variables import inheritance
-from .variables.inheritance import DigestHistory, Estate
-from .variables.name_rules import Ranks, successors
+from .variables.name_rules import Ranks
 from .variables.sync import VariableSync, any_change
 from .view import View
 
-_MOST_NAMES = 24
-_SIZE_NAMES = re.compile(r"world|ranks|procs|processes|replicas|gpus|^(ws|size)$", re.IGNORECASE)
 _AGAIN = "The other ranks keep their variables, and the next %%ddp cell tries again to replace {}."
 
 
@@ -51,38 +57,6 @@ class Asker(Protocol):
     def next_cell(self) -> CellSeeds: ...
 
     def catch_up(self, ranks: Ranks, shown: View) -> dict[int, m.Job]: ...
-
-
-@dataclass
-class RankExport:
-    """What one rank has exported, with its large buffers in the kernel's files."""
-
-    answer: m.Exported
-    entry: payload.Entry
-    held: list[blobs.Blob]
-
-
-@dataclass
-class Saved:
-    """What the kernel has read of a group's ranks, by their numbers there."""
-
-    holdings: dict[int, m.Holdings] = field(default_factory=dict)
-    exports: dict[int, RankExport] = field(default_factory=dict)
-    histories: dict[int, DigestHistory] = field(default_factory=dict)
-    # The ranks whose training state may be copied, the best first.
-    sources: list[int] = field(default_factory=list)
-
-    @property
-    def subgroups(self) -> tuple[m.Subgroup, ...]:
-        return tuple({group[:2]: group for each in self.holdings.values() for group in each.subgroups}.values())
-
-
-@dataclass
-class Inheritance:
-    """Of one new rank: the earlier rank that it gets each key from, and why it goes without others."""
-
-    givers: dict[str, int] = field(default_factory=dict)
-    absent: dict[str, str] = field(default_factory=dict)
 
 
 class Replacement:
@@ -137,14 +111,17 @@ class Replacement:
             raise NbddpError("No rank can be read now. `%ddp restart` starts new ones without the variables.")
         # Otherwise the replicas may be a step apart, and all new ranks get the same one.
         is_sound = group.is_whole and group.state is GroupState.READY
-        sharded = _sharded(saved.holdings[rank] for rank in readable)
+        sharded = sharded_names(saved.holdings[rank] for rank in readable)
         if sharded and not is_sound:
             raise NbddpError(
                 f"`{sharded[0]}` is sharded, and cannot be gathered from ranks that cannot run code.\n"
                 "Run any %%ddp cell first, which replaces the lost ranks."
             )
         has_one_source = bool(sharded) or not is_sound
-        wanted = {r: _names(saved.holdings[r], with_training=r == readable[0] or not has_one_source) for r in readable}
+        wanted = {
+            r: names_to_export(saved.holdings[r], with_training=r == readable[0] or not has_one_source)
+            for r in readable
+        }
         if sharded:
             self._export(saved, wanted, size, shown, sharded)
         for rank in readable:
@@ -235,7 +212,9 @@ class Replacement:
         readable = self._by_health(rank for rank in ranks if health.can_be_read(group, rank))
         saved = Saved(self._survey(readable, shown), sources=[] if survivors else self._saved.sources or readable[:1])
         for rank in readable:
-            self._export(saved, {rank: _names(saved.holdings[rank], with_training=rank in saved.sources)}, size, shown)
+            self._export(
+                saved, {rank: names_to_export(saved.holdings[rank], with_training=rank in saved.sources)}, size, shown
+            )
         source = (self._saved.exports | saved.exports)[saved.sources[0]].answer if saved.sources else None
         is_stuck = any(group.ranks[rank].state is RankState.STUCK for rank in ranks)
         if is_stuck and not survivors and (source is None or source.with_weights):
@@ -253,7 +232,7 @@ class Replacement:
     def _wanted(self, saved: Saved, heirs: Ranks) -> dict[int, set[str]]:
         """What each survivor is to export."""
         wanted = collections.defaultdict(set)
-        for each in self._divide(saved, self._variables, heirs).values():
+        for each in divide(saved, self._variables, heirs, len(self._group.ranks)).values():
             for name, giver in each.givers.items():
                 wanted[giver].add(name)
         return {giver: names for giver, names in wanted.items() if giver not in heirs}
@@ -289,42 +268,9 @@ class Replacement:
             self._export(saved, {giver: names - refused.keys()}, size, shown)
             leave_out(giver, refused)
 
-    def _divide(self, saved: Saved, earlier: VariableSync, heirs: Ranks) -> dict[int, Inheritance]:
-        """A rank that has not exported yet is taken to be able to export everything."""
-        holdings, size = {rank: each.names for rank, each in saved.holdings.items()}, len(self._group.ranks)
-        states = {key: each.state for key, each in earlier.table.records.items() if not classes.is_key(key)}
-        estate, found = Estate(holdings, saved.histories, states), {}
-
-        def refusal(name: str, giver: int) -> str | None:
-            return saved.exports[giver].answer.refused.get(name) if giver in saved.exports else None
-
-        for heir in heirs if holdings else ():
-            source, found[heir] = estate.best_source(saved.sources, heir, size), Inheritance()
-            own = saved.exports[heir].answer if heir in saved.exports else None
-            for name in estate.names():
-                reason: str | None = inheritance.DIFFERS
-                if own and name in own.keys:
-                    found[heir].givers[name] = heir
-                    continue
-                if own and name not in holdings[heir]:
-                    continue
-                giver = next((each for each in saved.sources if estate.has_same_group(name, heir, each)), source)
-                if giver is not None and name in holdings[giver]:
-                    reason = estate.objection(name, heir, giver, size) or refusal(name, giver)
-                    if not reason:
-                        found[heir].givers[name] = giver
-                        continue
-                was_held = heir not in saved.histories or name in saved.histories[heir].latest
-                is_held = was_held or any(name in each for each in holdings.values())
-                if name.isidentifier() and not estate.is_kernels(name, heir):
-                    # A name that all have deleted stays so, without a word.
-                    reason = own.refused.get(name, reason) if own else reason
-                    found[heir].absent[name] = reason if reason and is_held and name.strip("_") else ""
-        return found
-
     def _import(self, saved: Saved, earlier: VariableSync, heirs: Ranks, shown: View, lines: list[str]) -> None:
         group, jobs = self._group, {}
-        divided = dict.fromkeys(heirs, Inheritance()) | self._divide(saved, earlier, heirs)
+        divided = dict.fromkeys(heirs, Inheritance()) | divide(saved, earlier, heirs, len(group.ranks))
         for heir, each in divided.items():
             # Its own come last, since where both have an object, that is the one which its variables hold.
             givers = sorted(set(each.givers.values()), key=lambda giver: giver == heir)
@@ -338,7 +284,7 @@ class Replacement:
                 lines += answer.lines
                 if answer.numbered and giver != heir:
                     lines.append(
-                        f"On rank {heir}, {_quoted(answer.numbered)} is still {giver}, as on the rank that it was "
+                        f"On rank {heir}, {quoted(answer.numbered)} is still {giver}, as on the rank that it was "
                         "copied from. If that is a rank's number, assign it again."
                     )
         supplied = group.hosts.supply(jobs, shown)
@@ -346,99 +292,13 @@ class Replacement:
             for rank, digests in self._ask(supplied, shown, "Loading the variables in the new ranks").items():
                 group.ranks[rank].digests.hear(digests)
             is_restart = earlier is not self._variables
-            lost_shards = not is_restart and bool(_sharded(saved.holdings.values()))
+            lost_shards = not is_restart and bool(sharded_names(saved.holdings.values()))
             checkpoints = next(filter(None, (each.checkpoints for each in saved.holdings.values())), b"")
-            if (positions := _positions(saved, divided)) or lost_shards or checkpoints:
+            if (positions := common_positions(saved, divided)) or lost_shards or checkpoints:
                 job = m.Resume(positions, self._asker.next_cell(), lost_shards, checkpoints)
                 lines += self._ask(dict.fromkeys(range(len(group.ranks)), job), shown, "Resuming")[0]
             self._variables.take_over(earlier)
-            self._record(saved, divided)
+            note_in_records(self._variables, saved, divided)
             group.newcomers, self._saved = frozenset(), Saved()
-            for line in dict.fromkeys([*_report(saved, divided, len(group.ranks), is_restart), *lines]):
+            for line in dict.fromkeys([*report(saved, divided, len(group.ranks), is_restart), *lines]):
                 shown.note(line)
-
-    def _record(self, saved: Saved, divided: Mapping[int, Inheritance]) -> None:
-        table = self._variables.table
-        for name in {name for each in divided.values() for name in (*each.givers, *each.absent) if name.isidentifier()}:
-            table.record(name)
-        for key, record in table.records.items():
-            like = {rank: rank for rank in table.everyone - divided.keys()}
-            holders = [rank for rank, each in saved.holdings.items() if key in each.names]
-            absent = frozenset(heir for heir, each in divided.items() if key in each.absent)
-            for heir, each in divided.items():
-                if classes.is_key(key):
-                    givers = set(each.givers.values())
-                    like.update((heir, giver) for giver in givers if key in saved.exports[giver].answer.keys)
-                elif key in each.givers:
-                    like[heir] = each.givers[key]
-                elif heir in saved.exports and heir not in holders:
-                    like[heir] = heir
-            record.absent = {
-                rank: why for rank, why in record.absent.items() if like.get(rank) == rank or rank in absent
-            }
-            pullable = (rank for rank in sorted(holders) if saved.holdings[rank].names[key].can_be_pulled)
-            holder = next((rank for rank in pullable if like.get(rank) == rank), None)
-            for heir in absent:
-                if reason := divided[heir].absent[key]:
-                    record.absent[heir] = inheritance.explanation(key, heir, reason, holder)
-            # A rank that was stuck has not told of its last assignments.
-            state = record.state.ranks_assigned(frozenset(holders) - record.state.own - record.state.copies)
-            in_kernel = classes.value_of(key) is not notebook.MISSING
-            record.state = state.inherited(table.everyone, like, absent, in_kernel)
-            record.newer, record.checked = successors(record.newer, like), None
-        table.runs += 1
-
-
-def _positions(saved: Saved, divided: Mapping[int, Inheritance]) -> dict[str, dict[str, Any]]:
-    """Of the loaders that all ranks have."""
-    found = saved.holdings[saved.sources[0]].names if saved.sources else {}
-    held = [each.givers.keys() for each in divided.values()]
-    held_by_others = [each.names.keys() for rank, each in saved.holdings.items() if rank not in divided]
-    everywhere = set(found).intersection(*held, *held_by_others)
-    return {name: its.position for name, its in found.items() if its.position and name in everywhere}
-
-
-def _sharded(holdings: Iterable[m.Holdings]) -> tuple[str, ...]:
-    return tuple(sorted({name for each in holdings for name, its in each.names.items() if its.role is m.Role.SHARD}))
-
-
-def _names(holdings: m.Holdings, *, with_training: bool) -> list[str]:
-    training = (m.Role.REPLICA, m.Role.SHARD)
-    return [name for name, each in holdings.names.items() if with_training or each.role not in training]
-
-
-def _report(saved: Saved, divided: Mapping[int, Inheritance], size: int, is_restart: bool) -> list[str]:
-    lines, lacking = [], collections.defaultdict[tuple[str, str], list[int]](list)
-    if not is_restart:
-        sources = {giver for heir, each in divided.items() for giver in each.givers.values() if giver != heir}
-        parts = [f"what could be read of {name_ranks(own)}"] if (own := divided.keys() & saved.exports.keys()) else []
-        parts += [f"the training state of {name_ranks(sources)}"] if sources else []
-        lines.append(
-            f"Replaced {name_ranks(divided)}, with {listing(parts or ['no variables, since no rank was left'])}."
-        )
-    elif size != len(saved.histories) and (own_names := _differing(saved)):
-        dropped = f", and not those of {name_ranks(extra)}" if (extra := range(size, len(saved.histories))) else ""
-        lines.append(
-            f"Kept as they were made for {counted(len(saved.histories), 'rank')}, each on its own rank{dropped}: "
-            f"{_quoted(own_names)}."
-        )
-    if size != (earlier := len(saved.histories)) and saved.sources:
-        names = saved.holdings[saved.sources[0]].names
-        if stale := [name for name in filter(_SIZE_NAMES.search, names) if names[name].digest == f"{m.COUNT}{earlier}"]:
-            lines.append(f"Still {earlier}, the earlier number of ranks: {_quoted(stale)}.")
-    for heir, each in divided.items():
-        for reason in sorted(set(filter(None, each.absent.values()))):
-            lacking[reason, _quoted(name for name, why in each.absent.items() if why == reason)].append(heir)
-    return lines + [f"Absent on {name_ranks(ranks)}: {names} ({reason})." for (reason, names), ranks in lacking.items()]
-
-
-def _differing(saved: Saved) -> list[str]:
-    digests = collections.defaultdict(set)
-    for holdings in saved.holdings.values():
-        for name, each in holdings.names.items():
-            digests[name].add(each.digest)
-    return [name for name, found in digests.items() if len(found) > 1 and name.isidentifier()]
-
-
-def _quoted(names: Iterable[str]) -> str:
-    return some((f"`{name}`" for name in sorted(names)), _MOST_NAMES)

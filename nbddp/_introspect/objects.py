@@ -154,6 +154,12 @@ def _parts(obj: Any) -> Iterator[tuple[Step, Any]]:
         return
     how = "member" if issubclass(kind, set | frozenset) else "item"
     yield from (((how, key), item) for key, item in items(obj))
+    yield from attributes(obj)
+
+
+def attributes(obj: Any) -> Iterator[tuple[Step, Any]]:
+    """What it holds other than items, atoms included. An empty slot or cell gives None."""
+    kind = type(obj)
     yield from links(obj)
     if kind is types.FunctionType:
         yield from ((("attr", name), getattr(obj, name)) for name in ("__defaults__", "__kwdefaults__"))

@@ -86,6 +86,11 @@ def defined_here(key: str) -> bool:
     return key in _by_key and key not in _received
 
 
+def adopt(key: str) -> None:
+    """From now on it counts as defined here, since this process has taken the place of the one that defined it."""
+    _received.pop(key, None)
+
+
 def was_received(obj: object) -> bool:
     """Whether it is a class from another process."""
     return known_key(obj) in _received

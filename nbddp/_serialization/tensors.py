@@ -12,7 +12,6 @@ import functools
 import io
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -151,7 +150,7 @@ def _reduce_module(module: torch.nn.Module, returning: bool, with_data: bool) ->
 def _reduce_tensor(tensor: Any, returning: bool) -> Reduction | None:
     if type(tensor) in (torch.Tensor, torch.nn.Parameter) and (tensor.is_cpu or tensor.is_cuda):
         return None
-    if returning and issubclass(type(tensor), getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+    if returning and torch_tensors.is_dtensor(tensor):
         # Every rank must gather the same tensors, in the same order.
         whole, is_parameter = tensor.detach().full_tensor(), isinstance(tensor, torch.nn.Parameter)
         return (torch.nn.Parameter, (whole, tensor.requires_grad)) if is_parameter else (torch.Tensor.detach, (whole,))

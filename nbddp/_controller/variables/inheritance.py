@@ -62,15 +62,19 @@ class Estate:
             return OF_OTHER_RANKS
         if holding.role in (Role.REPLICA, Role.SHARD) or self.is_kernels(name, heir):
             return None
+        if holding.is_restored and size == len(self.histories):
+            return None  # The rank's own value is about to be loaded into the copy.
         digests = [self._digest(name, rank) for rank in self.histories]
         if self.has_same_group(name, heir, source):
             return None
         if holding.role is Role.DEFINITION:
             return DIFFERS if len(set(filter(None, digests))) > 1 else None
+        present = {each[name].digest if name in each else None for each in self.holdings.values()}
+        if holding.was_saved_alike and present == {holding.digest} and (not holding.digest or self._began_alike(name)):
+            return None
         # What one rank alone has agreed with may be its number.
         if len(digests) < 2 or not holding.digest:
             return DIFFERS
-        present = {each[name].digest if name in each else None for each in self.holdings.values()}
         is_agreed = set(digests) == {holding.digest} or (present == {holding.digest} and self._counts_alike(name))
         return None if is_agreed else DIFFERS
 
@@ -93,11 +97,20 @@ class Estate:
             return self.histories[rank].latest.get(name)
         return self.holdings[rank][name].digest if name in self.holdings[rank] else None
 
-    def _counts_alike(self, name: str) -> bool:
-        """Whether it is an integer that moved in the last cell, and was equal on all ranks each time that they said."""
+    def _said_by_step(self, name: str) -> list[set[str | None]]:
+        """The ranks' digests of it, at each step of the last cell at which all have reported."""
         histories = list(self.histories.values())
         common = set(histories[0].by_step).intersection(*(each.by_step for each in histories))
-        seen = [{each.by_step[steps].get(name) for each in histories} for steps in common]
+        return [{each.by_step[steps].get(name) for each in histories} for steps in common]
+
+    def _began_alike(self, name: str) -> bool:
+        """Whether the last cell trained, and it was equal on all ranks each time that they said."""
+        seen = [each for each in self._said_by_step(name) if each != {None}]
+        return bool(seen) and all(len(each) == 1 for each in seen)
+
+    def _counts_alike(self, name: str) -> bool:
+        """Whether it is an integer that moved in the last cell, and was equal on all ranks each time that they said."""
+        seen = self._said_by_step(name)
         values = set[str | None]().union(*seen) - {None}
         are_counts = all(value and value.startswith(COUNT) for value in values)
         return are_counts and len(values) > 1 and all(len(each) == 1 for each in seen)

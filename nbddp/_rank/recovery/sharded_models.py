@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -49,7 +50,8 @@ def reset() -> list[str]:
 def refuse_spoiled() -> None:
     """A shard has no replica to be copied from, and its garbage would spread to all the others in one step."""
     for model in _model_registry.sharded(_model_registry.modules()):
-        _refuse_while_spoiled(model, model.register_forward_pre_hook)
+        # Ahead of the hooks that call collectives.
+        _refuse_while_spoiled(model, functools.partial(model.register_forward_pre_hook, prepend=True))
     for optimizer in filter(sharded_steps.follows, _model_registry.optimizers()):
         _refuse_while_spoiled(optimizer, optimizer.register_step_pre_hook)
 
@@ -64,17 +66,28 @@ def _refuse_for_good(module: Any, line: str) -> str:
 
 
 def _refuse_while_spoiled(holder: Any, register: Any) -> None:
-    def refuse(used: Any, *_: object) -> None:
-        # The hook stays, since an optimizer's cannot be removed while they run.
-        if armed:
+    if holder not in _refused and spoiled.reason(holder):
+        register(UseGuard())
+        _refused.add(holder)
+
+
+class UseGuard:
+    """A hook that raises for as long as its model or optimizer is spoiled.
+
+    It stays afterwards, since an optimizer's hooks cannot be removed while they run. A copy of it does nothing.
+    """
+
+    def __init__(self, is_armed: bool = True) -> None:
+        self._is_armed = is_armed
+
+    def __call__(self, used: Any, *_: object) -> None:
+        if self._is_armed:
             spoiled.refuse(used, _name_of(used))
             _refused.discard(used)
-            armed.clear()
+            self._is_armed = False
 
-    armed = [True]
-    if holder not in _refused and spoiled.reason(holder):
-        register(refuse)
-        _refused.add(holder)
+    def __reduce__(self) -> Any:
+        return UseGuard, (False,)
 
 
 def _name_of(holder: Any) -> str:

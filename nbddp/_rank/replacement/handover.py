@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from ... import _model_registry, _optimizer_state, distributed
-from ..._compat import torch_replicas, torch_resharding, torch_training
+from ..._compat import torch_replicas, torch_resharding, torch_sharded, torch_training
 from ..._compat.relocation import NotRelocatable, same
 from ..._introspect import notebook, objects, reach
 from ..._protocol.messages import SETTINGS, STREAMS, Compare, Export, Exported, Import
@@ -26,9 +27,10 @@ from ..._serialization.merging.parts import PartReader
 from ..._serialization.merging.shared_objects import ObjectTable
 from ..._serialization.payload import Payload, unpack
 from ..._serialization.pickler import Dependencies, Hasher, PickleOptions, serialize
+from ..._wording import counted
 from .. import comparison, gpu
 from ..recovery import spoiled
-from . import holdings, lost_shards
+from . import holdings, lost_shards, resuming
 from .rank_reducers import Later, RankReducers, StandIn
 
 _RANK_ATTRIBUTES = ("rank", "local_rank", "global_rank", "process_index", "gpu_id")
@@ -38,6 +40,8 @@ _RANK_ATTRIBUTES = ("rank", "local_rank", "global_rank", "process_index", "gpu_i
 class Handover:
     """Its fields load in this order. Those from `Later` are about what the earlier ones turned out to hold."""
 
+    # Hooks are kept by number, and those that are registered while this loads must not take the place of others.
+    hook_numbers: Any
     # Loading may run code that reads globals, so each value is bound at once, and modules come first.
     modules: list[Any]
     # The attributes of classes, and the keys of those that were defined in the ranks.
@@ -53,6 +57,7 @@ class Handover:
     wrappers: Any
     models: Any
     steppers: Any
+    checkpointed: Any
 
 
 class _OnAnotherNode(receivers.RemoteReceivers):
@@ -67,7 +72,7 @@ def export(job: Export, table: ObjectTable, imports: Iterable[str], is_remote: b
         whole = _gather(job) if job.gathered else None
         outline = _Outline(job.size, whole)
         values = {name: value for name in job.names if outline.admits(name, value := _value_of(name, is_remote))}
-        reducers = RankReducers(job.size, whole)
+        reducers = RankReducers(job.size, whole, list(outline.sharded_modules.values()))
         handover = _handover(values, outline, reducers, table)
         found = serialize(handover, PickleOptions(refer=reducers.refer))
     if holdings.can_read_gpu():
@@ -77,14 +82,13 @@ def export(job: Export, table: ObjectTable, imports: Iterable[str], is_remote: b
     parts = [d if d in job.held else pickle.PickleBuffer(v.obj) for d, v in zip(digests, found.buffers, strict=True)]
     needs = Payload.of((), [found.dependencies])
     weights = {name: _weights_in(notebook.lookup(name)) for name in outline.refused}
-    hooked = any(map(torch_training.has_hooks, _of_type(reducers, torch.nn.Parameter)))
     return Exported(
         (found.pickled, *parts),
         replace(needs, imports=(*needs.imports, *imports)),
         frozenset({*values, *outline.classes}),
         outline.refused,
         frozenset(name for name, ids in weights.items() if not ids <= reducers.seen.keys()),
-        ("A hook from a weight's `register_hook` was not copied. Register it again on the new ranks.",) * hooked,
+        tuple(_cautions(reducers, job.size)),
         tuple(sorted(_numbered(reducers))),
     )
 
@@ -100,8 +104,9 @@ def load(job: Import, table: ObjectTable, is_remote: bool) -> None:
                 del namespace[name]
             namespace.update(before)
         for key in handover.defined:
-            classes._received.pop(key, None)
+            classes.adopt(key)
         _set_up_training(handover)
+        resuming.note_arrival(handover.checkpointed)
         values = {name: value for name, value in handover.values if name in names}
         if settings := values.pop(SETTINGS, None):
             kernel_state.follow(replace(settings, folder=None, path=None) if is_remote else settings, 0)
@@ -189,7 +194,7 @@ def _handover(values: dict[str, Any], outline: _Outline, reducers: RankReducers,
         return [(each.object_id, each.handle.get(), list(changes.get(each.object_id, ()))) for each in found]
 
     def wrappers() -> list[Any]:
-        return [(each, distributed._options_of.get(each)) for each in _of_type(reducers, DistributedDataParallel)]
+        return [(each, distributed.wrap_options.get(each)) for each in _of_type(reducers, DistributedDataParallel)]
 
     def models() -> list[Any]:
         found = [each for each in list(_model_registry.models.values()) if id(each.wrapper()) in reducers.seen]
@@ -198,6 +203,7 @@ def _handover(values: dict[str, Any], outline: _Outline, reducers: RankReducers,
     sharded = list(outline.sharded_modules.values())
     bindings = {name: CallOnLoad(_bind, (name, values[name])) for name in outline.in_order(values) if name in values}
     return Handover(
+        CallOnLoad(_skip_hook_numbers, (RemovableHandle.next_id,)),
         [each for name, each in bindings.items() if issubclass(type(values[name]), ModuleType)],
         [classes.Contents(cls) for cls in outline.classes.values()],
         list(filter(classes.defined_here, outline.classes)),
@@ -208,6 +214,7 @@ def _handover(values: dict[str, Any], outline: _Outline, reducers: RankReducers,
         Later(wrappers),
         Later(models),
         Later(lambda: [(each, _hooks_of(each)) for each in _of_type(reducers, _STEPPERS)]),
+        Later(lambda: resuming.registered_among(reducers.seen)),
     )
 
 
@@ -217,6 +224,10 @@ _STEPPERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 def _bind(name: str, value: object) -> tuple[str, object]:
     notebook.namespace()[name] = value
     return name, value
+
+
+def _skip_hook_numbers(least: int) -> None:
+    RemovableHandle.next_id = max(RemovableHandle.next_id, least)
 
 
 def _hooks_of(stepper: Any) -> dict[str, Any]:
@@ -229,14 +240,14 @@ def _set_up_training(handover: Handover) -> None:
         torch_replicas.finish_wrapper(wrapper, distributed.device())
         _model_registry.wrappers.add(wrapper)
         if options is not None:
-            distributed._options_of[wrapper] = options | {"device_ids": wrapper.device_ids}
+            distributed.wrap_options[wrapper] = options | {"device_ids": wrapper.device_ids}
     for wrapper, serial in handover.models:
         _model_registry.models[id(wrapper.module)] = _model_registry.WrappedModel(serial, wrapper)
     for stepper, hooks in handover.steppers:
         vars(stepper).update(hooks)
         if not isinstance(stepper, torch.optim.Optimizer):
             torch_training.link_scheduler(stepper)
-        elif _model_registry.has_state(inner := vars(stepper).get("optim", stepper)):
+        elif _model_registry.has_state(inner := torch_sharded.local_optimizer(stepper)):
             _optimizer_state.note_arrival(inner, _optimizer_state.layout_of(inner) if inner is stepper else {})
 
 
@@ -253,6 +264,17 @@ def _share(shared: list[tuple[Any, Any, list[Any]]], table: ObjectTable) -> None
 
 def _of_type(reducers: RankReducers, kind: Any) -> list[Any]:
     return [obj for obj in reducers.seen.values() if issubclass(type(obj), kind)]
+
+
+def _cautions(reducers: RankReducers, size: int) -> Iterator[str]:
+    if any(map(torch_training.has_hooks, _of_type(reducers, torch.nn.Parameter))):
+        yield "A hook from a weight's `register_hook` was not copied. Register it again on the new ranks."
+    is_split = any(map(torch_resharding.is_tensor_parallel, _of_type(reducers, torch.nn.Module)))
+    if is_split and size != distributed.world_size():
+        yield (
+            f"Tensor-parallel layers are now split among {counted(size, 'rank')}. If you had divided a number of heads "
+            f"or the like by {distributed.world_size()}, set that again."
+        )
 
 
 def _numbered(reducers: RankReducers) -> set[str]:

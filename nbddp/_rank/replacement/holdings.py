@@ -131,6 +131,23 @@ def survey(job: Survey, table: ObjectTable) -> dict[str, Holding]:
             found[name] = Holding(role, digest, is_changed, can_be_pulled=can_be_pulled)
         if position := _position_of(value):
             found[name] = replace(found[name], position=position)
+    return _with_checkpoints(found)
+
+
+def savers() -> list[Any]:
+    # Not imported for this, since torch.distributed.checkpoint is slow to import.
+    module = sys.modules.get("nbddp._checkpoint.saving")
+    return list(module.listener().by_folder.values()) if module else []
+
+
+def _with_checkpoints(found: dict[str, Holding]) -> dict[str, Holding]:
+    """Add what the newest checkpoints tell of these variables."""
+    for saver in savers():
+        saved = {id(obj): (obj, saver.saved[name]) for name, obj in saver.objects().items() if name in saver.saved}
+        is_restored = any(map(torch_resharding.is_sharded, reach.reachable(obj for obj, _ in saved.values())))
+        for name, holding in found.items():
+            if known := saved.get(id(tensors.unwrapped(notebook.lookup(name)))):
+                found[name] = replace(holding, was_saved_alike=known[1], is_restored=is_restored or holding.is_restored)
     return found
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copyreg
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from ..._compat import accelerate_ranks, torch_distributed, torch_replicas, torc
 from ..._compat.relocation import NotRelocatable, Reduction
 from ..._introspect import objects
 from ..._serialization import frameworks
-from . import holdings
+from . import holdings, meshes
 
 
 class StandIn:
@@ -46,8 +45,9 @@ class Later:
 class RankReducers:
     """For one pickle, which is meant for a group of `size` ranks. `whole` has what was gathered, by id."""
 
-    def __init__(self, size: int, whole: dict[int, Any] | None) -> None:
-        self._is_resized, self._whole = size != distributed.world_size(), whole
+    def __init__(self, size: int, whole: dict[int, Any] | None, fully_sharded: list[Any] | None = None) -> None:
+        self._size, self._is_resized, self._whole = size, size != distributed.world_size(), whole
+        self._before_fsdp = torch_resharding.layouts_before_fsdp(fully_sharded or [])
         self._reads_gpu, self._relocate = holdings.can_read_gpu(), frameworks.reducer(returning=False, comparing=False)
         self._stand_ins: dict[int, StandIn] = {}
         # By id, in order: all objects that were pickled, and those of them that are sharded.
@@ -76,15 +76,15 @@ class RankReducers:
             raise NotRelocatable("was on a GPU that could not be read")
         if torch_resharding.is_sharded(obj):
             self.sharded[id(obj)] = obj
-            return torch_resharding.reduce(obj, self._whole)
+            return torch_resharding.reduce(obj, self._whole, self._before_fsdp)
         if issubclass(kind, DistributedDataParallel):
             return torch_replicas.reduce_wrapper(obj)
         if issubclass(kind, torch.nn.Module):
-            return torch_resharding.reduce_module(obj)
+            return torch_resharding.reduce_module(obj, self._size, self._whole is None)
         if kind is dist.ProcessGroup:
             return self._reduce_group(obj)
-        if kind is getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", None):
-            return torch_resharding.reduce_mesh(obj, distributed.device)
+        if torch_resharding.is_mesh(obj):
+            return meshes.reduce(obj, self._is_resized)
         if issubclass(kind, data.DistributedSampler):
             return _reduce_sampler(obj)
         if holdings.is_trainer(obj):

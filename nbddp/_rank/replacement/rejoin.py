@@ -9,6 +9,7 @@ from ..._protocol.messages import Recover, Subgroup
 from ..recovery import resync_replicas
 from ..recovery.rebuild_groups import GroupRebuild
 from ..recovery.recover import Recovery
+from . import meshes
 
 
 class _DescribedRebuild(GroupRebuild):
@@ -36,6 +37,8 @@ class RecoveryWithNewcomers(Recovery):
         if distributed.rank() in job.newcomers:
             self._rebuild = _DescribedRebuild(job.subgroups)
         lines = super().run(job)
+        if job.newcomers and len(job.subgroups) > 1:
+            meshes.unify(job.newcomers)
         return lines + self._resync_survivors(job) if job.newcomers else lines
 
     def _resync_survivors(self, job: Recover) -> list[str]:

@@ -1,12 +1,12 @@
 """A digest of a value that is equal on ranks which hold equal values.
 
 A pickle would not do: it runs the user's code, has no bound on its cost, and tells equal strings from identical ones.
+`_introspect/objects.py` says what each object holds. Its `walk` is not used, since that passes over atoms and repeats.
 """
 
 from __future__ import annotations
 
 import marshal
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
+from ..._compat import torch_resharding
 from ..._fail_soft import ignoring_own_errors
 from ..._introspect import cell_sources, notebook, objects
 from ..._protocol.messages import COUNT, GROUP
@@ -102,14 +103,14 @@ class Digester:
         elif kind is types.FunctionType:
             self._write(obj.__qualname__, obj.__code__.co_code, obj.__code__.co_firstlineno)
             if cell_sources.is_users(obj.__code__.co_filename):
-                cells = [cell.cell_contents for cell in obj.__closure__ or ()]
-                self._add_all([obj.__defaults__, obj.__kwdefaults__, *cells])
+                self._add_attributes(obj)
         elif kind is torch.device:
             self._write(obj.type)  # A copy is the new rank's own.
         elif kind is dist.ProcessGroup:
             self._write(obj.group_name)
-        elif kind is getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", None):
-            self._write(obj.mesh.tolist(), obj.mesh_dim_names)
+        elif torch_resharding.is_mesh(obj):
+            # A copy of a slice is the new rank's own row.
+            self._write(torch_resharding.root_mesh(obj).mesh.tolist(), obj.mesh_dim_names)
         elif kind is torch.Tensor or kind is torch.nn.Parameter or kind is np.ndarray or kind is np.memmap:
             self._add_data(obj)
         elif links := objects.links(obj):
@@ -125,10 +126,9 @@ class Digester:
             raise TypeError
 
     def _add_attributes(self, obj: Any) -> None:
-        own = dict(objects.variables(obj))
-        own |= {name: slot.__get__(obj) for name, slot in objects.slots(type(obj)).items() if _is_filled(slot, obj)}
-        self._write(*own)
-        self._add_all(list(own.values()))
+        own = list(objects.attributes(obj))
+        self._write(*(name for (_, name), _ in own))
+        self._add_all([value for _, value in own])
 
     def _add_data(self, obj: Any) -> None:
         if not (is_tensor := array_data.is_dense_tensor(obj)) and not array_data.is_plain_array(obj):
@@ -157,11 +157,3 @@ def _is_written_in_python(kind: type) -> bool:
     return bool(vars(type)["__flags__"].__get__(kind) & 1 << 9) and not any(
         type(each) is types.BuiltinFunctionType for each in makers
     )
-
-
-def _is_filled(slot: Any, obj: object) -> bool:
-    try:
-        slot.__get__(obj)
-    except AttributeError:
-        return False
-    return True

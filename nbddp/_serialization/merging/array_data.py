@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..._compat import torch_tensors
 from .. import arrays, blobs, tensors
 from ..pickler import Hasher
 
@@ -43,7 +44,7 @@ class DataState(NamedTuple):
 
 
 def is_dense_tensor(obj: Any) -> bool:
-    if type(obj) not in (torch.Tensor, torch.nn.Parameter) and not _is_sharded(obj):
+    if type(obj) not in (torch.Tensor, torch.nn.Parameter) and not torch_tensors.is_dtensor(obj):
         return False
     return bool(obj.layout is torch.strided and not (obj.is_quantized or obj.is_nested or obj.is_meta))
 
@@ -75,7 +76,7 @@ def overwrite(target: Any, new: Any) -> None:
         if target.strides != new.strides or not blobs.remap(target.ctypes.data, new.ctypes.data, new.nbytes):
             np.copyto(target, new)
         return
-    if _is_sharded(target):
+    if torch_tensors.is_dtensor(target):
         _overwrite_shard(target, new)
     elif (target.shape, target.stride(), target.dtype) != (new.shape, new.stride(), new.dtype) or 0 in new.stride():
         target.grad = None
@@ -91,9 +92,5 @@ def _overwrite_shard(target: Any, whole: Any) -> None:
     _local(target).copy_(_local(shard))
 
 
-def _is_sharded(obj: object) -> bool:
-    return issubclass(type(obj), getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
 def _local(tensor: Any) -> Any:
-    return tensor.detach().to_local() if _is_sharded(tensor) else tensor
+    return tensor.detach().to_local() if torch_tensors.is_dtensor(tensor) else tensor

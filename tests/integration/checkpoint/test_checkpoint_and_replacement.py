@@ -1,40 +1,76 @@
 """A checkpoint brings a dead rank's shards back, and new ranks go on saving."""
 
-import pytest
+import re
 
-SET_UP = """
-%%ddp -n 2
-import os
-from torch.distributed.fsdp import fully_shard
-torch.manual_seed(0)
-device = nbddp.device()
-mesh = torch.distributed.device_mesh.init_device_mesh(device.type, (2,))
-model = fully_shard(torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Linear(6, 2)).to(device), mesh=mesh)
-optimizer = torch.optim.Adam(model.parameters(), 0.01)
-def train(steps):
-    for _ in range(steps):
-        optimizer.zero_grad()
-        model(torch.ones(2, 4, device=nbddp.device())).square().sum().backward(); optimizer.step()
-def total(): return sum(weight.full_tensor().double().sum().item() for weight in model.parameters())
-"""
+import pytest
+from harness import EXHAUSTIVE
+from sharded_training import HELPERS
+
+SIZES = {"fully_shard": 2, "tensor parallel": 2, "ZeRO": 2, "hybrid": 4, "2D": 4}
+REGISTER = "nbddp.checkpoint('run', model=model, optimizer=optimizer, scheduler=scheduler, own=own, note={'a': 1})"
+LOST = "a rank that held some of its shards was lost"
+
+
+def cases():
+    by_default = {("fully_shard", True), ("tensor parallel", False), ("ZeRO", False), ("2D", False)}
+    for kind, size in SIZES.items():
+        for on_gpus in (False, True):
+            if EXHAUSTIVE or (kind, on_gpus) in by_default:
+                yield pytest.param(kind, marks=[pytest.mark.gpu(size)] * on_gpus, id=f"{kind}{' GPUs' * on_gpus}")
 
 
 def newest(notebook):
     return max(path.name for path in (notebook.folder / "run").glob("checkpoint-*")).rpartition("-")[2]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu(2))])
-def test_lost_shards_come_from_the_checkpoint_and_saving_goes_on(notebook, device):
-    notebook.run(f"{SET_UP}train(5)")
-    unbroken = notebook.by_rank("total()")
-    notebook.run(f"{SET_UP}nbddp.checkpoint('run', model=model, optimizer=optimizer); train(3)")
-    notebook.fail("%%ddp --ranks 0\nos._exit(1)", "RankDied")
-    result = notebook.run("%%ddp\ntrain(2)")
-    assert "step 3" in result.stderr and "cannot be used" not in result.stderr
-    assert notebook.by_rank("total()") == unbroken and newest(notebook) == "5"
-    notebook.run("%ddp restart --keep -n 1")
-    notebook.run("%%ddp\ntrain(2)")
-    assert newest(notebook) == "7"
+@pytest.mark.parametrize("kind", list(cases()))
+def test_lost_shards_come_from_the_checkpoint_and_saving_goes_on(notebook, kind):
+    notebook.run(HELPERS)
+    size, check = SIZES[kind], "%%ddp\nassert check(start)[1] == {}"
+    # The first model stays, and with it a second set of groups of the same ranks.
+    notebook.run(f"%%ddp -n {size}\nset_up({kind!r})\ntrain(1)\nunsaved, its_optimizer = model, optimizer")
+    notebook.run(f"%%ddp\nset_up({kind!r})\nown = [nbddp.rank()]\n{REGISTER}\ntrain(3)\nstart = saved()")
+    # A share of the data differs by rank, so a new one goes without it.
+    again = "share = (nbddp.rank() * share_of[1] // nbddp.world_size(), share_of[1])"
+    notebook.run("%%ddp\nshare_of = (0, share[1])")
+    for steps, victims in (0, [size - 1]), (2, range(size // 2)):
+        dying = f"train(1); dist.barrier()\nif nbddp.rank() in {victims}: os._exit(1)\ndist.barrier()"
+        notebook.fail(f"%%ddp\n{dying}", "RankDied")
+        result = notebook.run(f"%%ddp\n{again}\ntrain(2)")
+        assert f"from step {3 + steps}" in result.stderr and newest(notebook) == str(5 + steps)
+        (lost,) = [set(re.findall(r"`(\w+)`", line)) for line in result.notes if LOST in line]
+        assert lost == {"its_optimizer"} | (set() if kind == "ZeRO" else {"unsaved"})
+        notebook.run(check.format(steps + 2))
+    assert notebook.by_rank("own") == [[rank] for rank in range(size)]
+    assert LOST in notebook.fail("%%ddp\nits_optimizer.step()").traceback
+    assert kind == "ZeRO" or LOST in notebook.fail("%%ddp\nloss_of(unsaved, nbddp.device())").traceback
+
+    notebook.run("%%ddp\ndel unsaved, its_optimizer")
+    notebook.run(f"%ddp restart --keep -n {4 if size == 4 else 1}")
+    parts = "1" if kind == "tensor parallel" else "2" if kind == "2D" else "nbddp.world_size()"
+    notebook.run(f"%%ddp\nshare_of = (0, {parts})\n{again}\ntrain(2)")
+    notebook.run(check.format(6))
+    assert newest(notebook) == "9"
+
+
+def test_what_all_ranks_had_saved_alike_is_copied_though_it_has_changed_since(notebook):
+    notebook.run("""
+        %%ddp -n 2
+        model, counts = nbddp.wrap(torch.nn.Linear(1, 1)), {"steps": 0}
+        optimizer, average = torch.optim.SGD(model.parameters(), 0.1), torch.optim.swa_utils.AveragedModel(model.module)
+        def train():
+            for _ in range(3):
+                model(torch.rand(1)).backward(); optimizer.step()
+                average.update_parameters(model.module); counts["steps"] += 1
+        nbddp.checkpoint("run", model=model, counts=counts, average=average); train()
+    """)
+    die = "torch.distributed.barrier(); nbddp.rank() and __import__('os')._exit(1); torch.distributed.barrier()"
+    notebook.fail(f"%%ddp\ntrain(); {die}", "RankDied")
+    assert notebook.run("%%ddp\ntrain()").notes == ["Replaced rank 1, with the training state of rank 0."]
+    first, second = notebook.by_rank("(counts, average.module.bias.item())")
+    assert first == second and first[0] == {"steps": 9} and newest(notebook) == "9"
+    notebook.fail(f"%%ddp\ncounts['rank'] = nbddp.rank(); train(); {die}", "RankDied")
+    assert "Absent on rank 1: `counts`" in notebook.run("%%ddp\npass").stderr
 
 
 def test_saving_stops_with_a_line_if_a_new_rank_lacks_an_object(notebook):

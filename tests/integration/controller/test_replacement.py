@@ -318,7 +318,7 @@ def test_shards_are_dealt_out_anew_and_those_of_a_dead_rank_come_from_a_checkpoi
     assert why in notebook.fail("%%ddp\nstep(model, optimizer)").traceback
     assert why in notebook.fail("%ddp pull model").traceback
     assert why in notebook.fail("%%ddp\nheld['model'](torch.ones(4))").traceback
-    assert "did not get `zero`: it is sharded" in notebook.fail("%%ddp\nzero").traceback
+    assert why in notebook.fail("%%ddp\nstep(whole, zero)").traceback
     notebook.run("""
         %%ddp
         checkpoint.load(saved := dict(zip("mo", get_state_dict(model, optimizer))), checkpoint_id="saved")
@@ -333,11 +333,11 @@ def test_a_restart_refuses_shards_that_cannot_be_dealt_out(notebook):
         from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
         model = parallelize_module(net(), dist.init_device_mesh("cpu", (2,)), {"0": ColwiseParallel()})
     """)
-    text = notebook.fail("%ddp restart --keep -n 1", "NbddpError").traceback
-    assert "`model` cannot be carried over: it is under tensor parallelism" in text and "`del model`" in text
+    text = notebook.fail("%ddp restart --keep -n 3", "NbddpError").traceback
+    assert "`model` cannot be carried over: it has a tensor-parallel layer 8 wide" in text and "`del model`" in text
     notebook.run("%ddp pull model")
-    notebook.run("%%ddp\ndel model")
-    notebook.run("%ddp restart --keep -n 1")
+    assert "divided a number of heads or the like by 2" in notebook.run("%ddp restart --keep -n 1").stderr
+    assert agreed(notebook, "torch.equal(model(torch.ones(4)), net()(torch.ones(4)))")
 
 
 def test_what_accelerate_has_prepared_is_carried_over(notebook):
