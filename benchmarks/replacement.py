@@ -127,7 +127,8 @@ def soak():
             victims = {chance.randrange(ranks)}
             time.sleep(chance.uniform(0, 0.5))
             os.kill(pids[min(victims)], signal.SIGKILL)
-            assert (died := cell.finish()).error == "RankDied", died.traceback
+            died = cell.finish()
+            assert died.error == "RankDied", died.traceback
             if kill % 5 == 4:
                 cell = notebook.start("%%ddp\nwhile True: time.sleep(1)")
                 time.sleep(chance.uniform(0.02, 0.4))
@@ -138,12 +139,14 @@ def soak():
                     notebook.interrupt()
                 assert cell.finish().error in ("RankDied", "KeyboardInterrupt"), cell.result.traceback
             start = time.perf_counter()
-            notes = notebook.run("%%ddp\npass").notes
+            told = [died, *[cell.result] * (cell.result is not died), notebook.run("%%ddp\npass")]
             seconds.append(time.perf_counter() - start)
+            story = f"Kill {kill + 1} was of {victims}.\n" + "\n\n".join(each.stderr + each.traceback for each in told)
+            assert "Absent" not in told[-1].stderr, story
             states = notebook.by_rank("state()")
-            assert len({each[:2] for each in states}) == 1 and states[0][1] >= steps, (kill, states)
+            assert len({each[:2] for each in states}) == 1 and states[0][1] >= steps, f"{states}. {story}"
             replaced = {rank for rank in range(ranks) if states[rank][2] != pids[rank]}
-            assert replaced == victims, (kill, victims, replaced, died.traceback, cell.result.traceback, notes)
+            assert replaced == victims, f"Ranks {replaced} were replaced. {story}"
             steps, pids = states[0][1], [each[2] for each in states]
             usage.append((owner.num_fds(), owner.memory_info().rss))
     print(f"{KILLS} kills among {ranks} ranks, {steps} steps: each time the replicas were equal, and none went back.")

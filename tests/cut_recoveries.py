@@ -23,6 +23,7 @@ STEPS = {
     "comparing the replicas": ("dist.all_gather_object", 3, True),
     "copying weights": ("dist.broadcast", 2, True),
     "copying optimizer state": ("dist.broadcast_object_list", 4, True),
+    "writing the copy": ("recovery.training_state._set_state", 2, True),
     "building a reducer": ("torch.nn.parallel.DistributedDataParallel._ddp_init_helper", 1, True),
     "the others have finished": ("recovery.recover.Recovery._build_reducers", 1, True),
 }
@@ -112,5 +113,7 @@ def cut_at_each_step(notebook, first):
     """An error and an interrupt in turns. The CPU and the GPUs begin differently, so each step gets both."""
     groups = set_up(notebook)
     for number, step in enumerate(STEPS, first):
-        fail_and_cut(notebook, step, ("error", "interrupt")[number % 2], rank=number % 3)
+        fail_and_cut(
+            notebook, step, ("error", "interrupt")[number % 2], rank=0 if step == "writing the copy" else number % 3
+        )
         assert_trains_on(notebook, groups, step)

@@ -55,3 +55,8 @@ def interface_with(address: str) -> str | None:
 def _interfaces() -> list[tuple[str, str]]:
     families = (socket.AF_INET, socket.AF_INET6)
     return [(name, at.address) for name, each in psutil.net_if_addrs().items() for at in each if at.family in families]
+
+
+def share_of_free_memory() -> float:
+    """What a rank may take while the others on this machine do the same."""
+    return 0.8 * free_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -52,7 +52,8 @@ def test_a_mesh_takes_other_groups_and_tensor_parallelism_is_remembered(kind):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         mesh = dist.init_device_mesh("cpu", (1, 1), mesh_dim_names=("data", "tensor"))
-        assert torch_resharding.root_mesh(row := mesh["data"]) is mesh is torch_resharding.root_mesh(mesh)
+        row = mesh["data"]
+        assert torch_resharding.root_mesh(row) is mesh is torch_resharding.root_mesh(mesh)
         model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Linear(2, 2, bias=False))
         parallel.parallelize_module(model, mesh["tensor"], {"0": parallel.RowwiseParallel()})
         assert [torch_resharding.is_tensor_parallel(each) for each in model] == [True, False]

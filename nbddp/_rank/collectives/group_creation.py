@@ -84,8 +84,7 @@ class GroupCreation:
         """Make a call that waits for other ranks in C++ on another thread, which an interrupt leaves behind."""
         wait = background.start("connect", lambda: call(*args, **kwargs))
         self._wait = wait
-        while not futures.wait([wait], 0.1).done:  # On Windows no signal ends an unlimited wait.
-            pass
+        background.join(wait)
         self._wait = None
         return wait.result()
 

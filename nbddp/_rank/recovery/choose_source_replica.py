@@ -64,6 +64,9 @@ def choose_source(replicas: Sequence[ReplicaStatus], unreduced: bool = False) ->
             -each.rank,
         ),
     )
+    # The source of an earlier attempt is lost, and only some may have its state.
+    if len(replicas) > 1 and any(each.source is not None for each in replicas):
+        return best
     began_equal = len({each.at_start for each in replicas}) == 1
     if len(usable) < len(replicas):
         return best if began_equal else None

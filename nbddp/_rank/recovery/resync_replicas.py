@@ -6,6 +6,7 @@ import collections
 import ctypes
 import gc
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -132,25 +133,26 @@ def note_undone(undone: dict[int, int]) -> None:
         model.history.undone += sum(undone.get(optimizer, 0) for optimizer in model.history.stepped_by)
 
 
-def make_equal(raised: bool, unreduced: bool) -> list[str]:
-    """On all ranks at once. Returns lines for the user."""
+def make_equal(raised: bool, unreduced: bool, without: Collection[int] = ()) -> list[str]:
+    """On all ranks at once, `without` those that are new. Returns lines for the user."""
     gc.collect()  # Optimizers that were replaced must not be found.
     groups = {tuple(dist.get_process_group_ranks(each)): each for each in torch_distributed.process_groups().values()}
     own, statuses = {}, {}
-    for model in list(models.values()):
+    ranks = {model: tuple(rank for rank in model.ranks if rank not in without) for model in list(models.values())}
+    for model in ranks:
         with fail_soft("compare a model's replicas"):
-            if model.ranks in groups:
+            if ranks[model] in groups:
                 own[model.key] = model, (training := TrainingState(model))
                 statuses[model.key] = model.history.status(training, raised)
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, statuses)
     lines = []
     for _, (model, training) in sorted(own.items()):
-        if all(replicas := [everyone[rank].get(model.key) for rank in model.ranks]):
+        if all(replicas := [everyone[rank].get(model.key) for rank in ranks[model]]):
             if source := choose_source_replica.choose_source(replicas, unreduced):
                 _log.debug("copying a %s from rank %d", model.class_name, source.rank)
                 model.history.source = source.rank
-                training.copy_from(source.rank, groups[model.ranks])
+                training.copy_from(source.rank, groups[ranks[model]])
             lines += choose_source_replica.explain(_name_of(model), replicas, source)
     return lines
 

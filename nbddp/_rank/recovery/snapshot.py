@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import time
 from collections.abc import Iterable
 from concurrent import futures
@@ -49,8 +48,7 @@ class Snapshot:
 
 def _copy_all(tensors: Iterable[torch.Tensor], copies: dict[int, tuple[torch.Tensor, torch.Tensor]]) -> bool:
     deadline = time.monotonic() + _SECONDS
-    # The other ranks on this machine are doing the same.
-    room = 0.8 * machine.free_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    room = machine.share_of_free_memory()
     stream_of = functools.cache(_idle_stream)
     for tensor in tensors:
         storage = tensor.untyped_storage()

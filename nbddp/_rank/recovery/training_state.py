@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ import torch.distributed as dist
 import xxhash
 from torch.optim.lr_scheduler import LRScheduler
 
-from ... import _model_registry
+from ... import _model_registry, _optimizer_state, distributed
 from ..._compat import torch_training
 from ..._compat.torch_sharded import is_zero, local_optimizer
 from ..._introspect import heap, notebook
+from ..._process import machine
+from .. import background, gpu
 from . import spoiled
 
 
@@ -66,7 +69,28 @@ class TrainingState(Schedules):
         super().__init__(model.weights, [each for each in found if not (is_unknown or id(each) in of_zero)])
 
     def copy_from(self, source: int, group: Any) -> None:
-        """On all ranks of the group. Nothing is written on the source, so a copy that was cut off can be repeated."""
+        """On all ranks of the group. Nothing is written on the source, so a copy that was cut off can be repeated.
+
+        The source may also die. So a rank keeps its own state until all of the other has come, if its host has room.
+        """
+        is_receiver, writes = dist.get_rank() != source, self._transfer(source, group)
+        if not is_receiver or self._size() < machine.share_of_free_memory():
+            writes = iter(_collect(writes))
+        try:
+            for write in writes:
+                write()
+        except BaseException:
+            spoiled.mark(self._weights if is_receiver else (), spoiled.HALF_COPIED)
+            raise
+
+    def _size(self) -> int:
+        states = _optimizer_state.tensors_in([list(each.state.values()) for each in self._optimizers])
+        # A rank that is behind may have no state yet.
+        weights = sum(each.nbytes for each in (*self._weights, *self._buffers))
+        return weights + max(2 * weights, sum(each.nbytes for each in states))
+
+    def _transfer(self, source: int, group: Any) -> Iterator[Callable[[], object]]:
+        """Changes nothing. On a receiver it gives the writes to make, which hold their data on the host."""
         is_receiver = dist.get_rank() != source
 
         def share(value: Any) -> Any:
@@ -74,34 +98,46 @@ class TrainingState(Schedules):
             dist.broadcast_object_list(box, source, group)
             return box[0]
 
-        try:
-            for tensor in (*self._weights, *self._buffers):
-                # Through the host, if a contiguous copy would take memory on the GPU.
-                dense = tensor.detach() if tensor.is_contiguous() else tensor.detach().cpu().contiguous()
-                dist.broadcast(dense, source, group)
-                if is_receiver:
-                    tensor.detach().copy_(dense)
-            self._copy_optimizers(share, is_receiver)
-            counters = share(self.counters())
-            self.set_counters(counters if is_receiver else {})
-        except BaseException:
-            spoiled.mark(self._weights if is_receiver else (), spoiled.HALF_COPIED)
-            raise
-
-    def _copy_optimizers(self, share: Callable[[Any], Any], is_receiver: bool) -> None:
+        for tensor in (each.detach() for each in (*self._weights, *self._buffers)):
+            # Through the host, if a contiguous copy would take memory on the source's GPU.
+            device = tensor.device if tensor.is_contiguous() else torch.device("cpu")
+            dense = tensor.new_empty(tensor.shape, device=device) if is_receiver else tensor.to(device).contiguous()
+            dist.broadcast(dense, source, group)
+            if is_receiver:
+                gpu.wait()
+                yield functools.partial(tensor.copy_, dense.cpu())
         # Matched by label: a rank may have an object that the source lacks, and the other way round.
         optimizers = _labelled(self._optimizers)
         for label in share(list(optimizers)):
             optimizer = optimizers.get(label)
             groups = optimizer.param_groups if optimizer else []
             settings = share([_to_host({k: v for k, v in each.items() if k != "params"}) for each in groups])
-            for own, theirs in zip(groups if is_receiver else (), settings, strict=False):
-                own.update(_from_host(theirs, self._weights[0].device))
+            if optimizer and is_receiver:
+                yield functools.partial(_set_settings, groups, settings, self._weights[0].device)
             for weight in self._weights:
-                state = share(_to_host(optimizer.state.get(weight) or {}) if optimizer else None)
+                state = share(None if is_receiver else _to_host(optimizers[label].state.get(weight) or {}))
                 if optimizer and is_receiver:
-                    optimizer.state.pop(weight, None)
-                    optimizer.state.update({weight: _from_host(state, weight.device)} if state else {})
+                    yield functools.partial(_set_state, optimizer, weight, state)
+        counters = share(self.counters())
+        if is_receiver:
+            yield functools.partial(self.set_counters, counters)
+
+
+def _collect(writes: Iterator[Any]) -> list[Any]:
+    if distributed.device().type != "cpu":
+        return list(writes)
+    # If its peer dies in the middle of a large message, gloo waits for good. An interrupt leaves that thread behind.
+    return background.join(background.start("resync", lambda: list(writes))).result()
+
+
+def _set_settings(groups: list[dict[str, Any]], settings: list[dict[str, Any]], device: torch.device) -> None:
+    for own, theirs in zip(groups, settings, strict=False):
+        own.update(_from_host(theirs, device))
+
+
+def _set_state(optimizer: Any, weight: Any, state: dict[str, Any]) -> None:
+    optimizer.state.pop(weight, None)
+    optimizer.state.update({weight: _from_host(state, weight.device)} if state else {})
 
 
 def _labelled(objects: list[Any]) -> dict[tuple[str, int], Any]:

@@ -43,20 +43,12 @@ class RecoveryWithNewcomers(Recovery):
 
     def _resync_survivors(self, job: Recover) -> list[str]:
         """A recovery passes over a model that some of its ranks lack, but the others may be a step apart."""
-        models = {model: model.ranks for model in _model_registry.models.values() if job.newcomers & set(model.ranks)}
-        remaining = {
-            model: tuple(rank for rank in ranks if rank not in job.newcomers) for model, ranks in models.items()
-        }
-        wanted = distributed.from_all_ranks({ranks for ranks in remaining.values() if len(ranks) > 1})
+        models = [set(each.ranks) for each in _model_registry.models.values() if job.newcomers & set(each.ranks)]
+        remaining = {tuple(sorted(ranks - job.newcomers)) for ranks in models}
+        wanted = distributed.from_all_ranks({ranks for ranks in remaining if len(ranks) > 1})
         if not (groups := [dist.new_group(list(ranks)) for ranks in sorted(set().union(*wanted))]):
             return []
-        try:
-            for model, ranks in remaining.items():
-                model.ranks = ranks
-            lines = resync_replicas.make_equal(self.raised, job.unreduced)
-        finally:
-            for model, ranks in models.items():
-                model.ranks = ranks
+        lines = resync_replicas.make_equal(self.raised, job.unreduced, job.newcomers)
         for group in groups:
             dist.destroy_process_group(group)
         return lines

@@ -148,6 +148,28 @@ def test_survivors_that_are_a_step_apart_are_resynced_first(notebook):
     )
 
 
+@pytest.mark.parametrize("devices", ["cpu", pytest.param("gpu", marks=[pytest.mark.gpu(3), pytest.mark.exhaustive])])
+def test_a_survivor_keeps_its_model_if_the_one_that_it_copies_dies_too(notebook, devices):
+    notebook.run("""
+        %%ddp -n 3
+        model = nbddp.wrap(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Embedding(2**21, 4)))
+        optimizer = torch.optim.SGD(model.module[0].parameters(), 0.1, momentum=0.9)
+        def update():
+            model.module[0](torch.ones(4, device=nbddp.device())).sum().backward(); optimizer.step()
+            return model.module[0].bias.tolist()
+        def die_in_mid_message(tensor, *where, stock=dist.broadcast):
+            work = stock(tensor, *where, async_op=True)
+            if tensor.numel() > 2**20: time.sleep(0.002); die(2)
+            work.wait()
+    """)
+    before = agreed(notebook, "update()")
+    ahead = "if nbddp.rank() == 2: update(); dist.broadcast = die_in_mid_message"
+    notebook.fail(f"%%ddp\n{ahead}\ndist.barrier(); die(0); dist.barrier()", "RankDied")
+    assert "Nothing could stop" not in notebook.fail("%%ddp\npass", "RankDied").traceback
+    assert notebook.run("%%ddp\npass").notes == ["Replaced ranks 0 and 2, with the training state of rank 1."]
+    assert agreed(notebook, "model.module[0].bias.tolist()") == before
+
+
 def test_a_replacement_that_is_cut_off_runs_again_and_costs_nothing(notebook):
     notebook.run("""
         def load():

@@ -19,12 +19,12 @@ def test_stop_is_pressed_while_the_others_wait_for_one_rank(notebook):
 
 def test_a_half_copied_replica_is_not_handed_out(notebook):
     groups = set_up(notebook)
-    fail_and_cut(notebook, "copying weights", "error", rank=0)
+    fail_and_cut(notebook, "writing the copy", "error", rank=0)
     assert "a recovery was cut off" in notebook.fail("%ddp pull model").traceback
     notebook.run("%ddp pull sound --rank 1")
     notebook.run("%%ddp -o model\npass")
     assert notebook.by_rank("state()") == [notebook.value("sound")] * 3
-    fail_and_cut(notebook, "copying weights", "error", rank=2)
+    fail_and_cut(notebook, "writing the copy", "error", rank=2)
     assert_trains_on(notebook, groups, "again")
 
 
