@@ -78,6 +78,12 @@ $(ENVS)/%/.test: pyproject.toml
 # A few of the tests on Colab's pins, in an environment that borrows all else from .venv, torch above all.
 SMOKE := $(ENVS)/colab-smoke
 SMOKE_TESTS ?= tests/integration/ipython/test_colab.py \
+    tests/integration/ipython/test_exploring.py \
+    tests/integration/rank/test_debugging.py::test_pdb_on_opens_it_and_what_is_assigned_there_stays \
+    'tests/integration/rank/test_debugging.py::test_a_nan_on_one_rank_is_found_with_debug_and_training_goes_on[cpu]' \
+    tests/integration/rank/test_debugging.py::test_paused_ranks_take_turns_and_one_that_waits_gives_way \
+    tests/integration/rank/test_debugging.py::test_input_asks_for_each_rank_and_the_stop_button_ends_it \
+    tests/integration/rank/test_debugging.py::test_status_and_a_stalled_dashboard_give_each_ranks_stack \
     tests/integration/serialization/test_kinds.py::test_to_a_rank_and_back \
     tests/integration/rank/test_ranks.py::test_figures_displays_and_the_last_expression_show_inline \
     tests/integration/rank/test_ranks.py::test_magics_shell_commands_and_await \

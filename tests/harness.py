@@ -73,9 +73,9 @@ class Result:
 class Running:
     """A cell that has been sent to the kernel."""
 
-    def __init__(self, client, code):
+    def __init__(self, client, code, keyboard=False):
         self._client = client
-        self._id = client.execute(textwrap.dedent(code).strip("\n"), allow_stdin=False, stop_on_error=False)
+        self._id = client.execute(textwrap.dedent(code).strip("\n"), allow_stdin=keyboard, stop_on_error=False)
         self._by_display_id = {}
         self._over = False
         self._deadline = time.monotonic() + LONGEST_RUN
@@ -92,6 +92,24 @@ class Running:
 
     def wait_for_status(self, text):
         return self.wait_until(lambda result: any(text in each.get("text/plain", "") for each in result.displays))
+
+    def prompt(self):
+        """Wait until the cell asks for a line, and return the content of that request."""
+        deadline = time.monotonic() + PATIENCE
+        while not self._client.stdin_channel.msg_ready():
+            assert not self.is_over_within(0.01), (
+                f"the cell ended first:\n{self.result.stderr}\n{self.result.traceback}"
+            )
+            assert time.monotonic() < deadline, f"no prompt came:\n{self.result.stdout}"
+        return self._client.get_stdin_msg()["content"]
+
+    def type(self, *lines):
+        """Answer a prompt with each, and return the prompts."""
+        prompts = []
+        for line in lines:
+            prompts.append(self.prompt()["prompt"])
+            self._client.input(line)
+        return prompts
 
     def is_over_within(self, seconds):
         deadline = time.monotonic() + seconds
@@ -119,7 +137,7 @@ class Running:
             setattr(result, content["name"], getattr(result, content["name"]) + content["text"])
         elif kind == "error":
             result.error = content["ename"]
-            result.traceback = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(content["traceback"]))
+            result.traceback = without_colours("\n".join(content["traceback"]))
         elif kind in ("display_data", "execute_result"):
             self._by_display_id[display_id] = len(result.displays)
             result.displays.append(content["data"])
@@ -153,8 +171,18 @@ class Notebook:
     def pid(self):
         return self.manager.provisioner.pid
 
-    def start(self, code):
-        return Running(self.client, code)
+    def start(self, code, keyboard=False):
+        return Running(self.client, code, keyboard)
+
+    def complete(self, code):
+        """The whole words that Tab offers at the end of `code`."""
+        reply = self.client.complete(code, reply=True, timeout=PATIENCE)["content"]
+        return [re.split(r"[\s.,'\"(]", code[: reply["cursor_start"]] + each)[-1] for each in reply["matches"]]
+
+    def inspect(self, code, detail=0):
+        """What Shift+Tab shows there."""
+        reply = self.client.inspect(code, detail_level=detail, reply=True, timeout=PATIENCE)["content"]
+        return without_colours(reply["data"].get("text/plain", ""))
 
     def run(self, code):
         result = self.start(code).finish()
@@ -187,6 +215,10 @@ class Notebook:
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=not self.manager.is_alive())
+
+
+def without_colours(text):
+    return re.sub(r"\x1b\[[0-9;]*m", "", text)
 
 
 def shown(result):

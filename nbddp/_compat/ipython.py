@@ -19,6 +19,16 @@ RANK_SHELL = Feature(
 )
 
 
+DEBUGGER, SHOW_TRACEBACK = (
+    f"IPython.core.interactiveshell:InteractiveShell.{n}" for n in ("debugger", "showtraceback")
+)
+ERROR_DISPLAY = Feature(
+    "error display",
+    "%debug does not go to the ranks, and a NameError does not say that they have the name.",
+    patches=[DEBUGGER, SHOW_TRACEBACK],
+)
+
+
 def stop_recording_output(shell: Any) -> None:
     """IPython 9 keeps all that is printed in memory, and cannot run a cell while `sys.stdout` is None.
 

@@ -303,8 +303,13 @@ def collective_in(frame: FrameType | None) -> tuple[Any, str] | None:
 
 
 @SCRIPTS.or_else(None)
-def set_timeout(timeout: timedelta) -> None:
-    (getattr(_c10d(), "set_timeout", None) or _c10d()._set_pg_timeout)(timeout)
+def set_timeout(timeout: timedelta, group: Any = None) -> None:
+    (getattr(_c10d(), "set_timeout", None) or _c10d()._set_pg_timeout)(timeout, group)
+
+
+@SCRIPTS.or_else(None)
+def timeout_of(group: Any) -> timedelta | None:
+    return min((backend.options._timeout for backend in backends(group).values()), default=None)
 
 
 @COLLECTIVE_GUARD.or_else(contextlib.nullcontext([]))

@@ -35,7 +35,7 @@ from .._protocol import messages as m
 from .._serialization import receivers, return_values
 from .._serialization.environment import kernel_state
 from ..errors import NbddpError, OptionError, RankError, SendError
-from . import after_training, error_report, health, open_groups, recovery_request, stop_button, view
+from . import after_training, error_report, health, open_groups, post_mortem, recovery_request, stop_button, view
 from .background_run import BackgroundRun
 from .launch import node, start
 from .launch.host_options import HostOptions
@@ -43,7 +43,7 @@ from .launch.placement import Placement
 from .outcome import Outcome
 from .replacement import Replacement
 from .request import PendingRequest, RequestOptions
-from .states import GroupState
+from .states import GroupState, RankState
 from .variables import during_run, pull, stale_copies
 from .variables.name_rules import Ranks, check_name
 from .variables.stale_copies import StaleCheck
@@ -52,6 +52,7 @@ from .view import View
 
 # For so long an ordinary cell waits to hear whether its variables are out of date.
 _STALE_SECONDS = 10.0
+_PAUSING = frozenset({"breakpoint", "input", "getpass", "set_trace", "pdb"})
 
 
 class Controller:
@@ -96,7 +97,8 @@ class Controller:
         with self._command(timeout) as shown:
             self._prepare(shown)
             reachable = self.variables.send(shown, pushed={m.CALL: call}, ranks=chosen)
-            job = m.Call(self.variables.table.shared_names(), self.next_cell(), reachable if self._lasting else None)
+            touched, may_pause = reachable if self._lasting else None, not _PAUSING.isdisjoint(reachable)
+            job = m.Call(self.variables.table.shared_names(), self.next_cell(), touched, may_pause)
             run = self._begin_run(chosen, Reads(), reachable)
             if background:
                 return self._run_in_background(job, chosen, shown, results, run=run).result
@@ -133,7 +135,8 @@ class Controller:
             touched = reachable.union(reads.names, reads.binds)
             # A nested cell has the run's seeds, and leaves those of later cells as they would be without it.
             seeds = None if self.background else self.next_cell()
-            job = m.Execute(code, source, contested, is_cell, seeds, notebook.futures(), touched)
+            may_pause = not _PAUSING.isdisjoint(touched.union(reads.attributes, *reads.deferred.values()) - reads.binds)
+            job = m.Execute(code, source, contested, is_cell, seeds, notebook.futures(), touched, may_pause)
             run = self._begin_run(chosen, reads, reachable)
             if background:
                 self._run_in_background(job, chosen, shown, lambda _: None, name, run=run, output=output)
@@ -197,6 +200,23 @@ class Controller:
                 except (RankError, SendError) as error:  # Nothing may keep a model in the ranks.
                     shown.note(f"The kernel's changes could not be sent before the pull: {str(error).splitlines()[0]}")
             return pulling.run(names, rank, bind)
+
+    def debug(self, serial: int, rank: int | None) -> bool:
+        """See `post_mortem.Debuggable`."""
+        if self.group.is_closed:
+            return False
+        with self._command(steers=True) as shown:
+            free = self.group.in_state(RankState.IDLE) + self.group.in_state(RankState.PAUSED)
+            if not (ranks := set(free) - self.group.silent - self.group.newcomers):
+                return False
+            if rank is not None and rank not in ranks:
+                shown.note(f"Rank {rank} is dead or does not answer, so this is rank {min(ranks)}.")
+            job = m.PostMortem(serial, rank if rank in ranks and rank is not None else min(ranks))
+            self.variables.table.runs += 1  # The user can change anything there.
+            answers = self.ask(dict.fromkeys(ranks, job), shown, independent=True)
+            for line in {done.failure.headline for done in answers.values() if done.failure}:
+                shown.note(line.removeprefix("nbddp.NbddpError: ").replace("breakpoint()", "%debug"))
+            return True
 
     def stale_check(self, cell: str) -> Callable[[], None] | None:
         """Before an ordinary cell. Returns what to call after it, unless it uses nothing that the ranks can change."""
@@ -273,7 +293,8 @@ class Controller:
             return outcome.done
         options.run.was_stopped = True
         why_absent = self.variables.table.why_absent
-        raise error_report.error_for(outcome, self.group.name, self.variables.unsent, why_absent)
+        error = error_report.error_for(outcome, self.group.name, self.variables.unsent, why_absent)
+        raise post_mortem.linked(error, self, outcome.serial) if outcome.ran_code else error
 
     def next_cell(self) -> cell_state.CellSeeds:
         return self._cells.next_cell(self._followed.seeding)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from .._protocol.messages import Where
 from .._wording import listing, name_ranks, size, some
 from ..errors import NbddpError, RankDied, RankTimeout
 from .launch import node
 from .rank_group import RankGroup
 from .states import GroupState, RankState
+from .stop import deadlock
 
-_PING_SECONDS = 5.0
+_PING_SECONDS, _STATUS_SECONDS = 5.0, 1.0
 _OTHER_MACHINES = (
     "`%ddp restart --keep` starts new ranks, with other `--hosts` if you give them, and carries it all over."
 )
@@ -46,7 +48,7 @@ def can_be_read(group: RankGroup, rank: int) -> bool:
     handle = group.ranks[rank]
     if handle.exit or rank in group.newcomers | group.silent:
         return False
-    return handle.state is not RankState.STUCK or group.answers_ping(rank, _PING_SECONDS)
+    return handle.state is not RankState.STUCK or bool(group.query([rank], Where, _PING_SECONDS))
 
 
 def spoiled_lines(group: RankGroup) -> list[str]:
@@ -117,4 +119,7 @@ def status_table(group: RankGroup) -> str:
         rows.append((str(each.rank), each.hostname, str(each.pid), device, size(nbytes) if nbytes else "-", state))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([f"{group.hosts.placement}.", *table])
+    busy = {*group.in_state(RankState.RUNNING), *group.in_state(RankState.STUCK)} - group.unheard(node.QUIET_SECONDS)
+    positions = group.query(busy, Where, _STATUS_SECONDS)
+    places = deadlock.describe(positions, {}, busy - positions.keys(), stacks=True)
+    return "\n".join([f"{group.hosts.placement}.", *table, *places])

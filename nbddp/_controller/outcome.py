@@ -43,6 +43,7 @@ class Outcome:
     stuck_places: list[str] = field(default_factory=list)
     # What became of the ranks after a fault, a line each.
     aftermath: list[str] = field(default_factory=list)
+    ran_code: bool = False
 
     @property
     def failures(self) -> dict[int, m.Failure]:

@@ -33,11 +33,14 @@ class OutputOrder:
 
     def finish(self) -> None:
         for rank in sorted({*self._held, *(rank for rank, _ in self._partial)}):
-            for item in self._held.pop(rank, ()):
-                self._pass(rank, item)
-            for stream in ("stdout", "stderr"):
-                if self._partial[rank, stream]:
-                    self._pass(rank, Text(stream, "\n"))
+            self.flush(rank)
+
+    def flush(self, rank: int) -> None:
+        for item in self._held.pop(rank, ()):
+            self._pass(rank, item)
+        for stream in ("stdout", "stderr"):
+            if self._partial[rank, stream]:
+                self._pass(rank, Text(stream, "\n"))
 
     def _pass(self, rank: int, item: Output) -> None:
         if rank == 0:

@@ -6,8 +6,10 @@ import asyncio
 import collections
 import itertools
 import os
-import threading
 from collections.abc import Callable, Iterable
+from concurrent import futures
+from concurrent.futures import Future
+from typing import Any
 
 from .._protocol import event_loop
 from .._protocol import messages as m
@@ -42,7 +44,9 @@ class RankGroup:
         self.request_lock = asyncio.Lock()
         # The same for a background run that is paused. It gets the events that no nested request has use for.
         self.on_paused_event: Callable[[int | None, object], None] | None = None
-        self._pings: dict[int, threading.Event] = {}
+        # Their numbers are negative, unlike those of a request's polls.
+        self._queries: dict[int, Future[Any]] = {}
+        self._query_numbers = itertools.count(1)
 
     # --- In any thread ---
 
@@ -95,11 +99,18 @@ class RankGroup:
         """Do what the stop button does to the request that was last submitted."""
         event_loop.submit(self.tell_request(KeyboardInterrupt()))
 
-    def answers_ping(self, rank: int, seconds: float) -> bool:
-        """Whether the rank's listening thread gets to run."""
-        answered = self._pings[rank] = threading.Event()
-        self.ranks[rank].post(m.Where(0))
-        return answered.wait(seconds)
+    def query(self, ranks: Iterable[int], message: Callable[[int], object], seconds: float) -> dict[int, Any]:
+        """The answers that these ranks' listening threads give in time. `message` makes one from its number."""
+        numbers = {rank: -next(self._query_numbers) for rank in ranks}
+        asked = {rank: self._queries.setdefault(number, Future()) for rank, number in numbers.items()}
+        try:
+            for rank, number in numbers.items():
+                self.ranks[rank].post(message(number))
+            futures.wait(asked.values(), seconds)
+            return {rank: answer.result() for rank, answer in asked.items() if answer.done()}
+        finally:
+            for number in numbers.values():
+                del self._queries[number]
 
     # --- On the event loop ---
 
@@ -135,8 +146,8 @@ class RankGroup:
                 return
             case m.Log():
                 self.request_updates.log(f"rank {handle.rank}", event)
-            case m.Position(poll=0):
-                self._pings[handle.rank].set()
+            case m.Position(number) | m.Found(number) if asked := self._queries.get(number):
+                asked.set_result(event)
             case ProcessExit() if self.state is GroupState.READY:
                 self.enter(GroupState.FAULTED)
             case m.Assigned(serial, names):

@@ -5,6 +5,7 @@ A recovery that is interrupted or fails leaves the group FAULTED, and the next c
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from .._protocol import messages as m
@@ -55,7 +56,8 @@ async def reconnect(group: RankGroup, subgroups: tuple[m.Subgroup, ...] = ()) ->
     fault = group.fault = group.fault or Outcome(next(group.serials))
     # DistributedDataParallel notices unused parameters a step late, after a step on unreduced gradients.
     unreduced = any("Expected to have finished reduction" in each.headline for each in fault.failures.values())
-    job = m.Recover(next(group.serials), fault.serial, unreduced, group.newcomers, subgroups)
+    lacks_memory = bool(group.trouble) or _ran_out_of_memory(fault)
+    job = m.Recover(next(group.serials), fault.serial, unreduced, group.newcomers, subgroups, lacks_memory)
     jobs = dict.fromkeys(range(len(group.ranks)), job)
     group.enter(GroupState.FAULTED)
     group.enter(GroupState.RECOVERING)
@@ -76,7 +78,15 @@ async def reconnect(group: RankGroup, subgroups: tuple[m.Subgroup, ...] = ()) ->
     elif not (outcome.ok or outcome.deaths or outcome.stopped in (StopReason.SILENCE, StopReason.PARTITION)):
         reason = error_report.summary(outcome, group.name)
         group.trouble = f"The process group could not be formed again: {reason}. The next cell tries once more."
+        if _ran_out_of_memory(outcome) and not lacks_memory and group.is_whole:
+            return await reconnect(group, subgroups)
     return outcome
+
+
+def _ran_out_of_memory(outcome: Outcome) -> bool:
+    return any(
+        re.search("MemoryError|out of memory|allocate memory", each.headline) for each in outcome.failures.values()
+    )
 
 
 def _note_fault(group: RankGroup, outcome: Outcome) -> None:

@@ -17,10 +17,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from .._monitor.aggregate.run import Run
+from .._monitor.reports import Report
 from .._protocol import event_loop
 from .._protocol import messages as m
 from .._wording import name_ranks
 from ..errors import NbddpError
+from . import prompts
 from .launch import node
 from .outcome import Outcome, StopReason
 from .output_order import OutputOrder
@@ -31,6 +33,7 @@ from .stop import deadlock, pause
 from .stop.pause import BoundaryPause
 from .stop.polls import Polls
 from .stop.release import ReleaseControl, Verdict
+from .view import View
 
 _TICK = 0.2
 _POLL_SECONDS = 1.0
@@ -47,6 +50,8 @@ _STALL_SECONDS = 10.0
 _GRACE_SECONDS = 0.25
 # For so long a stop or a recovery ignores further presses, so that impatience does not cost the model.
 _PROTECTED_SECONDS = 2.0
+# In a cell that may pause, a rank that is about to has this long before another's failure stops it.
+_PAUSE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,8 @@ class RequestOptions:
 class PendingRequest:
     def __init__(self, group: RankGroup, jobs: Mapping[int, m.Job], options: RequestOptions) -> None:
         self._group, self._jobs, self._job, self._options = group, jobs, jobs[min(jobs)], options
-        self._outcome, self._updates = Outcome(next(group.serials)), group.request_updates
+        runs_code = isinstance(self._job, m.Execute | m.Call)
+        self._outcome, self._updates = Outcome(next(group.serials), ran_code=runs_code), group.request_updates
         # With the time at which it was entered, and what decides the next step if it is PAUSING or STOPPING.
         self._state, self._since = RequestState.RUNNING, time.monotonic()
         self._started_at = self._since
@@ -73,8 +79,14 @@ class PendingRequest:
         self._awaited = set(jobs)
         self._output = OutputOrder(options.output, 0 if options.output == "rank0" else min(jobs), self._updates.output)
         self._polls = Polls(self._outcome.serial, self._post)
-        # Who waits for whom, once that has not changed for long.
-        self._stall = ""
+        self._prompts = prompts.PromptQueue(self._post, self._ask_user, getattr(self._job, "first", None))
+        # When time was last counted, and when a failure is to stop the ranks that may be paused.
+        self._counted_at, self._stop_at = self._since, math.inf
+        # Where the ranks are, once that has not changed for so long.
+        self._stall, self._stall_seconds = "", _STALL_SECONDS
+        # What each rank's loops had come to at its last report, and when any last moved.
+        self._counts: dict[int, object] = {}
+        self._advanced_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -89,7 +101,7 @@ class PendingRequest:
                 raise NbddpError("This group is closed.")
             self._updates.debug(f"request {serial} is {type(self._job).__name__}, for {name_ranks(self._jobs)}")
             self._finished: asyncio.Future[Outcome] = event_loop.get().create_future()
-            self._since = self._started_at = time.monotonic()
+            self._since = self._started_at = self._counted_at = time.monotonic()
             group.on_event = self._hear
             try:
                 for rank, job in self._jobs.items():
@@ -123,6 +135,7 @@ class PendingRequest:
         if self._finished.done():
             return
         try:
+            self._count_time()
             handle()
             self._advance(time.monotonic())
             is_over = not self._awaited and not self._may_have_left_collectives()
@@ -150,6 +163,13 @@ class PendingRequest:
     def _deadline(self) -> float:
         return math.inf if self._stage or self._options.timeout is None else self._started_at + self._options.timeout
 
+    def _count_time(self) -> None:
+        """No time limit runs while a rank is paused, and nothing has stalled."""
+        before, self._counted_at = self._counted_at, time.monotonic()
+        if self._prompts.is_in_use:
+            self._started_at += self._counted_at - before
+            self._polls.moved_at = self._counted_at
+
     def _post(self, rank: int, message: object) -> None:
         self._group.ranks[rank].post(message)
 
@@ -162,8 +182,10 @@ class PendingRequest:
                 self._output.add(rank, event)
                 if isinstance(event, m.Text):
                     run.printed(rank, event.text)
-            case m.Progress(report, serial) if serial == outcome.serial and run.hear(rank, report):
-                self._updates.refresh()
+            case m.Progress(report, serial) if serial == outcome.serial:
+                self._note_progress(rank, report)
+                if run.hear(rank, report):
+                    self._updates.refresh()
             case m.Position() if self._polls.hear(rank, event):
                 self._on_position(event)
             case ProcessExit():
@@ -171,7 +193,7 @@ class PendingRequest:
                 run.ended(rank, "dead")
                 if rank not in outcome.killed and (rank in self._awaited or not self._options.independent):
                     outcome.deaths[rank] = event
-                    self._stop(StopReason.FAILURE, _GRACE_SECONDS)
+                    self._on_failure(event.line(rank))
                 self._drop(rank)
             case _ if getattr(event, "serial", None) != outcome.serial or rank not in self._awaited:
                 pass
@@ -179,6 +201,12 @@ class PendingRequest:
                 stage.hear(rank, event)
             case m.Preserved() if isinstance(stage, ReleaseControl):
                 stage.hear(rank, event)
+            case m.Prompt() if self._state is not RequestState.STOPPING:
+                self._on_prompt(rank, event)
+            case m.LeftDebugger(quits=quits):
+                self._prompts.drop(rank)
+                if quits or isinstance(self._job, m.PostMortem):
+                    self._quit()
             case m.Failed(serial, failure):  # Its Done follows, unless its GPU never finishes.
                 self._on_answer(rank, m.Done(serial, failure=failure))
             case m.Done(failure=failure):
@@ -190,13 +218,23 @@ class PendingRequest:
     def _on_answer(self, rank: int, done: m.Done) -> None:
         self._outcome.done[rank] = done
         if done.failure and not self._options.independent:
-            self._stop(StopReason.FAILURE, _GRACE_SECONDS)
+            self._on_failure(f"rank {rank} raised {done.failure.headline.splitlines()[0]}")
         elif not self._stage and (limit := _exceeded(done.collectives)):
             self._outcome.limit, self._outcome.culprit = limit, rank
             self._stop(StopReason.COLLECTIVE_TIMEOUT)
 
+    def _on_failure(self, what: str) -> None:
+        """It must not end the pause in which the user is looking for its cause."""
+        if self._stage or not (self._prompts.is_in_use or getattr(self._job, "may_pause", False)):
+            self._stop(StopReason.FAILURE, _GRACE_SECONDS)
+            return
+        self._outcome.stopped = self._outcome.stopped or StopReason.FAILURE
+        self._stop_at = min(self._stop_at, time.monotonic() + _PAUSE_SECONDS)
+        self._prompts.remark(f"Meanwhile, {what}")
+
     def _drop(self, rank: int) -> None:
         self._awaited.discard(rank)
+        self._prompts.drop(rank)
         if self._stage:
             self._stage.drop(rank)
 
@@ -215,7 +253,7 @@ class PendingRequest:
                 self._since = time.monotonic()
                 for rank in blocking:
                     self._group.ranks[rank].kill()
-        elif not stage and isinstance(job, m.Execute | m.Call):
+        elif not stage and self._outcome.ran_code and not self._prompts.is_in_use:
             self._outcome.stopped = StopReason.INTERRUPT
             self._enter(RequestState.PAUSING, BoundaryPause(m.Pause(self._outcome.serial), self._awaited, self._post))
         else:
@@ -229,6 +267,10 @@ class PendingRequest:
         self._updates.status(self._status(time.monotonic() - self._since))
 
     def _advance(self, now: float) -> None:
+        if not self._stage and self._prompts.is_in_use:
+            self._prompts.advance(self._awaited)
+        elif not self._stage and self._awaited and now > self._stop_at:
+            self._stop(StopReason.FAILURE)
         stage, polls = self._stage, self._polls
         if isinstance(stage, BoundaryPause):
             self._outcome.missed_boundary = now - self._since > pause.SECONDS and not stage.has_met
@@ -264,6 +306,32 @@ class PendingRequest:
             self._outcome.culprit = min(partition.ranks)
             self._stop(StopReason.PARTITION)
 
+    # --- The keyboard ---
+
+    def _on_prompt(self, rank: int, prompt: m.Prompt) -> None:
+        if self._stage:  # It would come to no step boundary.
+            self._stop(StopReason.INTERRUPT)
+        else:
+            self._prompts.hear(rank, prompt)
+
+    def _ask_user(self, rank: int, prompt: m.Prompt) -> None:
+        def ask(view: View) -> None:
+            typed = None
+            try:
+                if self._state is RequestState.RUNNING:
+                    typed = prompts.ask(view, rank, prompt, names_rank=len(self._jobs) > 1)
+            finally:
+                event_loop.call(self._step, lambda: self._prompts.answer(rank, typed) if typed else self._quit())
+
+        self._output.flush(rank)
+        self._updates.call(ask)
+
+    def _quit(self) -> None:
+        if isinstance(self._job, m.PostMortem):
+            self._prompts.quit_all()
+        else:
+            self._stop(StopReason.INTERRUPT)
+
     # --- Polling ---
 
     def _poll_interval(self, now: float) -> float:
@@ -271,7 +339,7 @@ class PendingRequest:
             return _POLL_PATIENCE
         if self._state is RequestState.STOPPING and now - self._since < _POLL_SECONDS:
             return _STOPPING_POLL_SECONDS
-        if self._polls.deadlocked_rounds or self._outcome.done or self._stage:
+        if self._polls.deadlocked_rounds or self._outcome.done or self._stage or self._prompts.needs_polls:
             return QUICK_POLL_SECONDS
         # Answering costs a rank milliseconds, and ranks whose loops all advance are in no deadlock.
         is_advancing = not self._stall and now - self._options.run.advanced_at < _POLL_SECONDS
@@ -295,7 +363,8 @@ class PendingRequest:
         elif not polls.asked:
             if polls.end_round():
                 self._on_unmoved()
-            if stage:
+            if stage or self._prompts.paused():
+                polls.deadlocked_rounds *= bool(stage)
                 return
             if limit := max(_exceeded(each.collectives) for each in polls.positions.values()):
                 self._outcome.limit = limit
@@ -309,13 +378,26 @@ class PendingRequest:
         """The ranks are where they were in the last round."""
         if self._stage:
             self._stage.on_positions(self._polls.positions, self._polls.finished)
+        elif self._prompts.needs_polls:
+            idle = self._polls.finished | self._prompts.paused()
+            self._prompts.on_stuck(deadlock.stuck_ranks(self._polls.positions, idle))
+
+    def _note_progress(self, rank: int, report: Report) -> None:
+        counts = [(loop.epoch, loop.done) for loop in report.loops]
+        if report.tables or counts != self._counts.get(rank, []):
+            self._counts[rank], self._advanced_at = counts, time.monotonic()
 
     def _note_stall(self, unanswering: set[int]) -> None:
-        seconds, self._stall = time.monotonic() - self._polls.moved_at, ""
-        if seconds > _STALL_SECONDS and (unanswering or deadlock.waits(self._polls.positions)):
-            self._stall = "\n".join(
-                [f"Some ranks wait for others: {seconds:.0f} s so far.", *self._places(unanswering)]
-            )
+        now, had_stalled, self._stall = time.monotonic(), bool(self._stall), ""
+        waited, idle = now - self._polls.moved_at, now - max(self._polls.moved_at, self._advanced_at)
+        if waited > _STALL_SECONDS and (unanswering or deadlock.waits(self._polls.positions)):
+            first = f"Some ranks wait for others: {waited:.0f} s so far."
+        elif idle > self._stall_seconds and self._advanced_at:
+            first = f"No rank has come to another batch: {idle:.0f} s so far."
+        else:
+            self._stall_seconds *= 1 + had_stalled  # Its steps may just be that slow.
+            return
+        self._stall = "\n".join([first, *self._places(unanswering, stacks=True)])
 
     def _may_have_left_collectives(self) -> bool:
         """A collective that one rank started and never waited for would pair up with one of the next cell."""
@@ -355,12 +437,12 @@ class PendingRequest:
 
     # --- Wording ---
 
-    def _places(self, unanswering: set[int]) -> list[str]:
+    def _places(self, unanswering: set[int], stacks: bool = False) -> list[str]:
         def ending(done: m.Done | None) -> str:
             return "left out by `ranks`" if done is None else "left by sys.exit()" if done.exited else "finished"
 
         finished = {rank: ending(self._outcome.done.get(rank)) for rank in self._polls.finished}
-        return deadlock.describe(self._polls.positions, finished, unanswering)
+        return deadlock.describe(self._polls.positions, finished, unanswering, stacks=stacks)
 
     def _status(self, seconds: float) -> str:
         """What is being waited for, if this state has lasted for enough `seconds` to say."""
@@ -375,6 +457,8 @@ class PendingRequest:
             what = "finish the work that is queued on the GPU" if stage.verdict is Verdict.AWAIT_GPU else "stop"
             ranks = group.name(self._blocking_ranks())
             return f"Waiting for {ranks} to {what}. An interrupt now ends the process, and its variables are lost."
+        if self._prompts.is_in_use:
+            return ""
         quiet = group.unheard(node.QUIET_SECONDS)
         if quiet := quiet & self._awaited if options.independent else quiet:
             return f"No answer from {group.name(quiet)}: {max(group.ranks[rank].quiet for rank in quiet):.0f} s so far."

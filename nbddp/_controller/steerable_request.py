@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 
 from .._protocol import event_loop
 from .._protocol import messages as m
+from . import prompts
 from .outcome import StopReason
 from .rank_group import RankGroup
 from .rank_handle import ProcessExit
@@ -116,12 +117,16 @@ class SteerableRequest(PendingRequest):
         else:
             super()._on_event(rank, event)
 
+    def _on_prompt(self, rank: int, prompt: m.Prompt) -> None:
+        self._post(rank, m.Typed(prompt.number, refusal=prompts.IN_BACKGROUND))
+
     def _drop(self, rank: int) -> None:
         super()._drop(rank)
         if self._meeting:
             self._meeting[0].drop(rank)
 
     def _on_unmoved(self) -> None:
+        super()._on_unmoved()
         if self._meeting:
             self._meeting[0].on_positions(self._polls.positions, self._polls.finished)
 

@@ -83,6 +83,20 @@ def held(wake: Callable[[], None]) -> Iterator[Callable[[], int]]:
             raise interrupt()
 
 
+@contextlib.contextmanager
+def let_through() -> Iterator[None]:
+    """Inside `held`, while the user is asked for a line: a press raises at once."""
+    handler = _handler if threading.current_thread() is threading.main_thread() else None
+    wake = handler and handler.wake
+    try:
+        if handler:
+            handler.wake = None
+        yield
+    finally:
+        if handler:
+            handler.wake = wake or None
+
+
 def interrupt(*lines: str) -> KeyboardInterrupt:
     """A KeyboardInterrupt that IPython shows without the kernel's frames."""
     error = KeyboardInterrupt()

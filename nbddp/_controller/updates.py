@@ -31,6 +31,9 @@ class Updates:
     def output(self, item: m.Output) -> None:
         self._queue.put(lambda view: view.output(item))
 
+    def call(self, show: Callable[[View], object]) -> None:
+        self._queue.put(show)
+
     def refresh(self) -> None:
         self._queue.put(lambda view: view.refresh())
 

@@ -242,12 +242,16 @@ def plain_python(cell: str) -> str:
     if not re.search(r"(?m)^(?!#).*[%!?]|\A\s", cell):
         return cell
     try:
-        from IPython.core.inputtransformer2 import TransformerManager
-
-        ipython_syntax.accept_shell_assignments(manager := TransformerManager())
-        return str(manager.transform_cell(cell))
+        return without_magics(cell)
     except Exception:  # The ranks will report a bad cell, or an IPython that does not work.
         return cell
+
+
+def without_magics(cell: str) -> str:
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    ipython_syntax.accept_shell_assignments(manager := TransformerManager())
+    return str(manager.transform_cell(cell))
 
 
 def _expansions(command: str) -> list[str]:

@@ -23,7 +23,7 @@ class Activity:
         self.after_cell: Callable[[BaseException | None], None] = lambda _: None
         self._epoch = 0
         self._quiet = False
-        self._number: int | None = None
+        self.number: int | None = None
         self._marker = assignments.Marker(open_groups.contested)
         self._events: dict[str, Callable[..., None]] = {
             "pre_execute": self._on_execute,
@@ -38,7 +38,7 @@ class Activity:
     @property
     def label(self) -> str:
         """What tracebacks call the running cell."""
-        return "Cell" if self._number is None else f"Cell In[{self._number}]"
+        return "Cell" if self.number is None else f"Cell In[{self.number}]"
 
     def epoch(self) -> int | None:
         """The same for as long as no code has run in the kernel. None in a cell that has code of its own."""
@@ -59,7 +59,7 @@ class Activity:
     def _on_cell(self, info: Any) -> None:
         self._quiet = bool(_ONLY_A_MAGIC.fullmatch(info.raw_cell or ""))
         self._epoch -= self._quiet
-        self._number = len(self._shell.history_manager.input_hist_raw) if info.store_history else None
+        self.number = len(self._shell.history_manager.input_hist_raw) if info.store_history else None
         if not self._quiet:
             self.before_cell(info.raw_cell or "")
 

@@ -12,12 +12,16 @@ from .._multiprocessing import destination, pickling
 from .._process import temp_folders
 from .._serialization import frameworks
 from .._serialization.environment import module_settings, seeds
+from . import error_display
 from .activity import Activity
+from .completion import Completion
 from .dashboard.cell_recorder import CellRecorder
 from .dashboard.notebook_view import NotebookView
 from .magics import DdpMagics
+from .rank_names import RankNames
 
 _loaded: dict[Any, tuple[DdpMagics, Activity, LocalMonitor, CellRecorder]] = {}
+_completions: dict[Any, Completion] = {}
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -37,8 +41,11 @@ def load_ipython_extension(shell: Any) -> None:
     module_settings.listen()
     frameworks.install(in_rank=False)
     local.install()
+    names = RankNames(lambda: magics.group)
+    error_display.install(names.where_is)
     if hasattr(shell, "kernel"):
         view.factory = NotebookView
+        _completions[shell] = Completion(shell.kernel, names.look_up)
 
 
 def unload_ipython_extension(shell: Any) -> None:
@@ -47,6 +54,9 @@ def unload_ipython_extension(shell: Any) -> None:
         return
     magics, activity, local, recorder = _loaded.pop(shell)
     local.uninstall()
+    error_display.uninstall()
+    if completion := _completions.pop(shell, None):
+        completion.close()
     activity.close()
     recorder.close()
     for kind in ("line", "cell"):

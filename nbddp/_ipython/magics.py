@@ -22,7 +22,7 @@ from .._introspect import notebook
 from .._monitor.aggregate import kept_runs
 from .._serialization import frameworks
 from ..errors import NbddpError, OptionError
-from . import options
+from . import error_display, options
 from .activity import Activity
 from .cell_outputs import BackgroundCell, OutputNames
 
@@ -82,13 +82,14 @@ class DdpMagics(Magics):
                 check_name(name)
             if given.name is not None:
                 kept_runs.check_name(given.name)
+            # The first line is kept, so that line numbers are those of the cell. Another cell magic must come first.
+            code = cell if cell.lstrip().startswith("%%") or cell[:1] in " \t" else f"# %%ddp\n{cell}"
+            error_display.check_syntax(self.shell, code, self._activity.number or 0)
             if (earlier := self._background) and not (given.now and earlier.is_going):
                 self._check_options(given)  # Now, and not after hours of waiting.
                 earlier.wait_before_cell()
             pushed = _kernel_values(given.inputs)
             group = self._running(given, for_cell=True)
-            # The first line is kept, so that line numbers are those of the cell. Another cell magic must come first.
-            code = cell if cell.lstrip().startswith("%%") or cell[:1] in " \t" else f"# %%ddp\n{cell}"
             label, epoch = self._activity.label, self._activity.epoch
             outputs = OutputNames(group, given.outputs, min(given.ranks or [0]), given.timeout, epoch)
             with self._in_background(outputs, label) if given.background else outputs.pulled_after():
@@ -179,6 +180,10 @@ class DdpMagics(Magics):
                 self._existing().push(values)
             elif command == "pull":
                 self._existing().pull(given.names, None if given.all else given.rank or 0, bind=True)
+
+    @property
+    def group(self) -> Controller | None:
+        return self._group if self._group and not self._group.group.is_closed else None
 
     def _before_cell(self, cell: str) -> None:
         self._stale_check = None

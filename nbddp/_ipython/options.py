@@ -89,11 +89,7 @@ def parse_cell(line: str) -> argparse.Namespace:
     return options
 
 
-def parse_line(line: str) -> tuple[str, argparse.Namespace]:
-    command, *words = _Parser("%ddp").words(line) or ["status"]
-    if command not in COMMANDS:
-        cell = " To run a cell, write %%ddp." if command.startswith("-") else ""
-        raise OptionError(f"%ddp: {command!r} is none of {', '.join(COMMANDS)}.{cell} See `%ddp?`.")
+def _line_parser(command: str) -> _Parser:
     parser = _Parser(f"%ddp {command}")
     if command in ("start", "restart"):
         parser.with_start_options()
@@ -109,6 +105,22 @@ def parse_line(line: str) -> tuple[str, argparse.Namespace]:
         source = parser.add_mutually_exclusive_group()
         source.add_argument("--rank", type=int)
         source.add_argument("--all", action="store_true")
+    return parser
+
+
+def choices(command: str | None) -> dict[str, list[str] | None]:
+    """The options of that command, or else of `%%ddp`: the values of each that can be listed, or None for a flag."""
+    usage = " ".join((_line_parser(command) if command else _cell_parser()).format_usage().split())
+    found = re.findall(r"(?<=[\[ ])(--?[a-z]+)(?: \{([^}]*)\}|( [^\s|\]]))?", usage)
+    return {flag: listed.split(",") if listed else [] if value else None for flag, listed, value in found}
+
+
+def parse_line(line: str) -> tuple[str, argparse.Namespace]:
+    command, *words = _Parser("%ddp").words(line) or ["status"]
+    if command not in COMMANDS:
+        cell = " To run a cell, write %%ddp." if command.startswith("-") else ""
+        raise OptionError(f"%ddp: {command!r} is none of {', '.join(COMMANDS)}.{cell} See `%ddp?`.")
+    parser = _line_parser(command)
     options = parser.parse_intermixed_args(words)
     if "names" in options:
         options.names = _names(options.names) or parser.error("give at least one name")

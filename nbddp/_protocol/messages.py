@@ -17,6 +17,11 @@ To steer a background run:
     kernel ── Request ──> rank ── Done ──> kernel                     nested requests, done at the step boundary
     kernel ── Proceed ──> rank
 
+For input() and the debugger, and for Tab:
+
+    rank ── Prompt ──> kernel ── Typed ──> rank ── LeftDebugger ──> kernel
+    kernel ── Lookup ──> rank ── Found ──> kernel
+
 `_controller/replacement.py` has the order of the jobs that replace a rank.
 
 A rank's main thread does the jobs, one at a time and in order. A second thread reads the channel, so
@@ -234,6 +239,8 @@ class Execute:
     futures: int = 0
     # The names that it can read or assign. None if no rank of this group is ever replaced.
     touched: frozenset[str] | None = None
+    # Whether its code names a way of waiting for the user.
+    may_pause: bool = False
 
 
 @dataclass(frozen=True)
@@ -243,6 +250,15 @@ class Call:
     shared_names: frozenset[str]
     cell: CellSeeds | None = None
     touched: frozenset[str] | None = None
+    may_pause: bool = False
+
+
+@dataclass(frozen=True)
+class PostMortem:
+    """Open the debugger on the frames that the request `failed` has left. The user begins with rank `first`."""
+
+    failed: int
+    first: int
 
 
 @dataclass(frozen=True)
@@ -299,6 +315,8 @@ class Recover:
     # The ranks that have no variables yet, and the subgroups that they are to join.
     newcomers: frozenset[int] = frozenset()
     subgroups: tuple[Subgroup, ...] = ()
+    # Then the frames that are kept for the debugger give theirs up first.
+    lacks_memory: bool = False
 
 
 # --- Replacing ranks ---
@@ -412,6 +430,7 @@ Job = (
     | Settle
     | Execute
     | Call
+    | PostMortem
     | Fetch
     | Recover
     | SaveCheckpoints
@@ -442,6 +461,68 @@ class Where:
 @dataclass(frozen=True)
 class Stop:
     """Kernel to rank: close the user's files and exit."""
+
+
+# --- The keyboard ---
+
+
+class PromptKind(Enum):
+    INPUT = auto()
+    PASSWORD = auto()
+    DEBUGGER = auto()
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Rank to kernel: show `shown`, ask the user for a line, and answer with Typed."""
+
+    serial: int
+    number: int
+    kind: PromptKind
+    text: str
+    shown: str = ""
+
+
+@dataclass(frozen=True)
+class Typed:
+    """Kernel to rank: the line for that Prompt, or else where nobody could type one."""
+
+    number: int
+    text: str = ""
+    refusal: str = ""
+
+
+@dataclass(frozen=True)
+class LeftDebugger:
+    """Rank to kernel: it needs the keyboard no more. If the user `quits`, the request is to end on all ranks."""
+
+    serial: int
+    quits: bool
+
+
+class LookupKind(Enum):
+    NAMES = auto()
+    ATTRIBUTES = auto()
+    KEYS = auto()
+    DESCRIPTION = auto()
+    SOURCE = auto()
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Kernel to rank: answer with Found, whatever the main thread is doing."""
+
+    number: int
+    kind: LookupKind
+    expression: str
+
+
+@dataclass(frozen=True)
+class Found:
+    """Rank to kernel: names or a text, or None if it has no such value."""
+
+    number: int
+    value: list[str] | str | None
 
 
 # --- Stopping ---
@@ -604,6 +685,8 @@ class Position:
     phase: Phase = Phase.RUNNING
     # Whether its GPU has work left.
     busy: bool = False
+    # The lines of the user's own code that it is in, outermost first.
+    stack: tuple[str, ...] = ()
 
     @property
     def progress(self) -> object:

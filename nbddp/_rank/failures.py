@@ -57,8 +57,6 @@ def describe(error: BaseException, when: float) -> Failure:
         elif kind != "aborted":
             frames = _frames_for_tblib(error)
             exception = _pickled(error)
-    # A failed cell's locals may be all that fills the GPU.
-    traceback.clear_frames(_field(error, "__traceback__"))
     return Failure(text, shown, when, _kind(error, text), exception, frames)
 
 
@@ -71,6 +69,10 @@ def headline(error: BaseException) -> str:
             line = str(error).partition("\n")[0][:_MOST_CHARACTERS].rstrip()
             return f"{module}{cls.__qualname__}{line and ': '}{line}"
     return cls.__name__
+
+
+def frames_of(error: BaseException) -> Any:
+    return _field(error, "__traceback__")
 
 
 def _field(error: BaseException, name: str, owner: type = BaseException) -> Any:

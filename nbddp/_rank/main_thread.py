@@ -33,12 +33,15 @@ def text(frame: FrameType | None) -> str:
 
 def users_line(frame: FrameType | None) -> str:
     """The innermost line of the user's own code, in words."""
+    return next(users_lines(frame), "")
+
+
+def users_lines(frame: FrameType | None) -> Iterator[str]:
     while frame:
         # Read once, since the frame runs on meanwhile.
         if cell_sources.is_users(frame.f_code.co_filename) and (number := frame.f_lineno):
-            return cell_sources.line_in_words(frame.f_code.co_filename, number)
+            yield cell_sources.line_in_words(frame.f_code.co_filename, number)
         frame = frame.f_back
-    return ""
 
 
 def handling() -> BaseException | None:

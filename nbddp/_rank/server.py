@@ -17,7 +17,7 @@ from .. import _log
 from .._compat import registry, stdlib_process
 from .._data import cell_state
 from .._fail_soft import cause, fail_soft
-from .._introspect import assignments, cell_sources, notebook, user_modules
+from .._introspect import assignments, cell_sources, lookup, notebook, user_modules
 from .._monitor import current
 from .._process import crashes
 from .._protocol import messages as m
@@ -25,10 +25,13 @@ from .._protocol.channel import Channel
 from .._serialization import classes, receivers, return_values
 from .._serialization.environment import kernel_state
 from .._step_hooks import step_hooks
-from ..errors import NbddpError, SendError
+from ..errors import SendError
 from . import background, failures, gpu, loop_state
 from .collectives.position import PositionTracker
 from .collectives.process_groups import ProcessGroups
+from .debugging.breakpoints import Breakpoints
+from .debugging.kept_frames import KeptFrames
+from .debugging.keyboard import Keyboard
 from .descriptor_reserve import DescriptorReserve
 from .output import Capture, silenced_stdout
 from .recovery import spoiled
@@ -45,7 +48,6 @@ from .variables import Variables
 _T = TypeVar("_T")
 _NOTING = "note which variables were assigned"
 _DIGESTING = "note what the ranks agree on"
-_ASK_IN_KERNEL = "Ask in an ordinary cell, and use the answer here."
 
 
 class Server:
@@ -70,9 +72,8 @@ class Server:
         self._paused_optimizers: list[Any] | None = None
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
-        _refuse(stdlib_process.INPUT, "input()", _ASK_IN_KERNEL)
-        _refuse(stdlib_process.GETPASS, "input()", _ASK_IN_KERNEL)
-        _refuse(stdlib_process.BREAKPOINT, "breakpoint()", "To debug, run the cell without its %%ddp line.")
+        self._keyboard, self._frames = Keyboard(self._send, self._before_prompt), KeptFrames()
+        self._breakpoints = Breakpoints(self._keyboard)
         if shell:
             shell.on_output, shell.on_statement = self._capture.publish, self._reporter.note_statement
             shell.after_command = self._interrupter.raise_if_aborted
@@ -127,16 +128,28 @@ class Server:
                 self._variables.settle(keep)
             case m.Request(serial, job):
                 done, runs_code = m.Done(serial), isinstance(job, m.Execute | m.Call)
+                outer, self._keyboard.serial = self._keyboard.serial, serial
                 try:
-                    self._begin(serial, runs_code)
+                    self._begin(serial, job)
                     done = self._run_code(serial, job) if runs_code else self._run(serial, job)
+                    if isinstance(job, m.PostMortem):  # The user can assign names there too.
+                        done = dataclasses.replace(
+                            done, assigned=_guarded(_NOTING, self._variables.take_assigned) or {}
+                        )
                     done = self._end(done, runs_code)
                 finally:
+                    self._keyboard.serial = outer
                     _guarded("finish a request", self._interrupter.finish)
                     self._send_done(done)
         return request is None
 
-    def _begin(self, serial: int, runs_code: bool) -> None:
+    def _begin(self, serial: int, job: m.Job) -> None:
+        runs_code = isinstance(job, m.Execute | m.Call)
+        # Each of these may need the memory that they hold.
+        if runs_code or isinstance(job, m.Deliver | m.Survey):
+            _guarded("release the last error's frames", self._frames.release)
+        elif isinstance(job, m.Recover) and job.lacks_memory:
+            _guarded("keep the last error's frames", self._frames.move_to_host)
         _guarded("bring the tensors back to the GPU", self._parked.restore)
         _guarded("finish the last abort", self._releaser.begin)
         if not self._is_nested:
@@ -145,7 +158,14 @@ class Server:
         _guarded("start watching the cell", self._reporter.begin, serial, runs_code)
 
     def _run(self, serial: int, job: m.Job) -> m.Done:
-        done = _attempt(serial, lambda: self._interrupter.run(serial, lambda: self._do(job)), self._after_raise)
+        # Those of launch() end with their first request.
+        keeps_frames = getattr(job, "touched", None) is not None
+        done = _attempt(
+            serial,
+            lambda: self._interrupter.run(serial, lambda: self._do(job)),
+            self._after_raise,
+            self._keep_frames if keeps_frames else _clear_frames,
+        )
         if os.getpid() != self._pid:
             os._exit(bool(done.failure))  # The user's own os.fork() ran off the end of the cell.
         self._reserve.release_if_needed()
@@ -161,7 +181,11 @@ class Server:
         digests = self._digests if not self._is_nested else self._nested_digests
         _guarded(_DIGESTING, digests.begin, job)
         self._reserve.fill()
+        if getattr(job, "may_pause", False):
+            _guarded("lift the process groups' timeouts", self._groups.timeouts.lift)
         done = self._run(serial, job)
+        _guarded("leave the debugger", self._breakpoints.end_cell)
+        _guarded("set the process groups' timeouts again", self._groups.timeouts.restore)
         assigned = _guarded(_NOTING, self._variables.take_assigned) or {}
         found = _guarded(_DIGESTING, digests.end, assigned, done.failure is None)
         self._recovery.raised = bool(done.failure and done.failure.kind == "own") and not self._is_nested
@@ -194,6 +218,16 @@ class Server:
             unsaved=bool(unsaved),
             how_to_resume=_guarded("look at the loaders", self._boundaries.how_to_resume) or (),
         )
+
+    def _keep_frames(self, serial: int, error: BaseException, failure: m.Failure) -> None:
+        self._frames.keep(serial, failures.frames_of(error), was_stopped=failure.kind in ("aborted", "peer"))
+        if self._is_nested:  # The run goes on, and needs its memory.
+            self._frames.move_to_host()
+
+    def _before_prompt(self) -> None:
+        self._interrupter.raise_if_aborted()
+        _guarded("look at the process groups' timeouts", self._groups.timeouts.warn_of_pause)
+        self._capture.drain()
 
     def _after_raise(self, serial: int, error: BaseException | None) -> None:
         """The GPU may be far behind, and in a collective that only the kernel can tell to be stuck."""
@@ -228,6 +262,8 @@ class Server:
                 self._execute(job)
             case m.Call():
                 return self._call(job)
+            case m.PostMortem():
+                self._post_mortem(job)
             case m.SaveCheckpoints():
                 self._boundaries.save_checkpoints()
             case m.Recover():
@@ -261,6 +297,12 @@ class Server:
             f"Rank {self._rank}'s GPU is beyond use since a CUDA error, and some of what you asked for is on it. "
             "Pull it from another rank with `--rank`."
         )
+
+    def _post_mortem(self, job: m.PostMortem) -> None:
+        from .debugging import debugger
+
+        self._variables.note_bindings()
+        debugger.post_mortem(self._keyboard, *self._frames.as_traceback(job.failed))
 
     def _execute(self, job: m.Execute) -> None:
         cell_sources.install(job.source)
@@ -311,6 +353,10 @@ class Server:
             case m.Abort(serial, delay):
                 self._boundaries.cancel(serial)
                 self._interrupter.abort(serial, delay)
+            case m.Typed():
+                self._keyboard.hear(message)
+            case m.Lookup(number, kind, expression):
+                self._send(m.Found(number, _guarded("look up a variable", lookup.find, kind, expression)))
             case m.Where(poll):
                 self._send(self._position(poll))
             case m.Stop():
@@ -342,7 +388,17 @@ def _guarded(what: str, step: Callable[..., _T], *args: Any) -> _T | None:
     return None
 
 
-def _attempt(serial: int, job: Callable[[], object], on_raise: Callable[..., None] = lambda *_: None) -> m.Done:
+def _clear_frames(serial: int, error: BaseException, failure: m.Failure) -> None:
+    """Their variables may be all that fills the GPU."""
+    traceback.clear_frames(failures.frames_of(error))
+
+
+def _attempt(
+    serial: int,
+    job: Callable[[], object],
+    on_raise: Callable[..., None] = lambda *_: None,
+    once_described: Callable[[int, BaseException, m.Failure], None] = _clear_frames,
+) -> m.Done:
     """The job's value, or its failure, or that it ended with a successful `sys.exit`."""
     try:
         return m.Done(serial, job())
@@ -351,7 +407,9 @@ def _attempt(serial: int, job: Callable[[], object], on_raise: Callable[..., Non
         _guarded("clean up after an error", on_raise, serial, None if exited else error)
         if exited:
             return m.Done(serial, exited=True)
-        return m.Done(serial, failure=_described(failures.describe, error, when))
+        failure = _described(failures.describe, error, when)
+        _guarded("keep the error's frames", once_described, serial, error, failure)
+        return m.Done(serial, failure=failure)
 
 
 def _is_clean_exit(error: BaseException) -> bool:
@@ -362,10 +420,3 @@ def _is_clean_exit(error: BaseException) -> bool:
 def _described(describe: Callable[..., m.Failure], error: BaseException, *args: object) -> m.Failure:
     bare = m.Failure(type(error).__name__, "", time.time(), "own", None, None)
     return _guarded("describe an error", describe, error, *args) or bare
-
-
-def _refuse(name: str, what: str, advice: str) -> None:
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise NbddpError(f"{what} cannot be used in a rank, which has no keyboard. {advice}")
-
-    stdlib_process.KEYBOARD.patch(name, lambda _: refuse)

@@ -70,8 +70,13 @@ def stuck_ranks(positions: Mapping[int, Position], finished: Set[int], halted: S
     return stuck
 
 
-def describe(positions: Mapping[int, Position], finished: Mapping[int, str], unanswering: Set[int]) -> list[str]:
-    """A line for each set of ranks that are in the same place. `finished` says how each of those ended."""
+def describe(
+    positions: Mapping[int, Position], finished: Mapping[int, str], unanswering: Set[int], *, stacks: bool = False
+) -> list[str]:
+    """A line for each set of ranks that are in the same place. `finished` says how each of those ended.
+
+    With `stacks`, the lines that have led there follow it.
+    """
     waiting = waits(positions)
     has_sizes = len({waiting[rank].size for rank in _mismatched(positions, waiting)} - {""}) > 1
     places: dict[str, list[int]] = {}
@@ -86,7 +91,8 @@ def describe(positions: Mapping[int, Position], finished: Mapping[int, str], una
             words += [] if wait else ["running"]
             words += [f"while handling {position.handling},"] if position.handling else []
             words += [f"at {position.line}"] if position.line else []
-        places.setdefault(" ".join(words), []).append(rank)
+        callers = position.stack[-2::-1] if stacks and position and rank not in finished else ()
+        places.setdefault("\n    called from ".join([" ".join(words), *callers]), []).append(rank)
     if unanswering:
         places["busy in code that does not let Python run"] = sorted(unanswering)
     return [f"{name_ranks(ranks)}: {place}" for place, ranks in places.items()]

@@ -19,7 +19,7 @@ import torch
 
 from ..._compat import torch_workers
 from ..._process import temp_folders
-from ..._process.stdio import write_whole_lines
+from ..._process.stdio import set_up_for_worker
 from ..._serialization.environment import kernel_state
 from .. import file_positions, random_streams, reading
 from ..live import graph
@@ -43,7 +43,7 @@ def main(
     # A collection would touch, and so copy, all that a fork inherited.
     gc.freeze()
     file_positions.separate(positions)
-    write_whole_lines()
+    set_up_for_worker()
     temp_folders.adopt(spec.scratch)
     torch.set_num_threads(1)
     # If the loader has gone already, so have the folder and the pipe.

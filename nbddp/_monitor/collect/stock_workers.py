@@ -19,7 +19,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 from ... import _log
 from ..._compat import torch_loader
 from ..._fail_soft import fail_soft
-from ..._process.stdio import write_whole_lines
+from ..._process.stdio import set_up_for_worker
 from ..doctor.evidence import GeneratorUse
 from ..guard import Guard
 
@@ -88,7 +88,7 @@ class WorkerLoop:
         with contextlib.ExitStack() as stack:
             with fail_soft("watch a loader's workers"), contextlib.suppress(OSError):  # The folder is full.
                 if given:
-                    write_whole_lines()
+                    set_up_for_worker()
                     queues = _Queues(stack.enter_context(open(file_of(given.folder, os.getpid()), "wb", 0)))
                     stack.enter_context(_recording_crashes(file_of(given.folder, os.getpid(), "crash")))
                     call = inspect.signature(stock).bind(*arguments, **options)

@@ -39,8 +39,8 @@ def nccl_defaults(version: tuple[int, ...]) -> dict[str, str]:
 
 
 class GroupCreation:
-    def __init__(self) -> None:
-        self._uses_nccl = False
+    def __init__(self, on_created: Callable[[], None]) -> None:
+        self._on_created, self._uses_nccl = on_created, False
         # The name that the next group is to have, and the group that the main thread is splitting.
         self._name: str | None = None
         self._splitting: Any = None
@@ -114,6 +114,7 @@ class GroupCreation:
         if both and group != dist.GroupMember.NON_GROUP_MEMBER:
             # Lightning and users' scripts compare it with "nccl".
             torch_distributed.rename_backend(group, backend)
+        self._on_created()
         return group, store
 
     def _init_nccl(self, stock: Any, *args: Any, **kwargs: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
 import threading
 import weakref
 from types import FrameType
@@ -22,6 +23,7 @@ _NEW_GROUP = "new_group"
 _MONITORED = "monitored_barrier"
 
 # "send" or "recv", and the ranks of which any one can complete it.
+_MOST_LINES = 12
 _Transfer = tuple[str, tuple[int, ...]]
 
 
@@ -88,9 +90,11 @@ class PositionTracker:
     def position(self, poll: int, phase: Phase, shielded: bool) -> Position:
         frame = main_thread.main_frame()
         error = main_thread.handling()
+        lines = list(itertools.islice(main_thread.users_lines(frame), _MOST_LINES))
         position = Position(
             poll=poll,
-            line=main_thread.users_line(frame),
+            line=lines[0] if lines else "",
+            stack=tuple(reversed(lines)),
             handling=failures.headline(error) if isinstance(error, Exception) else None,
             shielded=shielded,
             phase=phase,

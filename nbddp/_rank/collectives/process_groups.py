@@ -21,9 +21,8 @@ from ..._compat import torch_distributed, torch_loader, torch_store
 from ..._process import timers
 from .. import background, gpu
 from .group_creation import GroupCreation
+from .timeouts import FOR_EVER, GroupTimeouts
 
-# A slow rank is never stopped.
-_FOR_EVER = timedelta(days=3650)
 _UNUSED_TAG = 2**31 - 7
 # gloo's thread wakes every 10 ms, which is all that an idle rank does, so it is allowed to wake later. But closing
 # a connection can wait for that thread, so large groups get no such slack.
@@ -51,7 +50,8 @@ class ProcessGroups:
         self._aborts: dict[Any, futures.Future[None]] = {}
         # In ns. The flight recorder's entries before this time belong to groups that were released.
         self._formed_at = math.inf
-        self.creation = GroupCreation()
+        self.timeouts = GroupTimeouts()
+        self.creation = GroupCreation(self.timeouts.follow)
 
     @property
     def uses_nccl(self) -> bool:
@@ -61,7 +61,7 @@ class ProcessGroups:
         """Returns lines for the user. A rank that `is_late` forms its groups when the others form theirs again."""
         self._port, self._backend = port, backend
         os.environ["MASTER_PORT"] = str(port)
-        torch_distributed.replace_init_and_destroy(self._init, _destroy_subgroup, _FOR_EVER)
+        torch_distributed.replace_init_and_destroy(self._init, _destroy_subgroup, FOR_EVER)
         torch_distributed.size_older_recorder()
         torch_loader.note_sampler_epochs()
         lines = self.creation.install(self.uses_nccl)
@@ -72,7 +72,7 @@ class ProcessGroups:
     def end_cell(self) -> None:
         if self._timeout_was_set:
             self._timeout_was_set = False
-            torch_distributed.set_timeout(_FOR_EVER)
+            torch_distributed.set_timeout(FOR_EVER)
 
     def on_record(self) -> list[torch_distributed.Operation]:
         """The operations of these groups whose end the flight recorder has not seen, oldest first."""
@@ -128,7 +128,7 @@ class ProcessGroups:
                 store=dist.PrefixStore(f"nbddp/{generation}", store),
                 rank=self._rank,
                 world_size=self._size,
-                timeout=_FOR_EVER,
+                timeout=FOR_EVER,
                 device_id=device,
             )
         sys.excepthook = hook
@@ -155,6 +155,7 @@ class ProcessGroups:
         if asked.get("timeout"):
             self._timeout_was_set = True
             torch_distributed.set_timeout(asked["timeout"])
+            self.timeouts.follow()
 
 
 def _destroy_subgroup(stock: Any, group: Any = None) -> None:

@@ -230,6 +230,13 @@ def test_an_interrupt_keeps_the_ranks_and_their_model(cluster):
     assert len(set(cluster.by_rank("train(model, data, 1).module.layers[0].weight.sum().item()"))) == 1
 
 
+def test_debug_opens_on_the_node_that_failed(cluster):
+    cluster.fail("%%ddp\ndef divide(by): return 1 / by\ndivide(nbddp.rank() - 3)")
+    cell = cluster.start("%debug", keyboard=True)
+    assert cell.type("p 'by', by", "q") == ["[rank 3] ipdb> "] * 2 and "('by', 0)" in cell.finish().stdout
+    assert cluster.complete("%%ddp\ndivi") == ["divide"]
+
+
 def test_a_background_run_is_steered_on_all_nodes(cluster):
     cluster.run("""
         %%ddp --background

@@ -50,7 +50,7 @@ def test_the_error_is_short_and_in_the_notebooks_terms(notebook):
 def test_the_same_error_shows_once_and_a_later_one_gets_a_line(notebook):
     lines = shown(notebook.fail("%%ddp -n 2\nundefined"))
     assert lines[0] == "RankError: ranks 0 and 1 raised NameError: name 'undefined' is not defined" and len(lines) == 4
-    assert shown(notebook.fail("%%ddp\nx = = 1"))[1:3] == ["  Cell In[n], line 2", "    x = = 1"]
+    assert shown(notebook.fail("%%ddp\nx = = 1", "SyntaxError"))[0:2] == ["  Cell In[n], line 2", "    x = = 1"]
     result = notebook.fail("""
         %%ddp
         if nbddp.rank(): raise KeyError("first")

@@ -125,7 +125,7 @@ def test_a_now_cell_logs_to_the_run_and_leaves_it_fit_to_train(notebook):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_fault_in_a_now_cell_ends_the_run_only_if_it_breaks_the_group(notebook, device):
     start(notebook, set_up="nbddp.DataLoader, shard=True")
-    for code in ("1 / 0", "1 / nbddp.rank()", "model(torch.ones(9, device=nbddp.device()))", "print("):
+    for code in ("1 / 0", "1 / nbddp.rank()", "model(torch.ones(9, device=nbddp.device()))", "if nbddp.rank(): 1 / 0"):
         assert shown(notebook.fail(f"%%ddp --now\n{code}"))[-1] == GOES_ON, code
     slow = notebook.start("%%ddp --now\nprint('sleeping')\ntime.sleep(600)").wait_for("sleeping")
     notebook.interrupt()

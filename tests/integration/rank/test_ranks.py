@@ -178,11 +178,6 @@ def test_magics_shell_commands_and_await(notebook):
     assert "ZeroDivisionError" in notebook.fail("%%ddp\n%time 1 / 0").traceback
 
 
-@pytest.mark.parametrize("call", ["input('name?')", "breakpoint()"])
-def test_asking_for_the_keyboard_fails_clearly(notebook, call):
-    assert f"{call.partition('(')[0]}() cannot be used in a rank" in notebook.fail(f"%%ddp -n 2\n{call}").traceback
-
-
 def test_a_flood_of_output_keeps_its_head_and_tail(notebook):
     result = notebook.run("%%ddp -n 2\nfor n in range(300_000): print('line', n)")
     assert len(result.stdout) < 2_000_000 and len(result.messages) < 300
