@@ -201,6 +201,7 @@ def _describe_sampler(loader: Any, size: int, shard: Shard, own: bool) -> tuple[
         epoch=int(epochs[0]) if epochs else None,
         own=own,
         unsplit=own and loader.shard is False,
+        resumes=any(type(count := objects.variables(each).get("skip_batches")) is int and count for each in layers),
     )
     return profile, next((each.indices for each in layers if isinstance(each, data.SubsetRandomSampler)), None)
 

@@ -71,6 +71,8 @@ def summary(loader: LoaderEvidence, world_size: int) -> str:
     epoch = loader.epochs[-1] if loader.epochs else {rank: audits[-1] for rank, audits in loader.audits.items()}
     batches = batches_in_words({rank: audit.batches for rank, audit in epoch.items()}, world_size)
     batches = batches if loader.epochs else f"left after {batches}"
+    resumes = any(audit.sampler.resumes for audit in epoch.values())
+    batches = f"resumed, then {batches}" if resumes else batches
     found, kind = cover(epoch), ""
     reads = counted(sum(audit.samples for audit in epoch.values()), "sample")
     for early in loader.first_epochs:
@@ -82,7 +84,7 @@ def summary(loader: LoaderEvidence, world_size: int) -> str:
     if found is None:
         return f"{reads} read; {batches}"
     size = counted(found.size, "sample") + (kind or " in datasets that differ by rank" * found.separate)
-    missed = f", {found.missed:,} missed" if loader.epochs else ""
+    missed = f", {found.missed:,} missed" if loader.epochs and not resumes else ""
     again = f"{found.twice:,} {how_often(found, epoch)}"
     return f"{size}: {'about ' * found.estimated}{found.read:,} read, {again}{missed}; {batches}"
 

@@ -73,6 +73,8 @@ class SamplerProfile(NamedTuple):
     own: bool = False
     # Whether it was told to give each rank everything, with `shard=False`.
     unsplit: bool = False
+    # Whether it leaves out the batches that were trained on before a checkpoint, as accelerate's does.
+    resumes: bool = False
 
 
 class IndexSets(NamedTuple):

@@ -135,6 +135,15 @@ def test_four_reads_are_not_called_two_and_a_finding_stays_a_box_above_the_print
     assert result.stderr.count("nbddp doctor, unsharded: ") == 1
 
 
+def test_what_a_resumed_epoch_skips_is_not_called_missed(desk):
+    result = desk.run("""
+        %%ddp -n 1
+        import accelerate
+        loader = accelerate.skip_first_batches(DataLoader(range(8), 2), 3); list(loader);
+    """)
+    assert summary(result)[-1] == "loader: 8 samples: 2 read, 0 twice; resumed, then 1 batch"
+
+
 def test_a_straggler_stands_out_though_the_ranks_are_in_step(desk):
     cell = desk.start("""
         %%ddp -n 2
