@@ -12,17 +12,19 @@ from nbval.plugin import IPyNbCell, IPyNbFile
 os.environ.update(CUDA_VISIBLE_DEVICES="", HF_HUB_DISABLE_TELEMETRY="1")
 
 _ON_SPEED = re.compile(r".*(nbddp doctor,|DoctorWarning:) (slow-worker-start|data-bound): .*\nFix: .*\n")
+# bitsandbytes says this only on some processors.
+_ON_PROCESSOR = re.compile(r"Failed to load CPU gemm_4bit_forward .*\n")
 _FINDING = re.compile(r"nbddp doctor, .*\nFix: .*")
 _compare, _get_message = IPyNbCell.compare_outputs, IPyNbFile.get_kernel_message
 # The last text of each display in this cell. nbval itself ignores updates, which is how findings reach a dashboard.
 _last_texts = {}
 
 
-def _without_findings_on_speed(outputs):
+def _without_machine_notices(outputs):
     """Whether these arise depends on the machine, and nbval's own masks cannot take a whole output away."""
     for output in outputs:
         if output.get("name") == "stderr":
-            output["text"] = _ON_SPEED.sub("", output["text"])
+            output["text"] = _ON_PROCESSOR.sub("", _ON_SPEED.sub("", output["text"]))
     return [output for output in outputs if output.get("text") != ""]
 
 
@@ -40,7 +42,7 @@ def _findings(cell, texts):
 def _compare_with_findings(cell, new, stored):
     stored_texts = (output.get("data", {}).get("text/plain", "") for output in stored)
     assert _findings(cell, _last_texts.values()) == _findings(cell, stored_texts)
-    return _compare(cell, *map(_without_findings_on_speed, (new, stored)))
+    return _compare(cell, *map(_without_machine_notices, (new, stored)))
 
 
 IPyNbCell.compare_outputs, IPyNbFile.get_kernel_message = _compare_with_findings, _noting_updates
