@@ -13,14 +13,17 @@ from .._monitor.aggregate.kept_runs import NONE_YET, KeptRun, store
 from .._monitor.aggregate.run import Run
 from .._monitor.aggregate.transcript import Transcript
 from .._protocol.messages import Display, Output, Text
+from .._wording import some
+
+# Each is a message, and the server drops those beyond 1,000 a second.
+_MOST_ITEMS = 500
 
 
 class View(ConsoleView):
     """Plain text, for scripts and terminals. A subclass that shows output in another way overrides `_show`."""
 
     def __init__(self, *, in_background: bool = False) -> None:
-        super().__init__()
-        self._in_background = in_background
+        super().__init__(in_background=in_background)
         self._transcript = Transcript()
 
     def detached(self, on_stop: Callable[[], None]) -> View:
@@ -44,18 +47,20 @@ class View(ConsoleView):
         At its end come the summary and the doctor's findings.
         """
         kept, error = KeptRun(run, name, in_background=self._in_background, transcript=self._transcript), None
-        self.follow(kept)
-        store.begin(kept)
         try:
+            self.follow(kept)
+            store.begin(kept)
             yield
         except BaseException as raised:
             error = raised
             raise
         finally:
-            run.conclude()
-            with fail_soft("keep the run"):
-                store.end(kept, error)
-            del error  # Its traceback has this frame.
+            try:
+                run.conclude()
+            finally:  # After a press of stop too, or it would be listed as running for good.
+                with fail_soft("keep the run"):
+                    store.end(kept, error)
+                del error  # Its traceback has this frame.
             self.close()
             self._say(run.findings)
 
@@ -70,6 +75,9 @@ class View(ConsoleView):
         elif len(runs) > 1:
             self._compare(runs)
         else:
+            later = [kept.label for kept in store.all() if kept.latest_at > runs[0].latest_at and not kept.has_worked]
+            if later and not words:
+                self.note(f"Later, but without training or logging: {some(later[::-1], 3)}. `%ddp runs` lists all.")
             self._show_again(runs[0])
 
     def diagnosis(self) -> None:
@@ -90,7 +98,7 @@ class View(ConsoleView):
 
     def _show_again(self, kept: KeptRun) -> None:
         self._show_dashboard(kept)
-        for item in kept.transcript.items():
+        for item in kept.transcript.items(_MOST_ITEMS):
             # Without its id, or it would replace the original too.
             self._show(Display(item.data, item.metadata) if isinstance(item, Display) else item)
         if kept.is_trimmed:

@@ -110,12 +110,14 @@ class LocalRun:
 
     def end(self, error: BaseException | None) -> None:
         with self._lock:
-            self.seen.end(error is None)
-            self.catch_up()
-            self._run.ended(self._rank, ending(error))
-            self._run.conclude()
-            if self._has_begun:
-                store.end(self._kept, error)
+            try:
+                self.seen.end(error is None)
+                self.catch_up()
+                self._run.ended(self._rank, ending(error))
+                self._run.conclude()
+            finally:
+                if self._has_begun:
+                    store.end(self._kept, error)
             self._close_view()
         self._warn()
 

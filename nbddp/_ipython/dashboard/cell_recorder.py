@@ -18,6 +18,8 @@ class CellRecorder:
 
     def __init__(self, shell: Any, monitor: LocalMonitor) -> None:
         self._shell, self._monitor, self._pid = shell, monitor, os.getpid()
+        # Not whichever is in place at the time, since %%capture swaps it, and runs a cell within the cell.
+        self._publisher = shell.display_pub
         self._echoes: list[_Echo] = []
         shell.events.register("pre_run_cell", self._start)
 
@@ -43,14 +45,15 @@ class CellRecorder:
 
     def _start(self, info: Any) -> None:
         # The ranks' output is kept by their view.
-        if not self._echoes and not (info.raw_cell or "").lstrip().startswith(("%%ddp", "%ddp")):
+        is_for_ranks = (info.raw_cell or "").lstrip().startswith("%%ddp")
+        if hasattr(self._publisher, "register_hook") and not (self._echoes or is_for_ranks):
             self._echoes = [_Echo(name, self) for name in ("stdout", "stderr") if hasattr(getattr(sys, name), "echo")]
             if self._echoes:
-                self._shell.display_pub.register_hook(self._on_display)
+                self._publisher.register_hook(self._on_display)
 
     def _stop(self) -> None:
         if self._echoes:
-            self._shell.display_pub.unregister_hook(self._on_display)
+            self._publisher.unregister_hook(self._on_display)
         while self._echoes:
             self._echoes.pop().remove()
 

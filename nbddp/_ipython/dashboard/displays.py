@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextvars
 import uuid
-from typing import Any
+from typing import Any, cast
 
+from IPython import get_ipython
 from IPython.display import publish_display_data
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -19,11 +20,13 @@ class Slot:
     def __init__(self, data: dict[str, Any] | None = None) -> None:
         self._id, self._data = ID_PREFIX + uuid.uuid4().hex, data or {}
         self._metadata: dict[str, Any] = {}
+        # The present one, since a later cell under %%capture puts its own in place.
+        self._publisher = cast(Any, get_ipython()).display_pub
         self.show()
 
     def show(self) -> None:
         """Under the present cell. Every place where it has been shown gets the later updates."""
-        publish(self._data, self._metadata, self._id, update=False)
+        publish(self._data, self._metadata, self._id)
 
     def put(self, data: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
         if data != self._data:
@@ -32,10 +35,11 @@ class Slot:
 
     def send_again(self) -> None:
         # In an empty context ipykernel sends it in the name of the cell that runs now, and nbclient reads no others.
-        contextvars.Context().run(publish, self._data, self._metadata, self._id, update=True)
+        where = {"display_id": self._id}
+        contextvars.Context().run(self._publisher.publish, self._data, self._metadata, transient=where, update=True)
 
 
-def publish(data: dict[str, Any], metadata: dict[str, Any], display_id: str | None, update: bool) -> None:
+def publish(data: dict[str, Any], metadata: dict[str, Any], display_id: str | None, update: bool = False) -> None:
     transient = {"display_id": display_id} if display_id else None
     publish_display_data(data, metadata, transient=transient, update=update)
 

@@ -42,7 +42,7 @@ class Panel:
         # The class by which the widget hides the plain copy.
         self.mark = f"nbddp-{uuid.uuid4().hex}"
         self._drawn_at = self._plain_at = 0.0
-        self._farewell = ""
+        self._ending = ""
 
     @property
     def is_shown(self) -> bool:
@@ -91,7 +91,8 @@ class Panel:
     def summarize(self, kept: KeptRun) -> None:
         """Put a static copy in the widget's place, which a saved notebook keeps."""
         html = "" if self._text_only else dashboard(kept, kept.snapshot(), "")
-        summary = bundle(kept.snapshot(), "", html)
+        mark = f"{self.mark}-ended"
+        summary = bundle(kept.snapshot(), "", html and html + run_html.superseding(mark))
         self._plain = self._plain or Slot(summary)
         self._plain.put(summary)
         if self._box:
@@ -100,14 +101,15 @@ class Panel:
                 f"This page was loaded during the run, so the notebook cannot save how it ended. "
                 f"`%ddp show {kept.number}` shows {'that' if is_all else 'all of the output'} in a form that is saved."
             )
-            self._farewell = run_html.remark(advice) + html + run_html.outputs(items) + run_html.error(kept.error)
+            parts = (run_html.remark(advice), html, run_html.outputs(items), run_html.error(kept.error))
+            self._ending = run_html.marked(mark, "".join(parts))
 
     def close(self) -> None:
         if self._live:
             self._live.put({})
         box, board, self._box, self._board = self._box, self._board, None, None
         if board:
-            box.children = [displays.html_widget(run_html.hiding(self.mark, self._farewell))] * bool(self._farewell)
+            box.children = [displays.html_widget(run_html.hiding(self.mark, self._ending))] * bool(self._ending)
             board.close()
             for widget in (*self._above, *self._below):
                 displays.close(widget)

@@ -48,8 +48,7 @@ def expiring(kept: KeptRun, markup: str) -> str:
     removed, as from an untrusted notebook, it shows at once.
     """
     words = f"Not live: this is {kept.label} as it was at {now()}. Unless the kernel has been restarted since, "
-    words += "" if kept.in_background else "the page catches up when the cell ends, and "
-    words += f"`%ddp show {kept.number}` brings back all of it."
+    words += f"`%ddp show {kept.number}` brings back all of it. A reloaded page cannot reconnect while a cell runs."
     box = f"{_SMALL}border-left:3px solid gray;background-color:rgba(128,128,128,0.15);padding:4px 10px;margin:4px 0"
     line = f'<div class="nbddp-stale" style="{box}">{_with_code(words)}</div>'
     return f'<div class="nbddp-expiring"><style>{_EXPIRY}</style>{line}<div class="nbddp-live">{markup}</div></div>'
@@ -67,6 +66,11 @@ def marked(mark: str, markup: str) -> str:
 def hiding(mark: str, markup: str) -> str:
     """For a widget."""
     return f"<style>.{mark}{{display:none}}{_WIDE}</style>{marked('nbddp-widget', markup)}"
+
+
+def superseding(mark: str) -> str:
+    """Hides what is marked, except in JupyterLab, which is known to remove an output that an update has emptied."""
+    return f"<style>.{mark}:not(.jp-OutputArea *){{display:none}}</style>"
 
 
 def outputs(items: Sequence[Text | Display]) -> str:

@@ -20,7 +20,8 @@ _FIRST_SECONDS, _MOST_SECONDS = 2.0, 60.0
 class ConsoleView:
     """A subclass that draws in another way overrides `_draw` and `_summarize`. An error in those fails no cell."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, in_background: bool = False) -> None:
+        self._in_background = in_background
         self._mode = _settings.progress_mode()
         _settings.doctor()  # A wrong value is refused here, rather than in each rank.
         self._status = ""
@@ -68,7 +69,8 @@ class ConsoleView:
 
     def _draw(self, kept: KeptRun) -> None:
         self._say(kept.run.findings)
-        in_terminal = sys.stderr is not None and sys.stderr.isatty()
+        # In the background, the terminal's last line is the prompt, or the script's.
+        in_terminal = not self._in_background and sys.stderr is not None and sys.stderr.isatty()
         if self._mode == "off" or self._mid_line or not (in_terminal or time.monotonic() >= self._due):
             return
         if not (line := wording.headline(kept.snapshot())):

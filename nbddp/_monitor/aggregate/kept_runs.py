@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import itertools
 import threading
 import time
 import traceback
@@ -21,7 +21,7 @@ from .transcript import Transcript
 MOST_BYTES, MOST_RUNS, MOST_OVERLAID = 256 * 2**20, 200, 3
 # A cell that has printed for so long is worth keeping for that alone, in case its page was reloaded.
 _LONG_SECONDS = 60.0
-_NAME = re.compile(r"\w[\w.+=/@:-]{0,59}")
+_MOST_CHARACTERS = 60
 
 
 class KeptRun:
@@ -171,8 +171,8 @@ class RunStore:
         with self._lock:
             before = [each for number, each in self._runs.items() if number < (kept.number or 0) and each.is_over]
         # A single point, as from a quick evaluation, would only push a real curve out.
-        alike = [each for each in before if any(c.name in names and len(c.points) > 1 for c in each.snapshot().curves)]
-        return [(each.label, each.snapshot()) for each in alike[::-1][:MOST_OVERLAID]]
+        alike = (e for e in reversed(before) if any(c.name in names and not c.is_one_step for c in e.snapshot().curves))
+        return [(each.label, each.snapshot()) for each in itertools.islice(alike, MOST_OVERLAID)]
 
     def _in_background(self) -> KeptRun | None:
         """The latest run that did some work, if that was in the background."""
@@ -209,10 +209,10 @@ def check_name(name: str) -> None:
     try:
         float(name)
     except ValueError:
-        if not _NAME.fullmatch(name):
+        if not (0 < len(name) <= _MOST_CHARACTERS and name.isprintable() and name == name.strip() and name[0] != "-"):
             raise OptionError(
-                f"{name!r:.80} cannot name a run. Use one word of up to 60 characters that begins with a letter or a "
-                "digit, and has only those and `_.+=/@:-`, such as `lr=0.1`."
+                f"{name!r:.80} cannot name a run. Use 1 to {_MOST_CHARACTERS} printable characters, as in `lr=0.1`, "
+                "without a dash at the start or a space at either end."
             ) from None
     else:
         raise OptionError(f"A run's name must not read as a number, since runs have numbers too. Try `run-{name}`.")

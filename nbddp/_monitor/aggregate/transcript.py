@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 import re
 import threading
 from dataclasses import replace
@@ -13,9 +14,12 @@ from ..._wording import counted, listing
 
 # Text beyond the limit loses its middle, and displays lose the oldest.
 MOST_CHARACTERS, _FIRST_CHARACTERS, MOST_DISPLAY_BYTES = 1_000_000, 100_000, 16 * 2**20
-_PIECE_CHARACTERS = 4096
+_PIECE_CHARACTERS = 2048
 # What an item costs beyond its content, so that a flood of tiny ones is bounded too.
 _OVERHEAD = {Text: 20, Display: 4096}
+# As rich's bars do, for each of their lines.
+_ERASE_ABOVE = "\x1b[1A\x1b[2K"
+_REDRAWS = re.compile(rf"\r|{re.escape(_ERASE_ABOVE)}")
 _OVERWRITTEN = re.compile(r"^[^\n]*\r(?=[^\r\n])", re.MULTILINE)
 
 
@@ -62,13 +66,16 @@ class Transcript:
             self._trim(Display, MOST_DISPLAY_BYTES)
             self.version += 1
 
-    def items(self) -> list[Text | Display]:
-        """All that is kept, with a line where something was dropped."""
+    def items(self, most: float = math.inf) -> list[Text | Display]:
+        """All that is kept, with a line where something was dropped. Beyond `most` items, the streams become one."""
         with self._lock:
             found = dict(self._items)
             if self._gap is not None:
                 found[self._gap] = Text("stderr", f"\nnbddp: {_amount(self._lost_lines, self._lost_displays)}\n")
-        return _joined([found[key] for key in sorted(found)])
+        items = _joined([found[key] for key in sorted(found)])
+        if len(items) <= most:
+            return items
+        return _joined([Text("stdout", each.text) if isinstance(each, Text) else each for each in items])
 
     def tail(self, characters: int, displays: int) -> tuple[list[Text | Display], bool]:
         """The latest items, up to so much text and so many displays, and whether that is all there was."""
@@ -83,22 +90,24 @@ class Transcript:
             return _joined(found[::-1]), len(found) == len(self._items) and self._gap is None
 
     def _add_text(self, item: Text) -> None:
-        text, start = item.text, 0
+        """The last piece stays long, so that a bar of several lines can be redrawn within it."""
         key = next(reversed(self._items), None)
         last = None if key is None else self._items[key]
-        goes_on = isinstance(last, Text) and last.stream == item.stream and len(last.text) < 2 * _PIECE_CHARACTERS
-        if isinstance(last, Text) and goes_on and not (len(last.text) >= _PIECE_CHARACTERS and last.text[-1] == "\n"):
-            text = last.text + text
+        if isinstance(last, Text) and last.stream == item.stream:
+            text = last.text + item.text
         else:
-            key = None
-        if "\r" in text:
-            text = _OVERWRITTEN.sub("", text)
-        while start < len(text):
-            # At the end of a line where there is one, so that what is dropped is whole lines.
-            end = text.find("\n", start + _PIECE_CHARACTERS, start + 2 * _PIECE_CHARACTERS) + 1
-            piece = Text(item.stream, text[start : end or start + 2 * _PIECE_CHARACTERS])
+            text, key = item.text, None
+        if _REDRAWS.search(text, max(0, len(text) - len(item.text) - len(_ERASE_ABOVE))):
+            text = _redrawn(text)
+        start = 0
+        while start < len(text) or key is not None:
+            end, limit = len(text), start + 2 * _PIECE_CHARACTERS
+            if end > limit + _PIECE_CHARACTERS:
+                # At the end of a line where there is one, so that what is dropped is whole lines.
+                end = text.rfind("\n", start, limit) + 1 or limit
+            piece = Text(item.stream, text[start:end])
             self._append(piece) if key is None else self._put(key, piece)
-            key, start = None, start + len(piece.text)
+            key, start = None, end
 
     def _append(self, item: Text | Display) -> None:
         key = next(self._keys)
@@ -124,6 +133,15 @@ class Transcript:
                 self._by_id[item.display_id].discard(key)
                 if not self._by_id[item.display_id]:
                     del self._by_id[item.display_id]
+
+
+def _redrawn(text: str) -> str:
+    """Of lines that were drawn over, only the last state counts."""
+    first, *rest = text.split(_ERASE_ABOVE)
+    lines = first.split("\n")
+    for part in rest:
+        lines[-2:] = part.split("\n")
+    return _OVERWRITTEN.sub("", "\n".join(lines))
 
 
 def _size(item: Text | Display) -> int:
