@@ -98,7 +98,8 @@ def needs_front_end(item: Text | Display) -> bool:
 
 def _rich(item: Display) -> str:
     if "text/html" in item.data:
-        return f"<div>{item.data['text/html']}</div>"
+        # The classes by which front ends style a table, and which they leave out in a widget.
+        return f'<div class="jp-RenderedHTMLCommon rendered_html">{item.data["text/html"]}</div>'
     for kind in _IMAGES:
         if content := item.data.get(kind):
             content = content.encode() if kind == "image/svg+xml" and isinstance(content, str) else content

@@ -7,7 +7,7 @@ from typing import Any
 
 from . import run_html
 
-_BUSY = "A cell is running, and a click may not be heard until it ends."
+_BUSY = "A cell is running, so a click waits until that has ended or been stopped."
 
 
 class StopControl:

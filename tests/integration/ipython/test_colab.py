@@ -3,8 +3,10 @@
 import re
 from importlib.metadata import version
 
+import nbclient
+import nbformat
 import pytest
-from harness import ROOT, run_python
+from harness import PATIENCE, ROOT, run_python
 from packaging.requirements import Requirement
 
 PINS = {"ipython": "7.34.0", "ipywidgets": "7.7.1", "ipykernel": "6.17.1", "traitlets": "5.7.1", "psutil": "5.9.5"}
@@ -94,3 +96,29 @@ def test_a_magics_options_see_the_variables_of_its_caller(notebook):
 def test_a_bar_without_words_goes_by_its_line(notebook):
     (shown,) = filter(None, notebook.run("for _ in nbddp.progress(range(3)): pass").displays)
     assert shown["text/plain"] == "line 1, 3/3"
+
+
+def test_all_that_a_background_run_shows_is_stored_under_its_cell(tmp_path):
+    run = """%%ddp -n 1 --background
+from IPython.display import Image, Markdown, clear_output
+while not os.path.exists("go"): time.sleep(0.01)
+print("cleared")
+clear_output()
+for n in nbddp.progress(range(100_000)): print("line", n)
+display(Image(b"picture", format="png"), Markdown("# heading"))
+display("old", display_id=True).update("new")
+1 / 0"""
+    # It ends during a cell that has put another publisher in place, and nobody waits.
+    last = "%%capture seen\nopen('go', 'w').close()\nwhile not store.find(1).is_over: time.sleep(0.01)"
+    setup = "%load_ext nbddp\nimport nbddp\nfrom nbddp._monitor.aggregate.kept_runs import store\nimport os, time"
+    cells = (setup, run, last, "%ddp interrupt", "seen.outputs, seen.stdout")
+    book = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbclient.execute(book, cwd=str(tmp_path), timeout=PATIENCE)
+    summary, output, markdown = (each.data for each in book.cells[1].outputs if each.get("data"))
+    assert "100,000/100,000" in summary["text/plain"] and "failed" in summary["text/html"]
+    assert "Not live" not in summary["text/html"] and markdown["text/markdown"] == "# heading"
+    ending = r"line 99999\nRankError: rank 0 raised ZeroDivisionError.*1 / 0"
+    assert re.match(r"line 0\n.*Image object>\n'new'\n.*characters cut here", output["text/plain"], re.S)
+    assert re.search(ending, output["text/plain"][-400:], re.S)
+    assert "base64,cGljdHVyZQ==" in output["text/html"] and len(output["text/plain"]) < 600_000
+    assert book.cells[-1].outputs[0].data["text/plain"] == "([], '')"

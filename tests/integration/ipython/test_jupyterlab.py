@@ -95,7 +95,7 @@ def test_background_runs_are_stopped_compared_and_found_again_after_a_reload(lab
     slow = lab.run(1)
     advances(slow)
     sees(lab.run(2), "beside")
-    sees(slow, "a click may not be heard")
+    sees(slow, "a click waits")
     advances(slow)
     lab.screenshot("background")
     (lab.folder / "free").touch()

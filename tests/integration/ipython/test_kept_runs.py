@@ -1,13 +1,8 @@
-"""`%ddp runs`, `%ddp show` and `history(run=...)`, and where a background run's output goes."""
+"""`%ddp runs`, `%ddp show` and `history(run=...)`."""
 
 import re
 
-import nbclient
-import nbformat
-from harness import PATIENCE
-
 WIDGET = "application/vnd.jupyter.widget-view+json"
-WAIT = "import os, time\ndef wait_for(name):\n    while not os.path.exists(name): time.sleep(0.01)"
 
 
 def words(result):
@@ -79,29 +74,3 @@ def test_a_background_run_stays_the_latest_and_is_live_wherever_it_is_shown(note
     notebook.fail("%%ddp\n1 / 0")
     again = notebook.run("%ddp show")
     assert again.lines == ["over"] and again.notes[0].startswith("Later, but without training or logging: run ")
-
-
-def test_all_that_a_background_run_shows_is_stored_under_its_cell(tmp_path):
-    run = """%%ddp -n 1 --background
-from IPython.display import Image, Markdown, clear_output
-wait_for("go")
-print("cleared")
-clear_output()
-for n in nbddp.progress(range(100_000)): print("line", n)
-display(Image(b"picture", format="png"), Markdown("# heading"))
-display("old", display_id=True).update("new")
-1 / 0"""
-    # It ends during a cell that has put another publisher in place, and nobody waits.
-    last = "%%capture seen\nopen('go', 'w').close()\nwhile not store.find(1).is_over: time.sleep(0.01)"
-    setup = f"%load_ext nbddp\nimport nbddp\nfrom nbddp._monitor.aggregate.kept_runs import store\n{WAIT}"
-    cells = (setup, run, last, "%ddp interrupt", "seen.outputs, seen.stdout")
-    book = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
-    nbclient.execute(book, cwd=str(tmp_path), timeout=PATIENCE)
-    summary, output, markdown = (each.data for each in book.cells[1].outputs if each.get("data"))
-    assert "100,000/100,000" in summary["text/plain"] and "failed" in summary["text/html"]
-    assert "Not live" not in summary["text/html"] and markdown["text/markdown"] == "# heading"
-    ending = r"line 99999\n<.*Image.*>\n'new'\nRankError: rank 0 raised ZeroDivisionError.*1 / 0"
-    assert re.match(r"line 0\n.*characters cut here", output["text/plain"], re.S)
-    assert re.search(ending, output["text/plain"][-400:], re.S)
-    assert "base64,cGljdHVyZQ==" in output["text/html"] and len(output["text/plain"]) < 600_000
-    assert book.cells[-1].outputs[0].data["text/plain"] == "([], '')"
