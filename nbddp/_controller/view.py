@@ -49,7 +49,8 @@ class View(ConsoleView):
         kept, error = KeptRun(run, name, in_background=self._in_background, transcript=self._transcript), None
         try:
             self.follow(kept)
-            store.begin(kept)
+            with fail_soft("keep the run"):
+                store.begin(kept)
             yield
         except BaseException as raised:
             error = raised

@@ -14,6 +14,7 @@ from ..._introspect import cell_sources
 from ..._process.fork_hooks import in_each_fork
 from ..._wording import size, some
 from ...errors import OptionError
+from ..guard import Guard
 from ..reports import RunSnapshot
 from .run import Run
 from .transcript import Transcript
@@ -43,6 +44,7 @@ class KeptRun:
         # While it runs in the background of a notebook: shows it, live, under the present cell too.
         self.show_live: Callable[[], None] | None = None
         self._final: tuple[RunSnapshot, float] | None = None
+        self._guard = Guard("follow the run's progress")
 
     @property
     def label(self) -> str:
@@ -61,7 +63,7 @@ class KeptRun:
         return self.run.nbytes + self.transcript.nbytes + len(self.error)
 
     def snapshot(self) -> RunSnapshot:
-        return self._final[0] if self._final else self.run.snapshot()
+        return self._final[0] if self._final else self._guard(self.run.snapshot) or RunSnapshot()
 
     def records(self) -> list[dict[str, Any]]:
         if self.is_trimmed and self.run.has_logged:
@@ -70,7 +72,7 @@ class KeptRun:
         return self.run.records()
 
     def end(self, error: BaseException | None) -> None:
-        self.show_live, self._final = None, (self.run.snapshot(), self.seconds)
+        self.show_live, self._final = None, (self.snapshot(), self.seconds)
         self.state = "stopped" if error is None and self.run.was_stopped else ending(error)
         with fail_soft("keep the run's error"):
             self.error = "" if error is None else error_text(error)
@@ -84,7 +86,8 @@ class KeptRun:
     def is_worth_keeping(self) -> bool:
         if not self.has_worked:
             snapshot = self.snapshot()
-            self.has_worked = self.run.has_logged or bool(snapshot.sections or snapshot.findings) or self._has_stepped()
+            is_shown = self.run.has_logged or snapshot.sections or snapshot.findings
+            self.has_worked = bool(is_shown or (self.run.has_doctor and self._guard(self._has_stepped)))
         is_long = self.seconds >= _LONG_SECONDS and self.transcript.nbytes > 0
         return bool(self.has_worked or self.name or self.in_background or self.state == "failed" or is_long)
 

@@ -24,7 +24,7 @@ _OVERWRITTEN = re.compile(r"^[^\n]*\r(?=[^\r\n])", re.MULTILINE)
 
 
 class Transcript:
-    """One thread adds to it, and any may read it. `version` changes whenever the content does."""
+    """Any thread may add to it or read it. `version` changes whenever the content does."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

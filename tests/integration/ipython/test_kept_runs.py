@@ -14,7 +14,9 @@ def test_a_run_is_shown_again_and_compared_after_later_ones(notebook):
     notebook.run("%%ddp\nnbddp.log(loss=7)")
     notebook.run("%%ddp\nprint('no run')")
     notebook.fail("%%ddp\nprint('before')\n1 / 0")
-    notebook.run("nbddp.launch(lambda: nbddp.log(accuracy=1), nprocs=1)")
+    notebook.run("value = nbddp.launch(lambda: nbddp.log(accuracy=1) or 'model', nprocs=1)\nprint('after')\nvalue")
+    launched = notebook.run("%ddp show")
+    assert launched.lines == ["after"] and "model" in words(launched)[1]
     rows = [re.split(r"  +", row) for row in notebook.run("%ddp runs").lines if row[0].isdigit()][-4:]
     assert [(row[-4], row[-1]) for row in rows] == [
         ("done", "step 499, loss 499"),
