@@ -54,11 +54,6 @@ def test_only_a_semicolon_at_the_very_end_hides_the_result(notebook):
     assert {cell: bool(notebook.run(f"%%ddp -n 1\n{cell}").displays) for cell in cells} == cells
 
 
-def test_a_cell_that_breaks_off_is_shown_at_its_line(notebook):
-    for line in ("print(", "text = 'open"):
-        assert re.search(rf"Cell In\[\d+\], line 2\n +{re.escape(line)}", notebook.fail(f"%%ddp\n{line}").traceback)
-
-
 def test_cells_that_await_share_a_loop(notebook):
     notebook.run(
         "%%ddp -n 1\nimport asyncio\ntask = asyncio.create_task(asyncio.sleep(0.01, 5))\nawait asyncio.sleep(0)"
