@@ -59,6 +59,8 @@ def set_up(kind):
     if kind == "FSDP1":
         policy = lambda module, recurse, **_: recurse or getattr(module, "in_features", 0) == 6
         model = fsdp.FullyShardedDataParallel(model, device_id=device, auto_wrap_policy=policy, use_orig_params=True)
+    if kind == "DDP":
+        model = nbddp.wrap(model)
     if kind == "ZeRO":
         model, make = nbddp.wrap(model), lambda groups, **options: ZeroRedundancyOptimizer(groups, Adam, **options)
     optimizer, scheduler = optimizer_for(model, make)

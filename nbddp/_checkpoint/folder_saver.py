@@ -80,8 +80,10 @@ class FolderSaver:
         # Of the whole run, before this cell.
         self.earlier_steps = 0
         self.saved_step: int | None = None
-        # The objects in the newest checkpoint, and whether all ranks had the same.
-        self.saved: dict[str, bool] = {}
+        # Of the newest checkpoint.
+        self.saved: writing.Differences = {}
+        # The objects that a new rank went without. A checkpoint without them would push out the whole ones.
+        self.lacking: set[str] = set()
         # The objects that were trained on from garbage, which no longer shows in them.
         self.spoiled: set[str] = set()
         # After a restore: a loader, and the random state for its next request.
@@ -126,6 +128,13 @@ class FolderSaver:
 
     def objects(self) -> dict[str, Any]:
         return {name: obj for name, each in self.registered.items() if (obj := each.get()) is not None}
+
+    def was_saved_alike(self, name: str) -> bool:
+        """On all ranks. A model's buffers do not count, as they do not under DistributedDataParallel."""
+        if (differing := self.saved.get(name)) is None:
+            return False
+        weights = object_states.weight_keys(name, self.registered[name].get())
+        return not (differing & weights if weights else differing)
 
     def hold_objects(self) -> None:
         """Until the cell's last checkpoint, which follows the return of a function that has made them."""
@@ -320,6 +329,8 @@ class FolderSaver:
 
     def _stage(self, random: dict[str, Any]) -> StagedState | NotWritten:
         try:
+            if self.lacking:
+                raise NotWritten(f"a new rank lacks `{min(self.lacking)}`, so call nbddp.checkpoint again")
             if spoiled := sorted(self.spoiled | self.spoiled_now()):
                 raise NotWritten(
                     f"a fault has spoiled `{spoiled[0]}`, which nbddp.checkpoint restores if it is run again"

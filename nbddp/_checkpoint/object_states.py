@@ -101,6 +101,12 @@ def weights_in(obj: Any) -> list[Any]:
     return [obj] if isinstance(obj, torch.nn.Parameter) else []
 
 
+def weight_keys(name: str, obj: Any) -> set[str]:
+    """The keys of a model's weights, as against its buffers. Empty for any other object."""
+    weights = obj.named_parameters(remove_duplicate=False) if isinstance(obj, torch.nn.Module) else ()
+    return {f"{name}.{_plain_key(obj, key)}" for key, _ in weights}
+
+
 def kind_of(obj: Any) -> str:
     """What a state can be loaded into."""
     kinds = {torch.nn.Module: "model", torch.Tensor: "tensor", dict: "dict", list: "list"}

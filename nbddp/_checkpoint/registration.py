@@ -8,7 +8,7 @@ import os
 import pickle
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -75,25 +75,49 @@ def checkpoint(
         if same := next((each for each in saver.registered.values() if each.get() is given[name].get()), None):
             same.wrapped_in(objects[name])
             given[name] = same
+    for name in saver.lacking - given.keys():
+        saver.registered.pop(name, None)
+    saver.lacking = set()
     _register(saver, options, given)
 
 
-def restore_spoiled() -> None:
-    """After a rank's replacement, on all ranks: restore all objects of each folder that has one with lost shards."""
+def restore_spoiled() -> list[str]:
+    """After a replacement, on all ranks: restore each folder that has lost shards. Returns lines for the user."""
+    lines = []
     for saver in reversed(listener().by_folder.values()):
         if any(on_all_ranks(saver.spoiled_now)):
             saver.wait()
             alive = {name: saver.registered[name] for name in saver.objects()}
-            _restore(saver, alive, alive)
+            try:
+                _restore(saver, alive, alive)
+            except NbddpError as error:  # A damaged folder must not keep the ranks from ever running a cell.
+                lines.append(str(error))
+    return lines
+
+
+class _Described(NamedTuple):
+    """A folder, for a new rank."""
+
+    options: SaveOptions
+    run: str
+    steps: int
+    saved_step: int | None
+    saved: writing.Differences
+    lacking: set[str]
+    # Of each object, as `Registered` has them. They tell what was edited if its cell is run again.
+    settings: dict[str, tuple[Any, Any]]
 
 
 def describe() -> bytes:
     """What new ranks need in order to save what this one does. Empty if that is nothing."""
-    found = {
-        path: (each.options, each.run, each.earlier_steps + each.steps, each.saved_step, each.saved, list(objects))
-        for path, each in listener().by_folder.items()
-        if (objects := each.objects())
-    }
+    found = {}
+    for path, saver in listener().by_folder.items():
+        alive = {name: saver.registered[name] for name in saver.objects()}
+        if settings := {name: (each.settings, each.saved_settings) for name, each in alive.items()}:
+            steps = saver.earlier_steps + saver.steps
+            found[path] = _Described(
+                saver.options, saver.run, steps, saver.saved_step, saver.saved, saver.lacking, settings
+            )
     return pickle.dumps(found) if found else b""
 
 
@@ -102,21 +126,23 @@ def take_over(described: bytes, inherited: Mapping[tuple[Path, str], Any]) -> li
     lines, folders = [], pickle.loads(described)
     for path in listener().by_folder.keys() - folders.keys():
         del listener().by_folder[path]
-    for path, (options, run, steps, saved_step, saved, names) in folders.items():
-        saver = _saver_of(path, options)
+    for path, folder in folders.items():
+        saver, given = _saver_of(path, folder.options), {}
         if path not in listener().by_folder:
-            saver.run, saver.earlier_steps, saver.saved_step, saver.saved = run, steps, saved_step, saved
-        needed = [name for name in names if name not in saver.objects()]
-        absent = [name for name in needed if (path, name) not in inherited]
-        # A checkpoint without them would push out the whole ones.
-        if lacking := sorted(set[str]().union(*on_all_ranks(absent.copy))):
-            listener().by_folder.pop(path, None)
+            saver.run, saver.earlier_steps = folder.run, folder.steps
+            saver.saved_step, saver.saved = folder.saved_step, folder.saved
+        for name, settings in folder.settings.items():
+            if (path, name) in inherited:
+                given[name] = Registered(name, inherited[path, name])
+                given[name].settings, given[name].saved_settings = settings
+        _register(saver, folder.options, given)
+        absent = folder.settings.keys() - saver.objects().keys()
+        saver.lacking = folder.lacking.union(*on_all_ranks(absent.copy))
+        if saver.lacking:
             lines.append(
-                f"Nothing more is saved to {path}, since a new rank lacks {_named(lacking)}. "
+                f"Nothing more is saved to {path}, since a new rank lacks {_named(sorted(saver.lacking))}. "
                 "Make that again, and call nbddp.checkpoint again."
             )
-        else:
-            _register(saver, options, {name: Registered(name, inherited[path, name]) for name in needed})
     return lines
 
 
@@ -160,14 +186,14 @@ def _restore(saver: FolderSaver, wanted: dict[str, Registered], given: dict[str,
     # Whether the run goes back to that step, and does not only get a new optimizer or loader.
     is_whole = not any(isinstance(obj, torch.nn.Module) for name, obj in objects.items() if name not in wanted)
     states: dict[str, Any] = {}
-    saved: dict[str, bool] = {}
+    saved: writing.Differences = {}
 
     def read() -> Collection[str]:
         restoring.refuse_other_model(path, manifest, objects)
         stored = restoring.StoredState(path, manifest)
         states.update({name: stored.state_for(name, objects[name]) for name in names})
         states[staging.OWN] = stored.random()
-        saved.update(writing.alike(manifest["objects"], stored.differing_keys(), manifest["world_size"]))
+        saved.update(writing.by_object(manifest["objects"], stored.differing_keys(), manifest["world_size"]))
         return stored.unified
 
     def load(kind: type) -> None:

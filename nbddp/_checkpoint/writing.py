@@ -26,6 +26,9 @@ from .object_states import Place
 from .staging import OWN, StagedEntry, StagedState
 from .write_group import NotWritten, WriteGroup
 
+# For each object of a checkpoint, the keys in which the ranks differed. None if one rank alone has written it.
+Differences = dict[str, set[str] | None]
+
 
 @dataclass(frozen=True)
 class WriteOrder:
@@ -42,14 +45,16 @@ def key_of_rank(key: str, rank: int) -> str:
     return f"{OWN}.ranks.{rank}.{key}"
 
 
-def alike(names: Iterable[str], differing_keys: Iterable[str], size: int) -> dict[str, bool]:
-    """Whether all ranks had the same of each object. One rank alone agrees with nobody."""
-    differing = {key.removeprefix(f"{OWN}.layouts.").partition(".")[0] for key in differing_keys}
-    return {name: size > 1 and name not in differing for name in names}
+def by_object(names: Iterable[str], differing_keys: Iterable[str], size: int) -> Differences:
+    found: Differences = {name: set() if size > 1 else None for name in names}
+    for key in differing_keys:
+        if (keys := found.get(key.removeprefix(f"{OWN}.layouts.").partition(".")[0])) is not None:
+            keys.add(key)
+    return found
 
 
-def write(order: WriteOrder, staged: StagedState | NotWritten, group: WriteGroup) -> dict[str, bool]:
-    """Returns for each object whether all ranks had the same. One that could not stage takes part with the reason."""
+def write(order: WriteOrder, staged: StagedState | NotWritten, group: WriteGroup) -> Differences:
+    """A rank that could not stage its state takes part with the reason."""
     return _Write(order, staged, group).run()
 
 
@@ -62,7 +67,7 @@ class _Write(DefaultSavePlanner):
         self._data: dict[object, Any] = {}
         self._partial: Path | None = None
 
-    def run(self) -> dict[str, bool]:
+    def run(self) -> Differences:
         try:
             self._partial, common, own = self._group.exchange(self._describe, self._assign)
             # Without a copy ahead, it makes no call to CUDA.
@@ -109,7 +114,7 @@ class _Write(DefaultSavePlanner):
             raise NotWritten(f"rank 0 has no `{lacking[0]}`")
         keys_by_rank = [set(digests) for _, _, digests in everyone]
         differing = set(first).difference(set.intersection(*keys_by_rank)).union(*(own for _, own in keys))
-        self._alike = alike(self._kinds, differing, len(everyone))
+        self._differences = by_object(self._kinds, differing, len(everyone))
         self._partial = checkpoint_files.begin(self._order.folder)
         return [(self._partial, *each) for each in keys]
 
@@ -137,7 +142,7 @@ class _Write(DefaultSavePlanner):
         files = self._partial.glob(f"__{self._group.rank}_*")
         return results, {path.name: checkpoint_files.describe_file(path) for path in files}
 
-    def _commit(self, everyone: list[Any]) -> list[dict[str, bool]]:
+    def _commit(self, everyone: list[Any]) -> list[Differences]:
         order, partial = self._order, self._partial
         assert partial
         self._writer.finish(self._metadata, [results for results, _ in everyone])
@@ -147,7 +152,7 @@ class _Write(DefaultSavePlanner):
         manifest = {"run": order.run, "step": order.step, "world_size": len(everyone), "time": time}
         checkpoint_files.commit(partial, manifest | {"objects": self._kinds, "files": files})
         checkpoint_files.prune(order.folder, order.run, order.keep, order.damaged)
-        return [self._alike] * len(everyone)
+        return [self._differences] * len(everyone)
 
 
 def _digest(entry: StagedEntry) -> int | None:

@@ -143,11 +143,17 @@ def savers() -> list[Any]:
 def _with_checkpoints(found: dict[str, Holding]) -> dict[str, Holding]:
     """Add what the newest checkpoints tell of these variables."""
     for saver in savers():
-        saved = {id(obj): (obj, saver.saved[name]) for name, obj in saver.objects().items() if name in saver.saved}
-        is_restored = any(map(torch_resharding.is_sharded, reach.reachable(obj for obj, _ in saved.values())))
+        saved = {id(obj): (key, obj) for key, obj in saver.objects().items() if key in saver.saved}
+        is_restored = any(map(torch_resharding.is_sharded, reach.reachable(obj for _, obj in saved.values())))
         for name, holding in found.items():
-            if known := saved.get(id(tensors.unwrapped(notebook.lookup(name)))):
-                found[name] = replace(holding, was_saved_alike=known[1], is_restored=is_restored or holding.is_restored)
+            key, obj = saved.get(id(tensors.unwrapped(notebook.lookup(name))), (None, None))
+            if key:
+                is_alike = saver.was_saved_alike(key)
+                # Its digest has the buffers too, and BatchNorm's differ.
+                digest = (
+                    "" if is_alike and tensors.is_model(obj) and _model_registry.parameters(obj) else holding.digest
+                )
+                found[name] = replace(holding, digest=digest, was_saved_alike=is_alike, is_restored=is_restored)
     return found
 
 

@@ -51,7 +51,7 @@ def resume(job: Resume) -> list[str]:
     if job.checkpoints:
         lines += _registration().take_over(job.checkpoints, inherited)
         if job.lost_shards:
-            _registration().restore_spoiled()
+            lines += _registration().restore_spoiled()
     return lines + (lost_shards.still_lost() if job.lost_shards else [])
 
 

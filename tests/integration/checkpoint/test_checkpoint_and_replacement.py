@@ -12,7 +12,7 @@ LOST = "a rank that held some of its shards was lost"
 
 
 def cases():
-    by_default = {("fully_shard", True), ("tensor parallel", False), ("ZeRO", False), ("2D", False)}
+    by_default = {("fully_shard", True), ("tensor parallel", False), ("ZeRO", False)}
     for kind, size in SIZES.items():
         for on_gpus in (False, True):
             if EXHAUSTIVE or (kind, on_gpus) in by_default:
@@ -53,22 +53,38 @@ def test_lost_shards_come_from_the_checkpoint_and_saving_goes_on(notebook, kind)
     assert newest(notebook) == "9"
 
 
-def test_what_all_ranks_had_saved_alike_is_copied_though_it_has_changed_since(notebook):
-    notebook.run("""
+@pytest.mark.exhaustive
+def test_a_damaged_folder_leaves_the_shards_lost_and_the_ranks_at_work(notebook):
+    notebook.run(HELPERS)
+    notebook.run(f"%%ddp -n 2\nset_up('tensor parallel')\nown = []\n{REGISTER}\ntrain(1)")
+    next(notebook.folder.glob("run/*/.metadata")).unlink()
+    notebook.fail("%%ddp --ranks 1\nos._exit(1)", "RankDied")
+    assert "has no whole checkpoint" in notebook.run("%%ddp\npass").stderr
+    assert LOST in notebook.fail("%%ddp\ntrain(1)").traceback
+
+
+def test_what_all_ranks_had_saved_alike_is_copied_and_the_cell_can_be_edited_and_run_again(notebook):
+    set_up = """
         %%ddp -n 2
-        model, counts = nbddp.wrap(torch.nn.Linear(1, 1)), {"steps": 0}
-        optimizer, average = torch.optim.SGD(model.parameters(), 0.1), torch.optim.swa_utils.AveragedModel(model.module)
+        model = nbddp.wrap(torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 1)))
+        optimizer, counts = torch.optim.SGD(model.parameters(), RATE), dict(steps=0)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        average = torch.optim.swa_utils.AveragedModel(model.module)
         def train():
             for _ in range(3):
-                model(torch.rand(1)).backward(); optimizer.step()
+                model(torch.rand(2, 1)).sum().backward(); optimizer.step(); scheduler.step()
                 average.update_parameters(model.module); counts["steps"] += 1
-        nbddp.checkpoint("run", model=model, counts=counts, average=average); train()
-    """)
+        nbddp.checkpoint("run", model=model, optimizer=optimizer, scheduler=scheduler, counts=counts, average=average)
+        train()
+    """
+    notebook.run(set_up.replace("RATE", "1.0"))
     die = "torch.distributed.barrier(); nbddp.rank() and __import__('os')._exit(1); torch.distributed.barrier()"
     notebook.fail(f"%%ddp\ntrain(); {die}", "RankDied")
     assert notebook.run("%%ddp\ntrain()").notes == ["Replaced rank 1, with the training state of rank 0."]
-    first, second = notebook.by_rank("(counts, average.module.bias.item())")
+    first, second = notebook.by_rank("(counts, average.module[1].bias.item())")
     assert first == second and first[0] == {"steps": 9} and newest(notebook) == "9"
+    notebook.run(set_up.replace("RATE", "4.0"))
+    assert notebook.by_rank("(scheduler.last_epoch, optimizer.param_groups[0]['lr'])") == [(12, 4 * 0.5**12)] * 2
     notebook.fail(f"%%ddp\ncounts['rank'] = nbddp.rank(); train(); {die}", "RankDied")
     assert "Absent on rank 1: `counts`" in notebook.run("%%ddp\npass").stderr
 
@@ -83,6 +99,9 @@ def test_saving_stops_with_a_line_if_a_new_rank_lacks_an_object(notebook):
     """)
     notebook.fail("%%ddp --ranks 1\n__import__('os')._exit(1)", "RankDied")
     assert "since a new rank lacks `mine`" in notebook.run("%%ddp\ntrain()").stderr
-    assert newest(notebook) == "1"
-    notebook.run("%%ddp\nmine = {'rank': -1}\nnbddp.checkpoint('run', model=model, mine=mine); train()")
-    assert notebook.by_rank("mine") == [{"rank": 0}, {"rank": 1}] and newest(notebook) == "2"
+    assert "Step 3 was not saved" in notebook.run("%%ddp\ntrain()").stderr and newest(notebook) == "1"
+    trained = notebook.by_rank("model.module.bias.item()")
+    notebook.run("%%ddp\nmine = {'rank': -1}\nnbddp.checkpoint('run', model=model, mine=mine)")
+    assert notebook.by_rank("model.module.bias.item()") == trained
+    notebook.run("%%ddp\ntrain()")
+    assert notebook.by_rank("mine") == [{"rank": 0}, {"rank": 1}] and newest(notebook) == "4"

@@ -1,12 +1,13 @@
-"""Every kind of fault at every stage of a step, for each way of sharding, on the CPU and on GPUs."""
+"""Every kind of fault at every stage of a step, for each way of sharding and for none, on the CPU and on GPUs."""
 
 import itertools
+import re
 
 import pytest
 from harness import EXHAUSTIVE, eventually
 from sharded_training import HELPERS
 
-SIZES = {"fully_shard": 2, "tensor parallel": 2, "ZeRO": 2, "FSDP1": 2, "hybrid": 4, "2D": 4}
+SIZES = {"fully_shard": 2, "tensor parallel": 2, "ZeRO": 2, "DDP": 2, "FSDP1": 2, "hybrid": 4, "2D": 4}
 STAGES = ("forward", "loss", "backward", "gradients", "optimizer", "scheduler")
 ERRORS = {
     "raise": "RankError",
@@ -15,14 +16,14 @@ ERRORS = {
     "deadlock": "RankTimeout",
     "interrupt": "KeyboardInterrupt",
 }
-UNEVEN = "lack all or part of"
+UNEVEN = "lack all or part of|one step may be off"
 
 
 def cases():
     """Unless EXHAUSTIVE, only an error on one rank, at half of the stages on the CPU and at the others on GPUs."""
     for (row, kind), on_gpus, fault in itertools.product(enumerate(SIZES), (False, True), ERRORS):
-        for size in (2, 3) if EXHAUSTIVE and row < 3 and fault == "raise" else (SIZES[kind],):
-            if (row < 3 or fault in ("raise", "deadlock")) if EXHAUSTIVE else (row < 3 and fault == "raise"):
+        for size in (2, 3) if EXHAUSTIVE and row < 4 and fault == "raise" else (SIZES[kind],):
+            if (row < 4 or fault in ("raise", "deadlock")) if EXHAUSTIVE else (row < 4 and fault == "raise"):
                 stages = STAGES if EXHAUSTIVE else STAGES[(row + on_gpus) % 2 :: 2]
                 name = f"{kind}-{fault}-{size}{' GPUs' * on_gpus}"
                 yield pytest.param(kind, fault, stages, size, marks=[pytest.mark.gpu(size)] * on_gpus, id=name)
@@ -43,9 +44,9 @@ def test_a_sharded_model_trains_on_and_its_checkpoint_holds_the_training(noteboo
         result = cell.finish()
         assert result.error == ERRORS[fault] and "keep their variables" in result.traceback, (stage, result.traceback)
         assert "Spoiled" not in result.traceback and not result.notes, (stage, result.stderr, result.traceback)
-        # In a hybrid each shard has a replica. In 2D some ranks can end their backward pass without the failed one.
-        is_uneven = UNEVEN in result.traceback
-        is_half_applied = stage == "optimizer" and (kind != "hybrid" or fault == "raise everywhere")
+        # Under DDP and in a hybrid there is a replica. In 2D some ranks can end their backward pass alone.
+        is_uneven = bool(re.search(UNEVEN, result.traceback))
+        is_half_applied = stage == "optimizer" and (kind not in ("hybrid", "DDP") or fault == "raise everywhere")
         assert is_uneven == is_half_applied or (kind, stage) == ("2D", "backward"), (stage, result.traceback)
         may_be_either = stage == "backward" or (stage == "gradients" and fault == "raise everywhere")
 

@@ -104,3 +104,33 @@ def test_lightning_goes_on_from_each_of_its_checkpoints(tmp_path, limit):
     assert len(paths) == (9 if limit else 12)
     for path in paths:
         assert fit([], ckpt_path=path) == seen[int(path.stem.split("=")[1]) :], path.name
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("rebuilds", [True, False], ids=["with a DistributedSampler", "as it is"])
+def test_lightning_goes_on_from_its_checkpoints_in_ranks(notebook, rebuilds):
+    pytest.importorskip("lightning")
+    notebook.run(f"""
+        %%ddp -n 2
+        import lightning
+        class Recorder(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+            def training_step(self, batch):
+                self.seen.append(batch.tolist())
+                return self.weight * 2
+            def configure_optimizers(self): return torch.optim.SGD(self.parameters())
+        def fit(folder, **options):
+            saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{{step}}", save_top_k=-1, every_n_train_steps=2)
+            trainer = lightning.Trainer(
+                max_epochs=2, devices=2, strategy="ddp", callbacks=saving, use_distributed_sampler={rebuilds},
+                logger=False, enable_progress_bar=False, enable_model_summary=False,
+            )
+            trainer.fit(model := Recorder(), nbddp.DataLoader(range(16), 2, shuffle=True), **options)
+            return model.seen
+        seen = fit("run")
+        resumed = {{step: fit("again", ckpt_path=f"run/step={{step}}.ckpt") for step in (2, 4, 6)}}
+    """)
+    for seen, resumed in notebook.by_rank("(seen, resumed)"):
+        assert len(seen) == 8 and resumed == {step: seen[step:] for step in (2, 4, 6)}
