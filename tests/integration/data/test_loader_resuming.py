@@ -113,6 +113,7 @@ def test_lightning_goes_on_from_its_checkpoints_in_ranks(notebook, rebuilds):
     notebook.run(f"""
         %%ddp -n 2
         import lightning
+        from lightning.pytorch.callbacks import ModelCheckpoint
         class Recorder(lightning.LightningModule):
             def __init__(self):
                 super().__init__()
@@ -122,7 +123,7 @@ def test_lightning_goes_on_from_its_checkpoints_in_ranks(notebook, rebuilds):
                 return self.weight * 2
             def configure_optimizers(self): return torch.optim.SGD(self.parameters())
         def fit(folder, **options):
-            saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{{step}}", save_top_k=-1, every_n_train_steps=2)
+            saving = ModelCheckpoint(folder, "{{step}}", save_top_k=-1, every_n_train_steps=2)
             trainer = lightning.Trainer(
                 max_epochs=2, devices=2, strategy="ddp", callbacks=saving, use_distributed_sampler={rebuilds},
                 logger=False, enable_progress_bar=False, enable_model_summary=False,
