@@ -109,10 +109,10 @@ def assert_trains_on(notebook, groups, step):
     assert [each[3] for each in seen] == groups, step
 
 
-def cut_at_each_step(notebook, first):
+def cut_at_each_step(notebook, first, stride=1):
     """An error and an interrupt in turns. The CPU and the GPUs begin differently, so each step gets both."""
     groups = set_up(notebook)
-    for number, step in enumerate(STEPS, first):
+    for number, step in list(enumerate(STEPS, first))[::stride]:
         fail_and_cut(
             notebook, step, ("error", "interrupt")[number % 2], rank=0 if step == "writing the copy" else number % 3
         )

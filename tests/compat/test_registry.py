@@ -22,7 +22,7 @@ import os, wrapt
 def fail_probes(registry):
     stock = registry.Feature.probe
     def probe(feature):
-        return ["library:_gone"] if os.environ.get("FAILING") in (feature.name, "all") else stock(feature)
+        return ["library:_gone"] if {feature.name, "all"} & {*os.environ["FAILING"].split("|")} else stock(feature)
     def forget():
         for feature in registry.FEATURES.values():
             feature._is_on = None
@@ -81,9 +81,12 @@ def test_a_cell_trains_with_each_probe_failed_in_turn(with_failing, device):
     told = 0
     # The frameworks' are tested with the frameworks.
     features = {name: each for name, each in FEATURES.items() if each.library not in FRAMEWORKS}
-    for name, feature in features.items():
-        notes = train(notebook, f"%ddp stop\n%env FAILING={name}\nnbddp._compat.registry.forget()")
-        assert len(notes) <= 1 and all(note.endswith(feature.loss) for note in notes), (name, notes)
+    # Unless EXHAUSTIVE, a few fail together.
+    turns = len(features) if EXHAUSTIVE else 10
+    for names in (list(features)[first::turns] for first in range(turns)):
+        notes = train(notebook, f"%ddp stop\n%env FAILING={'|'.join(names)}\nnbddp._compat.registry.forget()")
+        losses = tuple(features[name].loss for name in names)
+        assert len(set(notes)) == len(notes) <= len(names) and all(n.endswith(losses) for n in notes), (names, notes)
         told += len(notes)
     # A module that is not in use is not probed.
     assert told > 0.75 * len(features)

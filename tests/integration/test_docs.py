@@ -10,6 +10,11 @@ from harness import ROOT
 from packaging.requirements import Requirement
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# What would change a shared kernel for good, or depend on its earlier runs.
+_LASTING = re.compile(
+    r"%env|environ|%unload|%autoreload|%ddp (runs|show)|set_start|nbddp\.(ignore|enable|disable|checkpoint)"
+    r"|(import|from) (transformers|accelerate|lightning|trl|optuna)"
+)
 
 
 def samples(page):
@@ -34,9 +39,13 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
-def test_code_samples_run(new_kernel, page):
+def test_code_samples_run(request, page):
     # As a reader would: a page must not rely on imports that it does not show.
-    notebook = new_kernel()
+    if any(_LASTING.search(sample) for sample in samples(page)):
+        notebook = request.getfixturevalue("new_kernel")()
+    else:
+        notebook = request.getfixturevalue("notebook")
+        notebook.run("%reset -f")
     for sample in samples(page):
         notebook.run(sample)
 
