@@ -28,8 +28,9 @@ def instances(kind: type) -> list[Any]:
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
+    # Not regardless: another thread may be about to turn them on again.
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:

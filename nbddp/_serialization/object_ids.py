@@ -14,6 +14,7 @@ import collections
 import enum
 import itertools
 import logging
+import operator
 import sys
 import types
 import weakref
@@ -35,7 +36,7 @@ _SKIPPED_MODULES = frozenset({"builtins", "dataclasses", "pickle", "typing"})
 _SKIPPED_NAMES = frozenset(
     {"TypedStorage", "_ArrayFunctionDispatcher", "dtype", "layout", "memory_format", "qscheme", "ufunc"}
 )
-_MOST_HELD, _MOST_WALKED = 10_000, 1024
+_MOST_HELD, _MOST_CONSIDERED, _MOST_WALKED = 10_000, 100_000, 1024
 _name_of, _qualname_of = (vars(type)[name].__get__ for name in ("__name__", "__qualname__"))
 allows_weak_references = vars(type)["__weakrefoffset__"].__get__
 
@@ -99,10 +100,8 @@ class Handle:
 
 def choose(memo: Memo, root: object) -> Memo:
     """The objects in a pickler's memo that get an object id."""
-    probe = {0: (0, [])}  # type: ignore[var-annotated]
-    kinds = {kind for kind in {type(obj) for _, obj in memo.values()} if is_mutable(kind)}
-    chosen = [(position, obj) for position, obj in memo.values() if type(obj) in kinds]
-    chosen += [(-1, obj) for _, obj in probe.values()]
+    # The last is a probe, which only its entry refers to.
+    chosen: list[tuple[int, Any]] = [*_candidates(memo), (-1, [])]
     counts = [sys.getrefcount(obj) for _, obj in chosen]
     unowned = counts.pop()
     # A dict that nothing owns is the state that __getstate__ made, and no second owner of what is in it.
@@ -120,6 +119,19 @@ def choose(memo: Memo, root: object) -> Memo:
             held += 1
         found[id(obj)] = (position, obj)
     return found
+
+
+def _candidates(memo: Memo) -> list[tuple[int, Any]]:
+    """The mutable objects, but only the first of very many lists and dicts. It runs no Python code for each."""
+    entries = list(memo.values())
+    types_ = list(map(type, map(operator.itemgetter(1), entries)))
+    mutable = set(filter(is_mutable, set(types_)))
+    weak = set(filter(allows_weak_references, mutable))
+    strong = list(itertools.compress(entries, map((mutable - weak).__contains__, types_)))
+    if len(strong) > _MOST_CONSIDERED:
+        positions = list(map(operator.itemgetter(0), strong))
+        strong = list(itertools.compress(strong, map(sorted(positions)[_MOST_CONSIDERED].__gt__, positions)))
+    return [*strong, *itertools.compress(entries, map(weak.__contains__, types_) if weak else ())]
 
 
 def numbers_by_path(chosen: list[Any], root: object) -> list[int]:

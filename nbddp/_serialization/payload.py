@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from .._introspect import bytecode, cell_sources
+from .._introspect import bytecode, cell_sources, heap
 from . import blobs
 from .pickler import Dependencies, Hasher, Serialized
 
@@ -92,6 +92,7 @@ def pack(key: str, version: str, serialized: Serialized, cache: Hasher) -> tuple
     return Entry(key, version, parts, tuple(blob.file for blob in held), _positions(serialized)), held
 
 
+@heap.without_collections()
 def unpack(entry: Entry, resolve: Callable[[Any], object] | None = None) -> tuple[Any, list[Any]]:
     """The entry's value, and its objects in the order of their ids. `resolve` finds those that it only refers to."""
     # Equal arrays share a file but not a mapping, or a write to one would show in the other.

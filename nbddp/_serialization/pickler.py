@@ -15,7 +15,7 @@ import cloudpickle
 import xxhash
 
 from .._compat import stdlib_multiprocessing
-from .._introspect import bytecode, notebook
+from .._introspect import bytecode, heap, notebook
 from .._introspect.cell_reads import FIXED_GPU
 from . import blobs, classes, frameworks, functions, object_ids
 from .explain import Unpicklable
@@ -128,6 +128,7 @@ class PickleOptions:
     to_host: Callable[[Any], Any] = operator.methodcaller("cpu")
 
 
+@heap.without_collections()  # The memo's copy is millions of new tuples, and each collection would go through them.
 def serialize(value: object, options: PickleOptions | None = None) -> Serialized:
     """Pickle `value`. Raises Unpicklable."""
     stream = io.BytesIO()

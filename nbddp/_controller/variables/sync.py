@@ -20,7 +20,7 @@ import torch
 
 from ... import _log
 from ..._compat import torch_training
-from ..._introspect import bytecode, cell_sources, notebook
+from ..._introspect import bytecode, cell_sources, heap, notebook
 from ..._introspect.cell_reads import Reads
 from ..._protocol.messages import CALL, EDITS, Compare, Deliver, Done, Inspect, Inspection, Request, Settle
 from ..._serialization import classes, explain, object_ids
@@ -69,6 +69,7 @@ class VariableSync:
         """There is none during a background run, when edits that were found are not all sent."""
         return None if epoch is None or self.table.run_began else (epoch, self._pushes)
 
+    @heap.without_collections()  # Each would go through all that was made for the names so far.
     def send(
         self,
         view: View,
