@@ -14,7 +14,7 @@ MODULES = [f"nbddp._compat.{each.name}" for each in pkgutil.iter_modules(nbddp._
 for module in MODULES:
     importlib.import_module(module)
 
-FRAMEWORKS = ("accelerate", "lightning", "pytorch_lightning", "transformers")
+FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers")
 # In every process: the probes of the features in $FAILING fail. A new rank probes again, though it is a fork.
 SITECUSTOMIZE = """
 import os, wrapt
