@@ -19,6 +19,7 @@ from ..._controller.view import View
 from ..._monitor.aggregate import run_table
 from ..._monitor.aggregate.kept_runs import KeptRun
 from ..._monitor.aggregate.run import Run
+from ..._monitor.guard import Guard
 from ..._protocol.messages import Display, Output, Text
 from . import displays, run_html
 from .displays import Slot
@@ -44,6 +45,7 @@ class BackgroundView(View):
         self._panel = Panel(text_only=not self._has_widgets, above=above, below=below)
         self._panel.open()
         self._output, self._other = Slot(), Slot()
+        self._output_guard = Guard("show the background run's output")
         self._followed: KeptRun | None = None
         self._sent_version, self._send_at = self._transcript.version, 0.0
         self._is_closed = self._repeats = False
@@ -76,7 +78,7 @@ class BackgroundView(View):
         with self._lock:
             super().refresh()
             if self._transcript.version != self._sent_version and time.monotonic() >= self._send_at:
-                self._send_output()
+                self._output_guard(self._send_output)
 
     def close(self) -> None:
         with self._lock:
@@ -86,11 +88,11 @@ class BackgroundView(View):
                 self._stop.close()
             self._panel.close()
             self._stop = self._output_widget = None
-            self._send_output()
+            self._output_guard(self._send_output)
 
     def _show(self, item: Output) -> None:
         if self._is_closed:
-            self._send_output()
+            self._output_guard(self._send_output)
 
     def _draw(self, kept: KeptRun) -> None:
         if self._mode != "off" and self._panel.is_due:

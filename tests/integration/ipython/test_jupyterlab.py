@@ -141,12 +141,9 @@ def test_a_page_that_is_reloaded_during_a_cell_says_so_and_catches_up(lab):  # n
     advances(output)
     lab.save("reload.ipynb", "run 1 as it was")
 
-    def is_honest():
-        sees(output, "Not live: this is run 1")
-        return not re.search("running|widget", output.inner_text())
-
     lab.page.reload()
-    assert is_honest()
+    sees(output, "Not live: this is run 1")
+    assert not re.search("running|widget", output.inner_text())
     lab.screenshot("reloaded")
     (lab.folder / "over").touch()
     for each in (output, lab.run(2)):
@@ -158,8 +155,7 @@ def test_a_page_that_is_reloaded_during_a_cell_says_so_and_catches_up(lab):  # n
     lab.restart_kernel()
     lab.page.reload()
     output.get_by_text("model not found").wait_for(state="attached")
-    assert is_honest()
-    lab.screenshot("restarted")
+    assert "widget" not in output.inner_text() and output.get_by_text("Not live: this is run 1").count() == 1
 
 
 def test_hovering_and_the_controls_outlast_redraws_and_the_kernel(lab):  # noqa: F811
