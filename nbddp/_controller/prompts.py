@@ -19,7 +19,7 @@ from . import stop_button
 from .view import View
 
 # Ranks that pause at one line come within this time of each other, and the lowest is asked first.
-_TOGETHER_SECONDS = 0.15
+_TOGETHER_SECONDS = 0.5
 _MOVE = re.compile(r"\s*rank\s+(\d+)\s*")
 IN_BACKGROUND = "in a background run, where nobody can type. Use it in a cell without --background, or with --now."
 NO_KEYBOARD = "here, where nobody can type, as under nbconvert or in a script without a terminal."
@@ -41,12 +41,15 @@ def ask(view: View, rank: int, prompt: m.Prompt, names_rank: bool) -> m.Typed | 
 
 
 class PromptQueue:
-    """For one request, on the event loop. `show` has the user asked, and `first` is the rank to begin with."""
+    """For one request, on the event loop. `show` has the user asked, and `first` is the rank to begin with
+    if all are sure to prompt.
+    """
 
     def __init__(
         self, post: Callable[[int, object], None], show: Callable[[int, m.Prompt], None], first: int | None = None
     ) -> None:
-        self._post, self._show, self._holder = post, show, first
+        self._post, self._show, self._first = post, show, first
+        self._holder: int | None = None
         self._waiting: dict[int, m.Prompt] = {}
         self._is_asking, self._has_quit, self._since = False, False, 0.0
         # Lines to go before the next prompt.
@@ -95,10 +98,9 @@ class PromptQueue:
         """`ranks` are those that may yet prompt."""
         if self._is_asking or not self._waiting:
             return
-        if self._holder is None and (
-            ranks <= self._waiting.keys() or time.monotonic() - self._since > _TOGETHER_SECONDS
-        ):
-            self._holder = min(self._waiting)
+        is_late = self._first is None and time.monotonic() - self._since > _TOGETHER_SECONDS
+        if self._holder is None and (ranks <= self._waiting.keys() or is_late):
+            self._holder, self._first = self._first if self._first in self._waiting else min(self._waiting), None
         if self._holder is not None and (prompt := self._waiting.get(self._holder)):
             self._show(self._holder, replace(prompt, shown=self._remarks + prompt.shown))
             self._is_asking, self._remarks = True, ""

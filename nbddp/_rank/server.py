@@ -183,6 +183,7 @@ class Server:
         self._reserve.fill()
         if getattr(job, "may_pause", False):
             _guarded("lift the process groups' timeouts", self._groups.timeouts.lift)
+            _guarded("load the debugger", self._breakpoints.get_ready)
         done = self._run(serial, job)
         _guarded("leave the debugger", self._breakpoints.end_cell)
         _guarded("set the process groups' timeouts again", self._groups.timeouts.restore)

@@ -40,6 +40,10 @@ class Breakpoints:
             self._debugger().pause_in(self._keyboard, frame)
         dist.barrier()
 
+    def get_ready(self) -> None:
+        """Before a cell that may pause, so that ranks which come to a breakpoint together also prompt together."""
+        self._debugger()
+
     def end_cell(self) -> None:
         """The user may have stepped past its last line."""
         self._calls.clear()

@@ -1,6 +1,7 @@
 """Pulls, pushes and `--now` cells act at one step boundary of a background run, on all ranks."""
 
 import pytest
+from doctor_programs import told
 from gpu_training import agreed
 from harness import shown
 from steered_loops import LOOPS, finish, start
@@ -196,7 +197,7 @@ def test_a_rate_that_the_scheduler_would_overwrite_draws_a_line_whose_fix_works(
     ]
     assert not notebook.run("%%ddp --now\nscheduler.base_lrs = [rate / 2 for rate in scheduler.base_lrs]").stderr
     # Only one rank's replica is looked at, and it has moved since the other's was.
-    assert not notebook.run("%%ddp --now --ranks 0\nscheduler.step()").stderr.count("doctor")
+    assert "diverged" not in told(notebook.run("%%ddp --now --ranks 0\nscheduler.step()"))
     finish(notebook)
     assert notebook.by_rank("optimizer.param_groups[0]['lr']")[0] == 0.0005
 

@@ -192,3 +192,26 @@ def test_hovering_and_the_controls_outlast_redraws_and_the_kernel(lab):  # noqa:
     output = page.locator("body")
     assert "mean 7.0" in charts.hover(page, output) and not charts.loss(output)["images"]
     charts.use_the_controls(output)
+
+
+def test_the_debugger_takes_typed_lines_and_tab_offers_the_ranks_names(lab):  # noqa: F811
+    page = lab.page
+    failing = "%%ddp -n 2\nimport nbddp\ndef reciprocal_of(number): return 1 / number\nreciprocal_of(nbddp.rank() - 1)"
+    lab.open("debug.ipynb", "%load_ext nbddp", failing, "%debug", "%%ddp\nreciprocal")
+    lab.run(0)
+    sees(lab.run(1), "rank 1 raised ZeroDivisionError")
+    output = lab.run(2)
+    for rank, line in ((1, "p 'it was', number"), (1, "rank 0"), (0, "q")):
+        output.locator(".jp-Stdin-prompt", has_text=f"[rank {rank}] ipdb>").wait_for()
+        output.locator(".jp-Stdin-input").fill(line)
+        lab.screenshot("debugger")
+        output.locator(".jp-Stdin-input").press("Enter")
+        sees(output, f"ipdb>  {line}")
+    sees(output, "('it was', 0)")
+
+    page.get_by_text("| Idle").wait_for()
+    editor = page.locator(".jp-Notebook .cm-content").nth(3)
+    editor.locator(".cm-line").last.click()
+    page.keyboard.press("End")
+    page.keyboard.press("Tab")
+    assert eventually(lambda: "reciprocal_of" in editor.inner_text(), 90)

@@ -108,7 +108,7 @@ def test_paused_ranks_take_turns_and_one_that_waits_gives_way(notebook):
     code = """
         %%ddp -n 2
         print("before")
-        rank = mine = 10 + nbddp.rank()
+        rank = mine = 10 + nbddp.rank() + nbddp.reduce(0)
         breakpoint()
         mine += 100
         total = nbddp.reduce(mine)
@@ -163,13 +163,13 @@ def test_a_hook_in_a_backward_pass_pauses_in_its_own_frame(notebook):
 
 
 def test_another_ranks_error_waits_for_the_end_of_a_pause(notebook):
-    code = "%%ddp -n 2\ndef f(x):\n    if not nbddp.rank(): breakpoint()\n    return 1 / x\nf(0)"
+    code = "%%ddp -n 2\nnbddp.reduce(0)\ndef f(x):\n    if not nbddp.rank(): breakpoint()\n    return 1 / x\nf(0)"
     _, text, result = session(notebook, code, "__import__('time').sleep(1.5)", "x = 2", "c")
     assert "Meanwhile, rank 1 raised ZeroDivisionError" in text and "rank 1 raised" in shown(result)[0]
 
 
 def test_input_asks_for_each_rank_and_the_stop_button_ends_it(notebook):
-    prompts, _, _ = session(notebook, "%%ddp -n 2\nname = input('name? ')", "a", "b")
+    prompts, _, _ = session(notebook, "%%ddp -n 2\nnbddp.reduce(0)\nname = input('name? ')", "a", "b")
     assert prompts == ["[rank 0] name? ", "[rank 1] name? "] and notebook.by_rank("name") == ["a", "b"]
     cell = notebook.start("%%ddp --ranks 1\nimport getpass\nname = getpass.getpass()", keyboard=True)
     assert cell.prompt() == {"prompt": "Password: ", "password": True}
