@@ -69,5 +69,4 @@ def start(notebook, code="train()", options="", set_up="torch.utils.data.DataLoa
 
 
 def finish(notebook):
-    notebook.run("end()")
-    return notebook.run("%ddp wait")
+    return notebook.run("end()\n%ddp wait")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .registry import Feature
@@ -28,8 +29,8 @@ _PLUGIN_VARIABLES = {
 
 ACCUMULATION = Feature(
     "accelerate's gradient accumulation",
-    "After a fault in the middle of `accumulate`, make a new Accelerator.",
-    needs=["accelerate:Accelerator.step"],
+    "After a fault in the middle of `accumulate`, make a new Accelerator, and use none of its loaders with --now.",
+    needs=["accelerate:Accelerator.step", "accelerate.state:GradientState._shared_state"],
 )
 SEPARATE_STATES = Feature(
     "a state for each Accelerator",
@@ -65,6 +66,20 @@ def restart_accumulation(instances: Callable[[type], list[Any]]) -> None:
     if (kind := getattr(sys.modules.get("accelerate"), "Accelerator", None)) and ACCUMULATION.is_on:
         for accelerator in instances(kind):
             accelerator.step = 0
+
+
+@contextlib.contextmanager
+def keeping_loader_state() -> Iterator[None]:
+    """accelerate steps at the end of the loader that was begun last, and each loop over one resets that one."""
+    kept: list[tuple[Any, dict[str, Any]]] = []
+    if (kind := getattr(sys.modules.get("accelerate.state"), "GradientState", None)) and ACCUMULATION.is_on:
+        loaders = filter(lambda each: each is not None, kind().dataloader_references if kind._shared_state else ())
+        kept = [(own, dict(own)) for own in (kind._shared_state, *map(vars, loaders))]
+    try:
+        yield
+    finally:
+        for own, before in kept:
+            own.update(before)
 
 
 def shuffle_alike(common_seed: Callable[[int], int]) -> None:

@@ -14,7 +14,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from typing import Any
 
 from .._protocol import event_loop
@@ -173,6 +173,6 @@ class BackgroundRun:
         has_begun.set()
         # First, since a callback of the future's may use the group.
         self._is_over.set()
-        with contextlib.suppress(InvalidStateError):  # It was cancelled.
+        if self.result.set_running_or_notify_cancel():
             settle(value)
         self._group.updates.wake()

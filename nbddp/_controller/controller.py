@@ -26,7 +26,7 @@ import torch
 import xxhash
 
 from .._data import cell_state
-from .._introspect import cell_sources, notebook, user_modules
+from .._introspect import assignments, cell_sources, notebook, user_modules
 from .._introspect.cell_reads import Reads, find_reads, plain_python
 from .._monitor.aggregate.run import Run
 from .._monitor.doctor import doctor
@@ -120,7 +120,8 @@ class Controller:
         name: str | None = None,
         background: bool = False,
         now: bool = False,
-    ) -> None:
+    ) -> bool:
+        """Returns False, and does nothing, if it is to run `now` and the background run ends first."""
         chosen = self._chosen(ranks)
         filename = f"<ddp-{xxhash.xxh3_64_hexdigest((label + code).encode(errors='replace'))}>"
         source = cell_sources.CellSource(filename, label, tuple(f"{line}\n" for line in code.split("\n")))
@@ -128,7 +129,7 @@ class Controller:
         reads = find_reads(plain_python(code))
         with self._command(timeout, steers=now) as shown:
             if now and not self.background:
-                shown.note("No background run is going, so this runs as any %%ddp cell.")
+                return False
             self._prepare(shown, code)
             reachable = self.variables.send(shown, reads=reads, pushed=pushed, epoch=epoch)
             contested = self.variables.table.contested_in_ranks(reads.binds)
@@ -140,9 +141,10 @@ class Controller:
             run = self._begin_run(chosen, reads, reachable)
             if background:
                 self._run_in_background(job, chosen, shown, lambda _: None, name, run=run, output=output)
-                return
-            with shown.following(run, name):
-                self.ask(dict.fromkeys(sorted(chosen), job), shown, run=run, output=output)
+            else:
+                with shown.following(run, name):
+                    self.ask(dict.fromkeys(sorted(chosen), job), shown, run=run, output=output)
+            return True
 
     def wait(self, **how: bool) -> None:
         """For the end of the background run, if there is one. See `BackgroundRun.wait`."""
@@ -322,6 +324,9 @@ class Controller:
                     raise NbddpError("This group is busy with a call from another thread.")
                 stack.callback(self._lock.release)
                 self._timeout = timeout
+                # Now, or an assignment earlier in this cell would count as later than the command.
+                if assigned := assignments.take():
+                    open_groups.notice(assigned)
                 self._take_answers()
             shown = stack.enter_context(contextlib.closing(view.factory()))
             if run := self.background:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from .._controller import view
@@ -66,6 +67,7 @@ class BackgroundCell:
 
     def __init__(self, run: BackgroundRun, outputs: OutputNames, label: str) -> None:
         self._run, self._outputs, self._label = run, outputs, label
+        self._began = outputs.group.variables.table.run_began
         self._is_collected = self._is_told = False
         self._error: BaseException | None = None
 
@@ -86,12 +88,13 @@ class BackgroundCell:
         if not self._is_told:
             self.wait()
 
-    def interrupt(self) -> None:
+    def interrupt(self, *, ranks_stay: bool) -> None:
         was_going = self.is_going
         self._wait(stops=True)
         if was_going and isinstance(self._run.error, KeyboardInterrupt):
-            view.factory().note("\n".join(["Stopped the background run.", *getattr(self._run.error, "lines", ())]))
-        self.tell_if_over()
+            lines = getattr(self._run.error, "lines", ()) if ranks_stay else ()
+            view.factory().note("\n".join(["Stopped the background run.", *lines]))
+        self._tell("")
         self._error = None
 
     def tell_if_over(self) -> None:
@@ -99,10 +102,26 @@ class BackgroundCell:
         if self.is_going:
             return
         self._wait()
-        if self._error and not self._is_told:
+        self._tell("\n`%ddp wait` raises its error, and `%debug` opens it.")
+
+    def _tell(self, advice: str) -> None:
+        if (error := self._error) and not self._is_told:
             self._is_told = True
-            first = str(self._error).partition("\n")[0]
-            view.factory().note(f"The background run of {self._label} failed: {first}\n`%ddp wait` raises its error.")
+            vars(sys).update(
+                last_type=type(error), last_value=error, last_exc=error, last_traceback=error.__traceback__
+            )
+            view.factory().note(f"The background run of {self._label} failed: {str(error).splitlines()[0]}{advice}")
+
+    def _still_wanted(self) -> OutputNames:
+        """What the kernel has assigned meanwhile is later, as it would be without --background."""
+        records, names = self._outputs.group.variables.table.records, self._outputs.names
+        later = [n for n in names if (each := records.get(n)) and each.rebound_at >= self._began and each.state.behind]
+        if later:
+            view.factory().note(
+                f"The kernel keeps the {quoted(later)} that it assigned during the background run, in place of the "
+                f"run's. Until a %%ddp cell uses it, `%ddp pull {' '.join(later)}` brings the run's."
+            )
+        return replace(self._outputs, names=[name for name in names if name not in later])
 
     def _wait(self, **how: bool) -> None:
         was_awaited = self.is_going and not how.get("stops")
@@ -111,7 +130,7 @@ class BackgroundCell:
         self._outputs.group.wait(**how)
         self._is_collected = True
         try:
-            with self._outputs.pulled_after():
+            with self._still_wanted().pulled_after():
                 if self._run.error:
                     raise self._run.error
         except NbddpError as error:

@@ -92,20 +92,25 @@ class DdpMagics(Magics):
             group = self._running(given, for_cell=True)
             label, epoch = self._activity.label, self._activity.epoch
             outputs = OutputNames(group, given.outputs, min(given.ranks or [0]), given.timeout, epoch)
+            execute = functools.partial(
+                group.execute,
+                code,
+                label,
+                ranks=given.ranks,
+                timeout=given.timeout,
+                output=given.output,
+                pushed=pushed,
+                is_cell=True,
+                name=given.name,
+            )
             with self._in_background(outputs, label) if given.background else outputs.pulled_after():
-                group.execute(
-                    code,
-                    label,
-                    ranks=given.ranks,
-                    timeout=given.timeout,
-                    output=given.output,
-                    pushed=pushed,
-                    epoch=epoch(),
-                    is_cell=True,
-                    name=given.name,
-                    background=given.background,
-                    now=given.now,
-                )
+                if given.now and earlier and group.background:
+                    if execute(now=True):
+                        return
+                    earlier.wait_before_cell()
+                if given.now:
+                    view.factory().note("No background run is going, so this runs as any %%ddp cell.")
+                execute(epoch=epoch(), background=given.background)
 
     @no_var_expand
     @line_magic("ddp")  # type: ignore[arg-type]
@@ -146,7 +151,7 @@ class DdpMagics(Magics):
         """
         with self._command():
             command, given = options.parse_line(self._expanded(line))
-            if self._background and command != "wait":
+            if self._background and command not in ("wait", "interrupt", "stop", "restart"):
                 self._background.tell_if_over()
             if command == "start":
                 print(f"{self._running(given).placement}.")
@@ -166,7 +171,7 @@ class DdpMagics(Magics):
             elif command == "wait" and self._background:
                 self._background.wait()
             elif command == "interrupt":
-                self._interrupt_background()
+                self._interrupt_background(ranks_stay=True)
             elif command == "runs":
                 view.factory().list_runs()
             elif command == "show":
@@ -211,10 +216,10 @@ class DdpMagics(Magics):
             if run := outputs.group.background:
                 self._background = BackgroundCell(run, outputs, label)
 
-    def _interrupt_background(self) -> None:
+    def _interrupt_background(self, *, ranks_stay: bool = False) -> None:
         """Also before the ranks end, so that its checkpoint is written and its `-o` names are pulled."""
         if self._background and self._group and not self._group.group.is_closed:
-            self._background.interrupt()
+            self._background.interrupt(ranks_stay=ranks_stay)
 
     def stop(self) -> None:
         self._interrupt_background()

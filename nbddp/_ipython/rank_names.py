@@ -28,10 +28,14 @@ class RankNames:
         ranks = table.everyone
         if (record := table.records.get(name)) and name not in table.in_use:
             ranks = (record.state.own | record.state.copies) - record.state.behind
-        found = _ask_first(controller, ranks, kind, expression)[1]
-        if kind is LookupKind.NAMES and found is None:
-            return sorted({*table.run_binds, *(key for key, record in table.records.items() if record.state.own)})
-        return found
+        rank, found = _ask_first(controller, ranks, kind, expression)
+        if kind is not LookupKind.NAMES:
+            return found
+        # Those that the rank which has answered knows nothing of.
+        others = {
+            key for key, each in table.records.items() if each.state.own and not (found and rank in each.state.own)
+        }
+        return sorted({*(found or table.run_binds), *others})
 
     def where_is(self, name: str) -> str | None:
         """A line for a name that the kernel lacks."""

@@ -138,10 +138,10 @@ class BoundaryCounter:
     @property
     def is_in_step(self) -> bool:
         """Whether the loop was left with gradients from a batch. Those of an epoch's last few batches do not count."""
-        return self._has_gradients and self._has_batches and not self._missed and not self.is_loop_over
+        return self._has_gradients and self.has_batches and not self._missed and not self.is_loop_over
 
     @property
-    def _has_batches(self) -> bool:
+    def has_batches(self) -> bool:
         return self._steps_for_batch <= _MOST_STEPS_FOR_A_BATCH
 
     @property
@@ -188,8 +188,8 @@ class BoundaryCounter:
         if len(self._stepped) > _MOST_STEPS_SAT_OUT:
             self.optimizers()
         self._advance()
-        is_awaited = self.listener and self.listener.stepped(optimizer, self._has_batches, self._is_pausing)
-        if (is_awaited or self._is_pausing) and not self._has_batches and self.optimizers()[-1] is optimizer:
+        is_awaited = self.listener and self.listener.stepped(optimizer, self.has_batches, self._is_pausing)
+        if (is_awaited or self._is_pausing) and not self.has_batches and self.optimizers()[-1] is optimizer:
             self._await_forward()
 
     def optimizers(self) -> list[Any]:
@@ -206,9 +206,11 @@ class BoundaryCounter:
             if torch.compiler.is_compiling() or threading.get_ident() != self._main:
                 return
             if not stepped.isdisjoint(map(id, module.parameters())):
-                self._forward_hook.close()
+                # Otherwise it validates, and only a stop may take this one.
+                if is_training := module.training or torch.is_grad_enabled():
+                    self._forward_hook.close()
                 if not self._since_step:
-                    self._arrive(Boundary(self._steps, 1), None, is_training=True)
+                    self._arrive(Boundary(self._steps, 1), None, is_training)
 
         self._forward_hook.close()
         warnings.filterwarnings("ignore", "Using `torch.compile\\(module\\)` when there are global hooks")

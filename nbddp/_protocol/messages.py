@@ -254,6 +254,13 @@ class Call:
 
 
 @dataclass(frozen=True)
+class LoadWeights:
+    """Load what was delivered as CALL into the model of that name. Answer whether there is one."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class PostMortem:
     """Open the debugger on the frames that the request `failed` has left. The user begins with rank `first`."""
 
@@ -430,6 +437,7 @@ Job = (
     | Settle
     | Execute
     | Call
+    | LoadWeights
     | PostMortem
     | Fetch
     | Recover

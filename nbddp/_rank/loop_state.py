@@ -11,14 +11,14 @@ import torch
 from torch.optim import lr_scheduler
 
 from .. import _model_registry, distributed
-from .._compat import torch_fsdp
+from .._compat import accelerate, torch_fsdp, torch_tensors, torch_training
 from .._data import random_streams
 from .._fail_soft import fail_soft
-from .._introspect import heap
+from .._introspect import heap, loop_variables, notebook, objects
 from .._monitor.collect import labels
 from .._serialization import tensors
 from .._serialization.environment import seeds
-from .._wording import counted
+from .._wording import counted, quoted
 
 # With the settings that their rates come from.
 _ABSOLUTE_SCHEDULERS = {
@@ -51,9 +51,14 @@ def as_a_cell(optimizers: list[Any]) -> Iterator[None]:
     trained = [weight for each in optimizers for weight in _model_registry.weights_of(each)]
     rates = {each: _rates(each) for each in optimizers}
     modes = {model: {part: part.training for part in model.modules()} for model in _models_with(trained)}
-    without_gradient = [weight for weight in trained if weight.grad is None]
+    gradients = list(map(_gradient_mark, trained))
     try:
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(distributed.device().type, enabled=False):
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(distributed.device().type, enabled=False),
+            accelerate.keeping_loader_state(),
+        ):
             yield
     except BaseException:
         with fail_soft("reset FSDP's state"):
@@ -62,12 +67,56 @@ def as_a_cell(optimizers: list[Any]) -> Iterator[None]:
     finally:
         with fail_soft("put the run's models back in training mode"):
             # A loop that clears its gradients after each step would add these to its next ones.
-            for weight in without_gradient:
-                weight.grad = None
+            for weight, before in zip(trained, gradients, strict=True):
+                if _gradient_mark(weight) != before and weight.grad is not None:
+                    weight.grad = weight.grad.detach().zero_() if before else None
             lines = [_restore_modes(*each) for each in modes.items()]
             lines += [line for each in optimizers if _rates(each) != rates[each] for line in _overruling(each)]
-            for line in dict.fromkeys(filter(None, lines)) if not distributed.rank() else ():
-                print(f"nbddp: {line}", file=sys.stderr)
+            for line in dict.fromkeys(filter(None, lines)):
+                _say(line)
+
+
+@contextlib.contextmanager
+def own_loop_variables(run: str, cell: str, is_mid_pass: bool) -> Iterator[None]:
+    """Evaluation code uses the same names as training code, and both cells' are global.
+
+    The `run`'s loop `is_mid_pass` if it has its batch already, as it has without a loader.
+    """
+    before = {}
+    with fail_soft("look at the variables of the run's loop"):
+        loops = loop_variables.of(run)
+        before = {name: notebook.lookup(name) for name in sorted(loops.assigned if is_mid_pass else loops.carried)}
+    try:
+        yield
+    finally:
+        with fail_soft("put the variables of the run's loop back"):
+            lost = {
+                name: old for name, old in before.items() if notebook.MISSING is not old is not notebook.lookup(name)
+            }
+            targets = loop_variables.of(cell).targets if lost else set()
+            restored = {name: old for name, old in lost.items() if name in targets or _is_batch(old)}
+            notebook.namespace().update(restored)
+            if told := [name for name in restored if name not in targets]:
+                _say(f"The run's loop still needs its own {quoted(told)}, so that is put back. Use other names here.")
+            if changed := [name for name in lost if name in loops.carried and name not in restored]:
+                _say(f"The run's loop goes on with this cell's {quoted(changed)}.")
+
+
+def _is_batch(value: object) -> bool:
+    containers = objects.walk(value, lambda each: objects.parts(each) if objects.container_type(each) else (), depth=2)
+    return any(type(part.obj) is torch.Tensor for part in containers)
+
+
+def _say(line: str) -> None:
+    if not distributed.rank():
+        print(f"nbddp: {line}", file=sys.stderr)
+
+
+def _gradient_mark(weight: Any) -> tuple[int, int] | None:
+    """Changes with the gradient. That of a sharded weight is counted in its local part."""
+    if (gradient := weight.grad) is None:
+        return None
+    return id(gradient), torch_training.versions([gradient, torch_tensors.local_part(gradient)])
 
 
 def _rates(optimizer: Any) -> list[float]:

@@ -26,7 +26,7 @@ from .._serialization import classes, receivers, return_values
 from .._serialization.environment import kernel_state
 from .._step_hooks import step_hooks
 from ..errors import SendError
-from . import background, failures, gpu, loop_state
+from . import background, failures, gpu, loop_state, weights
 from .collectives.position import PositionTracker
 from .collectives.process_groups import ProcessGroups
 from .debugging.breakpoints import Breakpoints
@@ -70,6 +70,8 @@ class Server:
         self._parked = ParkedTensors()
         # While a request is nested in a background run: that run's optimizers. Otherwise None.
         self._paused_optimizers: list[Any] | None = None
+        # The last cell that was not nested, and whether it is paused at a forward pass.
+        self._code, self._is_mid_pass = "", False
         self._contested: frozenset[str] = frozenset()
         self._marker = assignments.Marker(lambda: self._contested)
         self._keyboard, self._frames = Keyboard(self._send, self._before_prompt), KeptFrames()
@@ -110,6 +112,7 @@ class Server:
             # Or the run's limit on output would hold for the nested cell.
             _guarded("send the last of the output", self._capture.finish)
             self._paused_optimizers = _guarded("list the run's optimizers", self._boundaries.optimizers) or []
+            self._is_mid_pass = not self._boundaries.has_batches
             # Only an idle rank is told to exit, so each is a request.
             while not self._requests.empty() and (request := self._requests.get()):
                 with self._boundaries.nested(request.serial):
@@ -257,12 +260,18 @@ class Server:
             case m.Fetch():
                 return self._fetch(job)
             case m.Execute() if self._is_nested:
-                with loop_state.as_a_cell(self._paused_optimizers or []):
+                variables = loop_state.own_loop_variables(self._code, job.code, self._is_mid_pass)
+                with loop_state.as_a_cell(self._paused_optimizers or []), variables:
                     self._execute(job)
             case m.Execute():
+                self._code = job.code
                 self._execute(job)
             case m.Call():
+                self._code = ""
                 return self._call(job)
+            case m.LoadWeights(name):
+                given, self._variables.call = self._variables.call, None
+                return weights.load(name, *given)
             case m.PostMortem():
                 self._post_mortem(job)
             case m.SaveCheckpoints():

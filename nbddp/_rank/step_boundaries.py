@@ -94,7 +94,7 @@ class StepBoundaries(BoundaryCounter):
             return Boundary(self._steps * has_begun + 1, 1)
         if not (has_begun and self._is_advancing):
             return None
-        return Boundary(self._steps, self._since_step + 1) if self._has_batches else Boundary(self._steps + 1, 1)
+        return Boundary(self._steps, self._since_step + 1) if self.has_batches else Boundary(self._steps + 1, 1)
 
     # --- In the loop's thread ---
 

@@ -14,8 +14,10 @@ from ..._introspect.cell_uses import UseKind
 from ..._protocol.messages import Inspect
 from ..._serialization import classes, tensors
 from ..._serialization.merging.shared_objects import SharedObject, closure
+from ..._serialization.pickler import Hasher
 from ..._wording import quoted
 from . import used_objects
+from .edit_finder import EditFinder
 from .name_rules import Ranks
 from .plan import Item, Plan
 from .records import VariableTable
@@ -49,6 +51,28 @@ def hold_back(table: VariableTable, plan: Plan, reads: Reads, inspect: Callable[
             f"`%ddp push {' '.join(kept)}` would replace that."
         )
     return lines
+
+
+def weights_of(model: Any) -> tuple[dict[str, Any], dict[str, dict[str, object]]]:
+    """For `_rank/weights.py`. It has no object that the ranks know, since that would arrive as their own."""
+    model = tensors.unwrapped(model)
+    settings = {
+        path: {
+            key: each
+            for key, each in vars(part).items()
+            if type(each) in _PLAIN and key[0] != "_" and key != "training"
+        }
+        for path, part in model.named_modules()
+    }
+    return {key.replace("_orig_mod.", ""): each for key, each in model.state_dict().items()}, settings
+
+
+def note_loaded(table: VariableTable, name: str) -> None:
+    """The run has all that it is to get of the kernel's model, and goes on from there as its own."""
+    record, finder = table.record(name), EditFinder(table, Hasher())
+    record.state, record.newer, record.outdated = record.state.ranks_assigned(table.everyone), table.everyone, False
+    finder.scan(filter(None, [table.objects.find(tensors.unwrapped(notebook.lookup(name)))]))
+    finder.accept(list(finder.edits))
 
 
 def stale_names(table: VariableTable, source: str) -> list[str]:

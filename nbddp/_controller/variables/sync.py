@@ -22,8 +22,8 @@ from ... import _log
 from ..._compat import torch_training
 from ..._introspect import bytecode, cell_sources, heap, notebook
 from ..._introspect.cell_reads import Reads
-from ..._protocol.messages import CALL, EDITS, Compare, Deliver, Done, Inspect, Inspection, Request, Settle
-from ..._serialization import classes, explain, object_ids
+from ..._protocol.messages import CALL, EDITS, Compare, Deliver, Done, Inspect, Inspection, LoadWeights, Request, Settle
+from ..._serialization import classes, explain, object_ids, tensors
 from ..._serialization.merging.shared_objects import closure
 from ..._serialization.merging.summaries import summary
 from ..._serialization.object_ids import ObjectId
@@ -83,6 +83,8 @@ class VariableSync:
 
         A value is not compared twice in one `epoch`. Returns the keys that the code involved can reach.
         """
+        if pushed and self.table.run_began:
+            pushed = {key: value for key, value in pushed.items() if not self._loads_into_run(key, value, view)}
         if pushed and reads and reads.names:
             # Apart, since the values that the cell reads may hold objects that the push replaces.
             return self.send(view, pushed=pushed, ranks=ranks) | self.send(view, reads=reads, epoch=epoch)
@@ -130,6 +132,17 @@ class VariableSync:
             for line in lines:
                 view.note(line)
         return frozenset(plan.reachable)
+
+    def _loads_into_run(self, name: str, value: object, view: View) -> bool:
+        """Another object under that name would have no wrapper, and no optimizer would train it."""
+        if name not in self.table.in_use or not tensors.is_model(value):
+            return False
+        self.send(view, pushed={CALL: during_run.weights_of(value)})
+        answers = self._sender.ask(dict.fromkeys(self.table.everyone, LoadWeights(name)), view, doing="Loading weights")
+        if is_loaded := any(done.value for done in answers.values()):
+            during_run.note_loaded(self.table, name)
+            view.note(f"The run's `{name}` now has these weights. It keeps its wrapper, its modes and its optimizer.")
+        return is_loaded
 
     def take_over(self, earlier: VariableSync) -> None:
         """New ranks have got values from the `earlier` ones, which may be this group's own."""

@@ -17,7 +17,7 @@ from . import loader_hooks
 # What runs inside a user's loop on our behalf, relative to the package.
 UNCOMPILED = (
     *("_compat", "_data", "_introspect", "_process", "_serialization", "_fail_soft.py", "_log.py"),
-    *("_rank/step_boundaries.py", "_rank/gpu.py", "_checkpoint"),
+    *("_rank/step_boundaries.py", "_rank/gpu.py", "_rank/debugging", "_checkpoint"),
 )
 
 # Of the optimizer hooks. None while nothing is to be watched, and empty until torch is imported.

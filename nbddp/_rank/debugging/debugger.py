@@ -51,7 +51,7 @@ class _Terminal(io.StringIO):
 
 class _Debugger(_Base):
     stdout: _Terminal
-    _has_stopped = _is_quit = _has_left = False
+    is_outermost = _has_stopped = _is_quit = _has_left = False
 
     def interaction(self, frame: FrameType | None, entry: Any) -> None:
         self._has_stopped, self._has_left = True, False
@@ -60,6 +60,8 @@ class _Debugger(_Base):
         if error := terminal.error:
             terminal.error = None
             raise error.with_traceback(None)
+        if not self.is_outermost:  # The `debug` command has made it.
+            return
         if self._has_left or frame is None:
             terminal.keyboard.leave_debugger(self._is_quit)
         if self._is_quit and frame:
@@ -133,6 +135,7 @@ def post_mortem(keyboard: Keyboard, entry: TracebackType, header: str) -> None:
 def _new(keyboard: Keyboard, header: str | None) -> _Debugger:
     terminal = _Terminal(keyboard)
     debugger = _Debugger(stdin=terminal, stdout=terminal, nosigint=True)
+    debugger.is_outermost = True
     if header:
         debugger.message(header)
     return debugger
@@ -151,6 +154,8 @@ def _is_below_cell(frame: FrameType) -> bool:
     for each, _ in traceback.walk_stack(frame) if not _module(frame).startswith(_OURS) else ():
         if cell_sources.is_users(each.f_code.co_filename):
             return True
+        if _module(each).startswith("torch._dynamo."):  # It compiles the rest of a function that has a breakpoint.
+            return False
         if _module(each).startswith("nbddp._rank."):
             return _is_entry(each) and not _module(outermost).startswith(_OURS)
         outermost = each

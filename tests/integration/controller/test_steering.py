@@ -91,17 +91,69 @@ def test_an_ordinary_cells_edits_reach_the_run_only_when_they_are_pushed(noteboo
     assert agreed(notebook, "(model.module.training, table)") == (False, None)
 
 
-def test_pushing_an_earlier_pull_rolls_the_running_model_back(notebook):
-    start(notebook)
-    notebook.run("%ddp pull model")
-    notebook.run("%%ddp --now\noptimizer.param_groups[0]['lr'] = 0")
-    notebook.run("%ddp push model")
-    notebook.run("%ddp pull steps")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("shard", [False, True], ids=["wrapped", "sharded"])
+def test_pushing_a_model_loads_its_weights_into_the_one_that_trains(notebook, shard, device):
+    start(notebook, set_up=f"nbddp.DataLoader, shard={shard}")
+    notebook.run("%ddp pull model\nbest = __import__('copy').deepcopy(model)\nmodel.eval();")
+    notebook.run("%%ddp --now\nkind, optimizer.param_groups[0]['lr'] = type(model), 0\nmodel(data.to(nbddp.device()));")
+    state = "%%ddp --now --output rank0\nprint(checksum(model), [*model.modules()][-2].p)"
+    for before in ("pass", "model = best; model[1].p = 0.5; model[0].bias.data += 1"):
+        assert notebook.run(f"{before}\n%ddp push model").notes[0].startswith("The run's `model` now has these weights")
+        result = notebook.run(state)
+        assert result.lines == notebook.run("print(checksum(model), model[1].p)").lines and not result.notes
+    notebook.run("model = torch.nn.Linear(4, 4)")
+    assert "does not fit" in notebook.fail("%ddp push model", "SendError").traceback
+    notebook.run("del model\ncell('ddp', '--now', 'optimizer.param_groups[0][\"lr\"] = 0.1')\n%ddp pull steps")
     finish(notebook)
-    assert agreed(notebook, "(trace[-1][2], type(model).__name__)") == (
-        notebook.value("checksum(model)"),
-        "DistributedDataParallel",
-    )
+    assert agreed(notebook, "type(model) is kind and all(part.training for part in model.modules())")
+    assert agreed(notebook, "trace[-1][2]") != float(result.stdout.split()[0])
+
+
+def test_a_now_cell_leaves_the_loops_batch_its_gradients_and_its_validation_alone(notebook):
+    run = """
+set_up(); total = 0
+for step in range(10**6):
+    x, y = torch.rand(4, 4), torch.rand(4, 4)
+    (model(x) - y).square().mean().backward(); optimizer.step(); optimizer.zero_grad(set_to_none=False)
+    steps += 1; total += 1
+    model.eval()
+    with torch.no_grad(): [model(x) for _ in range(3)]
+    model.train(); open("training0", "w").close()
+    if {}: break
+"""
+    start(notebook, run.format("is_over()"))
+    cell = "%%ddp --now\nassert model.training\nfor x in data.split(24):\n    y = x + 50; model(y).sum().backward()"
+    assert notebook.run(cell).notes == [
+        "The run's loop still needs its own `y`, so that is put back. Use other names here."
+    ]
+    assert notebook.run("%%ddp --now\ntotal = -10**6").notes == ["The run's loop goes on with this cell's `total`."]
+    finish(notebook)
+    steps, weights = agreed(notebook, "(steps, checksum(model))")
+    assert agreed(notebook, "total") < 0
+    notebook.run("%%ddp" + run.format(f"steps == {steps}"))
+    assert agreed(notebook, "checksum(model)") == weights
+
+
+def test_a_now_cell_leaves_accelerates_accumulation_as_it_was(notebook):
+    pytest.importorskip("accelerate")
+    run = """
+import accelerate
+accelerator, DataLoader = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4), torch.utils.data.DataLoader
+net = torch.nn.Linear(4, 1)
+net, sgd = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 0))
+rows, held_out = accelerator.prepare(DataLoader(data[:12]), DataLoader(data[:12]))
+while not nbddp.reduce(int(os.path.exists("end"))):
+    trace.append([])
+    for x in rows:
+        with accelerator.accumulate(net): accelerator.backward(net(x).sum()); sgd.step(); sgd.zero_grad()
+        trace[-1].append(accelerator.sync_gradients)
+    open("training0", "w").close()
+"""
+    start(notebook, run)
+    notebook.run("for code in ['list(rows);', 'next(iter(held_out));'] * 3: cell('ddp', '--now', code)")
+    finish(notebook)
+    assert agreed(notebook, "{*map(tuple, trace)}") == {(False, False, False, True, False, True)}
 
 
 def test_a_now_cell_logs_to_the_run_and_leaves_it_fit_to_train(notebook):
@@ -216,7 +268,8 @@ with nbddp.Group(2) as group:
     os.remove("end")
     future = group.submit(job, (None,))
     group.pull("steps")
-    assert future.cancel() and len(set(group.run(lambda: steps))) == 1
+    assert future.cancel() and __import__("concurrent.futures").futures.wait([future], 100).done
+    assert len(set(group.run(lambda: steps))) == 1
     assert isinstance(group.submit(lambda: 1 / 0).exception(100), ZeroDivisionError)
     future = group.submit(job, (None,))
 assert "closed" in str(future.exception(100))

@@ -3,7 +3,7 @@
 import nbclient
 import nbformat
 from gpu_training import agreed
-from harness import PATIENCE, shown
+from harness import PATIENCE, shown, without_colours
 from steered_loops import LOOPS, finish, start
 
 STOPPED = ["All ranks stopped between the same two steps.", "The ranks keep their variables."]
@@ -22,7 +22,7 @@ def test_ordinary_cells_run_meanwhile_and_their_stop_button_leaves_the_run_alone
         notebook.interrupt()
         assert cell.finish().error == "KeyboardInterrupt"
     assert shown(cell.result) == ["KeyboardInterrupt", "The background run goes on."]
-    assert notebook.run("%ddp status").stdout.count("running") == 2
+    assert notebook.run("%ddp status").stdout.count(" running\n") == 2
     assert "from the run" not in notebook.run(f"{UNTIL_OVER}%ddp wait").stdout
     assert agreed(notebook, "steps") >= 4
 
@@ -46,6 +46,8 @@ def test_a_failure_is_told_once(notebook):
     start(notebook, "train()\n1 / nbddp.rank()", "-o steps")
     notebook.run(UNTIL_OVER)
     assert "failed: rank 0 raised ZeroDivisionError" in notebook.run("1").notes[0]
+    debugger = notebook.start("%debug", keyboard=True)
+    assert debugger.type("q") == ["[rank 0] ipdb> "] and "1 / nbddp.rank()" in without_colours(debugger.finish().stdout)
     assert not notebook.run("2").stderr and not notebook.run("%%ddp\n3").stderr
     assert "Nothing was pulled for `steps`" in notebook.fail("%ddp wait").traceback
     notebook.run("%ddp wait")
@@ -55,13 +57,19 @@ def test_a_failure_is_told_once(notebook):
     assert "ZeroDivisionError" in notebook.fail("%%ddp\nsteps = -1").traceback
     assert agreed(notebook, "steps") > 0
 
+    start(notebook, "train(until=2)\nwait_for('end')\n1 / 0")
+    waiting = notebook.start("%%ddp --now\nsteps = -1").wait_for("no step boundary")
+    (notebook.folder / "end").touch()
+    assert "ZeroDivisionError" in waiting.finish().traceback and agreed(notebook, "steps") == 2
+
 
 def test_an_assignment_during_the_run_comes_after_the_runs_own(notebook):
     notebook.run("count, net = 0, None")
-    start(notebook, "net = 'first'\ntrain()\ncount = other = 5")
+    start(notebook, "net = 'first'\ntrain()\ncount = other = 5", "-o net,other")
     notebook.run("count, net = 0, 'second'")
     notebook.run("%ddp pull steps")
-    finish(notebook)
+    assert finish(notebook).notes[0].startswith("The kernel keeps the `net` that it assigned")
+    assert notebook.value("(net, other)") == ("second", 5)
     assert agreed(notebook, "(count, net, other)") == (0, "second", 5)
 
 

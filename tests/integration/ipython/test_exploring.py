@@ -98,6 +98,7 @@ def test_a_name_error_names_the_pull(notebook):
     notebook.run("%%ddp -n 2\nboth = gone = 1\nif nbddp.rank(): second = 2\ndel gone")
     text = notebook.fail("def f(): return both\nf()", "NameError").traceback
     assert "return both" in text and text.endswith("`both` exists only in the ranks. `%ddp pull both` brings it here.")
+    assert notebook.complete("%%ddp\nseco") == ["second"] and not notebook.complete("%%ddp\ngon")
     advice = re.search(r"`(%ddp pull .*)`", notebook.fail("second", "NameError").traceback)[1]
     assert notebook.run(f"{advice}\nprint(second)").lines == ["2"]
     assert all("ranks" not in notebook.fail(name, "NameError").traceback for name in ("gone", "never"))

@@ -202,10 +202,10 @@ def test_the_debugger_takes_typed_lines_and_tab_offers_the_ranks_names(lab):  # 
     sees(lab.run(1), "rank 1 raised ZeroDivisionError")
     output = lab.run(2)
     for rank, line in ((1, "p 'it was', number"), (1, "rank 0"), (0, "q")):
-        output.locator(".jp-Stdin-prompt", has_text=f"[rank {rank}] ipdb>").wait_for()
-        output.locator(".jp-Stdin-input").fill(line)
+        field = output.locator(".jp-Stdin-prompt", has_text=f"[rank {rank}] ipdb>").locator("input:visible").last
+        field.fill(line)
         lab.screenshot("debugger")
-        output.locator(".jp-Stdin-input").press("Enter")
+        field.press("Enter")
         sees(output, f"ipdb>  {line}")
     sees(output, "('it was', 0)")
 
@@ -213,5 +213,10 @@ def test_the_debugger_takes_typed_lines_and_tab_offers_the_ranks_names(lab):  # 
     editor = page.locator(".jp-Notebook .cm-content").nth(3)
     editor.locator(".cm-line").last.click()
     page.keyboard.press("End")
-    page.keyboard.press("Tab")
-    assert eventually(lambda: "reciprocal_of" in editor.inner_text(), 90)
+
+    def completes():
+        # JupyterLab gives up after a second, and a kernel's first answer has to load jedi.
+        page.keyboard.press("Tab")
+        return eventually(lambda: "reciprocal_of" in editor.inner_text(), 3)
+
+    assert eventually(completes, 60)
