@@ -5,6 +5,7 @@ import re
 
 import cut_recoveries
 import pytest
+from doctor_programs import told
 from harness import EXHAUSTIVE
 from sharded_training import HELPERS
 
@@ -35,7 +36,8 @@ def fault(notebook, *lines, error="RankError"):
 
 def assert_trains_on(notebook, is_exact=True):
     cell = f"%%ddp\nnow, _ = check(start, {is_exact})\ntrain(2)\nstart, steps = check(now)\nassert steps == 2"
-    assert not notebook.run(cell).stderr
+    result = notebook.run(cell)
+    assert not result.stderr and "nbddp doctor" not in told(result)
 
 
 def test_a_step_is_made_up_only_from_the_very_gradients_for_it(notebook):
@@ -103,7 +105,7 @@ def test_the_unsharded_layers_of_a_tensor_parallel_model_are_equal_or_a_finding_
     said = fault(notebook, "model[0].bias.data += nbddp.rank()", hook, "try: train(2)", "finally: hook.remove()")
     assert UNEVEN in said
     assert notebook.by_rank("model[0].bias.mean().item() > 0.6") == [False, True]
-    finding = notebook.run("%%ddp\ntrain(1)").stderr
+    finding = told(notebook.run("%%ddp\ntrain(1)"))
     assert "The replicas of `model` differ between rank 0 and rank 1" in finding and "first `0.weight`" in finding
     (advice,) = re.findall("`(import .*?)`", finding)
     notebook.run(f"%%ddp\n{advice}\noptimizer, scheduler = optimizer_for(model)\ntrain(1)\nstart = saved()")
