@@ -48,7 +48,9 @@ def test_a_sharded_model_trains_on_and_its_checkpoint_holds_the_training(noteboo
         is_uneven = bool(re.search(UNEVEN, result.traceback))
         is_half_applied = stage == "optimizer" and (kind not in ("hybrid", "DDP") or fault == "raise everywhere")
         assert is_uneven == is_half_applied or (kind, stage) == ("2D", "backward"), (stage, result.traceback)
-        may_be_either = stage == "backward" or (stage == "gradients" and fault == "raise everywhere")
+        # A replica that had no queued step undone is preferred to one that is a step further.
+        may_lack_step = fault == "raise everywhere" or (kind == "DDP" and "That was undone" in result.traceback)
+        may_be_either = stage == "backward" or (stage == "gradients" and may_lack_step)
 
         result = notebook.run(f"""
             %%ddp
