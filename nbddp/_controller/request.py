@@ -17,7 +17,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from .._monitor.aggregate.run import Run
-from .._monitor.reports import Report
 from .._protocol import event_loop
 from .._protocol import messages as m
 from .._wording import name_ranks
@@ -29,7 +28,7 @@ from .output_order import OutputOrder
 from .rank_group import RankGroup
 from .rank_handle import ProcessExit
 from .states import RequestState, checked
-from .stop import deadlock, pause
+from .stop import deadlock, pause, stall
 from .stop.pause import BoundaryPause
 from .stop.polls import Polls
 from .stop.release import ReleaseControl, Verdict
@@ -45,7 +44,6 @@ _RARE_POLL_SECONDS = 10.0
 _STOPPING_POLL_SECONDS = 0.02
 _POLL_PATIENCE = 2.0
 _DEADLOCKED_ROUNDS = 3
-_STALL_SECONDS = 10.0
 # The others may be about to raise the same error, or to print what explains it.
 _GRACE_SECONDS = 0.25
 # For so long a stop or a recovery ignores further presses, so that impatience does not cost the model.
@@ -82,11 +80,8 @@ class PendingRequest:
         self._prompts = prompts.PromptQueue(self._post, self._ask_user, getattr(self._job, "first", None))
         # When time was last counted, and when a failure is to stop the ranks that may be paused.
         self._counted_at, self._stop_at = self._since, math.inf
-        # Where the ranks are, once that has not changed for so long.
-        self._stall, self._stall_seconds = "", _STALL_SECONDS
-        # What each rank's loops had come to at its last report, and when any last moved.
-        self._counts: dict[int, object] = {}
-        self._advanced_at = 0.0
+        # Where the ranks are, once that has not changed for long.
+        self._stall, self._stalls = "", stall.StallWatch()
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -183,7 +178,7 @@ class PendingRequest:
                 if isinstance(event, m.Text):
                     run.printed(rank, event.text)
             case m.Progress(report, serial) if serial == outcome.serial:
-                self._note_progress(rank, report)
+                self._stalls.hear(rank, report)
                 if run.hear(rank, report):
                     self._updates.refresh()
             case m.Position() if self._polls.hear(rank, event):
@@ -382,22 +377,9 @@ class PendingRequest:
             idle = self._polls.finished | self._prompts.paused()
             self._prompts.on_stuck(deadlock.stuck_ranks(self._polls.positions, idle))
 
-    def _note_progress(self, rank: int, report: Report) -> None:
-        counts = [(loop.epoch, loop.done) for loop in report.loops]
-        if report.tables or counts != self._counts.get(rank, []):
-            self._counts[rank], self._advanced_at = counts, time.monotonic()
-
     def _note_stall(self, unanswering: set[int]) -> None:
-        now, had_stalled, self._stall = time.monotonic(), bool(self._stall), ""
-        waited, idle = now - self._polls.moved_at, now - max(self._polls.moved_at, self._advanced_at)
-        if waited > _STALL_SECONDS and (unanswering or deadlock.waits(self._polls.positions)):
-            first = f"Some ranks wait for others: {waited:.0f} s so far."
-        elif idle > self._stall_seconds and self._advanced_at:
-            first = f"No rank has come to another batch: {idle:.0f} s so far."
-        else:
-            self._stall_seconds *= 1 + had_stalled  # Its steps may just be that slow.
-            return
-        self._stall = "\n".join([first, *self._places(unanswering, stacks=True)])
+        first = self._stalls.headline(self._polls, unanswering)
+        self._stall = first and "\n".join([first, *self._places(unanswering, stacks=True)])
 
     def _may_have_left_collectives(self) -> bool:
         """A collective that one rank started and never waited for would pair up with one of the next cell."""
@@ -462,7 +444,7 @@ class PendingRequest:
         quiet = group.unheard(node.QUIET_SECONDS)
         if quiet := quiet & self._awaited if options.independent else quiet:
             return f"No answer from {group.name(quiet)}: {max(group.ranks[rank].quiet for rank in quiet):.0f} s so far."
-        if options.advice and seconds > _STALL_SECONDS:
+        if options.advice and seconds > stall.SECONDS:
             return f"{options.doing} takes long: {seconds:.0f} s so far.\n{options.advice}"
         return self._stall or options.doing * (seconds > 1)
 

@@ -134,11 +134,8 @@ class Server:
                 outer, self._keyboard.serial = self._keyboard.serial, serial
                 try:
                     self._begin(serial, job)
-                    done = self._run_code(serial, job) if runs_code else self._run(serial, job)
-                    if isinstance(job, m.PostMortem):  # The user can assign names there too.
-                        done = dataclasses.replace(
-                            done, assigned=_guarded(_NOTING, self._variables.take_assigned) or {}
-                        )
+                    run = self._run_code if runs_code else self._debug if isinstance(job, m.PostMortem) else self._run
+                    done = run(serial, job)
                     done = self._end(done, runs_code)
                 finally:
                     self._keyboard.serial = outer
@@ -194,6 +191,12 @@ class Server:
         found = _guarded(_DIGESTING, digests.end, assigned, done.failure is None)
         self._recovery.raised = bool(done.failure and done.failure.kind == "own") and not self._is_nested
         return dataclasses.replace(done, assigned=assigned, digests=found or {})
+
+    def _debug(self, serial: int, job: m.Job) -> m.Done:
+        """The user can assign names in the debugger too."""
+        _guarded(_NOTING, self._variables.note_bindings)
+        done = self._run(serial, job)
+        return dataclasses.replace(done, assigned=_guarded(_NOTING, self._variables.take_assigned) or {})
 
     def _end(self, done: m.Done, runs_code: bool) -> m.Done:
         """Send the last output and progress, and add to the Done what the kernel must know of this rank."""
@@ -311,7 +314,6 @@ class Server:
     def _post_mortem(self, job: m.PostMortem) -> None:
         from .debugging import debugger
 
-        self._variables.note_bindings()
         debugger.post_mortem(self._keyboard, *self._frames.as_traceback(job.failed))
 
     def _execute(self, job: m.Execute) -> None:

@@ -192,7 +192,7 @@ def test_where_nobody_can_type_it_is_a_clear_error(notebook, call):
 
 def test_status_and_a_stalled_dashboard_give_each_ranks_stack(notebook):
     notebook.run("""
-        import time, nbddp._controller.request as request
+        import time, nbddp._controller.stop.stall as stall
         def rest(): open("resting", "w").close(); time.sleep(600)
         def work():
             for n in nbddp.progress(range(3)): rest() if nbddp.rank() else time.sleep(600)
@@ -212,10 +212,10 @@ def test_status_and_a_stalled_dashboard_give_each_ranks_stack(notebook):
     notebook.run("%%ddp -n 2 --background\nwork()")
     notebook.run("while not __import__('os').path.exists('resting'): time.sleep(0.01)")
     assert has_stacks(notebook.run("%ddp status").stdout)
-    notebook.run("%ddp interrupt\nusual, request._STALL_SECONDS = request._STALL_SECONDS, 0.5")
+    notebook.run("%ddp interrupt\nusual, stall.SECONDS = stall.SECONDS, 0.5")
     cell = notebook.start("%%ddp\nwork()").wait_for_status("No rank has come to another batch")
     texts = [each.get("text/plain", "") for each in cell.result.displays]
     notebook.interrupt()
     cell.finish()
-    notebook.run("request._STALL_SECONDS = usual")
+    notebook.run("stall.SECONDS = usual")
     assert any(map(has_stacks, texts)), texts
