@@ -39,7 +39,9 @@ def prepare(seen: Observation, loader: Any, own: bool) -> Callable[[Any], None]:
     def attach(iterator: Any) -> None:
         stats = begin_stats(iterator) if begin_stats else iterator.stats
         totals = record.totals
-        totals.workers, totals.own = int(loader.num_workers), own
+        # nbddp.DataLoader starts none where they would only add cost.
+        totals.workers, totals.own = int(getattr(stats, "worker_count", loader.num_workers)), own
+        totals.obstacle, totals.is_light = getattr(stats, "assessment", (None, False))
         totals.persistent = bool(loader.persistent_workers) and not own
         epoch = iterator._nbddp_epoch = WatchedEpoch(seen, record, loader, stats, started)
         # A loop that is left early shows only by the release of its iterator.
@@ -66,7 +68,7 @@ class WatchedEpoch(ShownLoop):
         self._length = None if self._iterable else stats.total
         self._started = self._ended = started
         self._asked_at: float | None = None
-        self._workers = WorkerMeters(loader.num_workers, started)
+        self._workers = WorkerMeters(record.totals.workers, started)
         self._auditor: Auditor | None = None
         self._seen: Observation | None = None
         # What was read before the state was loaded would count as missed.
@@ -100,6 +102,10 @@ class WatchedEpoch(ShownLoop):
         totals.batches += 1
         if progress.done == 2:
             self._count_as_begun()
+        if worker is not None and not self._workers.batches:
+            # After a change to the dataset, they have started in mid-epoch.
+            totals.workers, (totals.obstacle, totals.is_light) = stats.worker_count, stats.assessment
+            self._workers = WorkerMeters(totals.workers, self._ended - waited)
         if worker is not None:
             self._workers.batches[worker] += 1
         if seen.doctor:

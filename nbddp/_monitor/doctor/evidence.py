@@ -151,6 +151,9 @@ class LoaderTotals:
     current: int = 0
     workers: int = 0
     own: bool = False
+    # What keeps an nbddp.DataLoader from reading whole batches, and whether those are too cheap to need workers.
+    obstacle: str | None = None
+    is_light: bool = False
     # For batches, once the workers were running.
     waited: float = 0.0
     # How often workers were started, and the time that this took in all and at worst.
