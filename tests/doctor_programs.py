@@ -689,7 +689,7 @@ FIXES = {
 
 CORRECT = {
     "the stock way": "train(sharded(data, num_workers=2), 3)",
-    "our loader": "train(nbddp.DataLoader(data, 64, True, num_workers=2), 3); evaluate(nbddp.DataLoader(odd, 10))",
+    "our loader": "train(nbddp.DataLoader([*data], 64, True, num_workers=2), 3); evaluate(nbddp.DataLoader(odd, 10))",
     "a padded training pass": "train(sharded(odd, 10), 2)",
     "drop_last": "train(DataLoader(odd, 16, sampler=DistributedSampler(odd, drop_last=True), drop_last=True), 2)",
     "our drop_last": "train(nbddp.DataLoader(odd, 16, shuffle=True, drop_last=True), 2)",

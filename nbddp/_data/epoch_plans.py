@@ -10,6 +10,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from .vectorized.shuffling import Permutation
+
 _MOST_PIECES = 64
 
 
@@ -52,6 +54,11 @@ def deal(order: Iterable[Any], batch_size: int, drop_last: bool, shard: Shard, s
     """
     rank, world, pad = shard
     step = batch_size * world
+    if type(order) is Permutation:
+        # Steps before the last two are full, and need no look at the other ranks' items.
+        full = range(skip, len(order) // step - 2)
+        yield from (Batch(order.part(at * step + rank, (at + 1) * step, world)) for at in full)
+        skip += len(full)
     first, items = _first_and_from(order, world, skip * step)
     held = list(itertools.islice(items, step))
     # If the last step is too short to give each rank an item, the one before shares with it. So look ahead.
@@ -144,6 +151,8 @@ def _first_and_from(order: Iterable[Any], count: int, start: int) -> tuple[list[
         items.__setstate__(start)  # As pickle does. It takes no time, however far that is.
         return list(order[:count]), items
     first = list(itertools.islice(items, count))
+    if type(order) is Permutation:
+        return first, order.starting_at(start)
     return first, itertools.islice(itertools.chain(first, items), start, None)
 
 

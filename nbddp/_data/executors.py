@@ -38,8 +38,9 @@ _FOLLOWING_CHANGES = fail_soft("tell what has changed in the dataset")
 class Executor:
     """Does each task in the training process when its result is asked for, and leaves the generators as they were."""
 
-    def __init__(self, settings: PoolSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: PoolSettings, seed: int) -> None:
+        # The seed is for workers. If the settings ask for some and this has none, they would only have added cost.
+        self.settings, self.seed, self.workers = settings, seed, 0
         # The dataset, collate_fn and worker_init_fn: what workers have a copy of.
         self._root: dict[str, Any] = {}
         self._reader = reading.Reader(self._root)
@@ -68,6 +69,11 @@ class Executor:
     def pinned(self, batch: Any) -> Any:
         return batch if self.settings.pin_device is None else torch_workers.pin_memory(batch)
 
+    def whole_batch(self, job: reading.Job) -> Any:
+        """Pinned, if that is wanted. None unless its samples can be read at once."""
+        batch = self._reader.whole_batch(job)
+        return None if batch is None else self.pinned(batch)
+
     def run_here(self, job: reading.Job) -> Any:
         reader = self._reader
         if self.settings.reseed:
@@ -91,8 +97,8 @@ class WorkerExecutor(Executor):
     tracker: changes.ChangeTracker
 
     def __init__(self, settings: PoolSettings, seed: int) -> None:
-        super().__init__(settings)
-        self._seed = seed
+        super().__init__(settings, seed)
+        self.workers = settings.workers
         self._lock = threading.RLock()
         self.close: Callable[[], object] = lambda: None
         self._is_refreshed = False
@@ -202,7 +208,7 @@ class WorkerExecutor(Executor):
                 if issubclass(type(obj), type) and classes.travels_by_value(obj):
                     classes.key_of(obj)
         self._kernel_state = kernel_state.capture_for_workers()
-        self.pool = Pool(self.settings, self._seed)
+        self.pool = Pool(self.settings, self.seed)
         self.close = weakref.finalize(self, self.pool.close)
         settings = None if forks else kernel_state.changes(kernel_state.KernelState(), self._kernel_state)
         self._post(Update(payload, settings))

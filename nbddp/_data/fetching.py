@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 from . import epoch_plans, reading
 from .cell_state import derive
 from .executors import Executor
+from .vectorized import fast_path
 from .workers.pool import Task, cancel
 
 _TASKS_PER_WORKER = 2
@@ -42,6 +43,11 @@ def checked(indices: Any, dataset: object) -> list[Any]:
 
 def batch_of(indices: list[Any], seed: int, executor: Executor, loader: DataLoader[Any]) -> Any:
     pieces = [(piece, derive(seed, number)) for number, piece in enumerate(epoch_plans.pieces(indices))]
+    # Only worker_init_fn can make the workers' copies differ from this one.
+    if loader.batch_sampler is not None and loader.worker_init_fn is None and not loader.timeout:
+        batch = fast_path.whole_batch(loader.dataset, loader.collate_fn, pieces)
+        if batch is not None:
+            return batch
     parts = _read(pieces, executor, loader.timeout)
     if all(type(part) is list and len(part) == len(piece) for part, (piece, _) in zip(parts, pieces, strict=True)):
         samples = [sample for part in parts for sample in part]
@@ -58,7 +64,7 @@ def batch_of(indices: list[Any], seed: int, executor: Executor, loader: DataLoad
 
 
 def _read(pieces: list[tuple[list[Any], int]], executor: Executor, timeout: float) -> list[Any]:
-    groups = epoch_plans.split(pieces, min(len(pieces), executor.settings.workers * _TASKS_PER_WORKER or 1))
+    groups = epoch_plans.split(pieces, min(len(pieces), executor.workers * _TASKS_PER_WORKER or 1))
     tasks, parts = [Task(reading.ReadSamples(tuple(group)), urgent=True) for group in groups], []
     try:
         while tasks:

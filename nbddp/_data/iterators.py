@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from .loader_state import CopyPosition, EpochProgress, LoaderState, with_more
 from .reading import ReadBatch
 from .samplers import EpochOrder
 from .stream_cursor import ReadNext
+from .vectorized.fast_path import Assessment
 from .workers import worker_errors
 from .workers.pool import Task, cancel
 
@@ -40,6 +42,9 @@ class EpochStats:
     # Samples that were repeated to even out the ranks.
     padded: int = 0
     workers: Callable[[], list[tuple[int | None, str, float | None]]] = list
+    # The workers that are in use, which can be fewer than the loader was given.
+    worker_count: int = 0
+    assessment: Assessment = field(default_factory=Assessment)
 
 
 class EpochIterator(Iterator[Any]):
@@ -54,13 +59,18 @@ class EpochIterator(Iterator[Any]):
         self, loader: DataLoader[Any], epoch: Epoch, executor: Executor, stats: EpochStats, recent: RecentEpochs
     ) -> None:
         stats.is_resumed = bool(epoch.resumes and epoch.resumes.read)
-        self._loader, self._epoch, self._executor, self.stats, self._recent = loader, epoch, executor, stats, recent
+        self._loader, self._epoch, self.stats, self._recent = loader, epoch, stats, recent
         # In the epoch's order. A task stays here until its batch is returned, so that an interrupt loses nothing.
         self._pending: list[Task] = []
-        self._window = executor.settings.workers * (loader.prefetch_factor or 2)
+        self._use(executor)
+
+    def _use(self, executor: Executor) -> None:
+        self._window = executor.workers * (self._loader.prefetch_factor or 2)
         if isinstance(executor, WorkerExecutor):
             reference = weakref.ref(executor)
-            stats.workers = lambda: alive.pool.workers() if (alive := reference()) else []
+            self.stats.workers = lambda: alive.pool.workers() if (alive := reference()) else []
+            self.stats.worker_count = executor.workers
+        self._executor = executor
 
     def __next__(self) -> Any:
         self._epoch.note_batch()
@@ -142,10 +152,20 @@ class EpochIterator(Iterator[Any]):
 
 
 class MapIterator(EpochIterator):
+    """`choose` gives an executor, and how batches are read. Its argument says that workers are not to be skipped."""
+
     _record: MapRecord
 
-    def __init__(self, loader: DataLoader[Any], executor: Executor, order: EpochOrder, recent: RecentEpochs) -> None:
-        super().__init__(loader, order.epoch, executor, EpochStats(order.total, order.batching.shard), recent)
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        choose: Callable[[bool], tuple[Executor, Assessment]],
+        order: EpochOrder,
+        recent: RecentEpochs,
+    ) -> None:
+        stats, self._choose = EpochStats(order.total, order.batching.shard), choose
+        executor, stats.assessment = choose(False)
+        super().__init__(loader, order.epoch, executor, stats, recent)
         self._order, self._record = order, MapRecord(order, loader.dataset)
         self._jobs: Iterator[ReadBatch] | None = self._record.noting(order.jobs())
         self._mark = 0, frozenset[int]()
@@ -153,8 +173,9 @@ class MapIterator(EpochIterator):
         self._drawn = 0
         self._drawing = False
         self._sampler_error: Exception | None = None
-        if isinstance(executor, WorkerExecutor):
+        if executor.settings.workers:
             weakref.finalize(self, cancel, self._pending).atexit = False
+        if isinstance(executor, WorkerExecutor):
             self._draw(self._window)
             executor.begin_epoch(self._pending)
 
@@ -163,15 +184,27 @@ class MapIterator(EpochIterator):
         if not self._pending:
             error, self._sampler_error = self._sampler_error, None
             raise error or StopIteration
+        task, executor, batch = self._pending[0], self._executor, None
+        if not executor.workers:
+            executor.sync(self._loader, Depth.BATCH)
+            batch = executor.whole_batch(task.job)
+            if batch is None and executor.settings.workers:
+                # They were skipped, and the dataset has changed, or the indices are not plain ones.
+                executor, self.stats.assessment = self._choose(True)
+                self._use(executor)
+        if batch is None:
+            task, batch = self._next_by_executor()
+        self._record.note(task.job)
+        return self._deliver(task, batch, task.job.repeats, task.job.indices)
+
+    def _next_by_executor(self) -> tuple[Task, Any]:
         task, executor = self._wait(), self._executor
         if isinstance(executor, WorkerExecutor):
             self._draw(self._window + 1)
             executor.submit(self._pending)
             if self._jobs is None and not executor.tracker.graph.volatile:
                 executor.read_ahead(self._order.next_epochs_jobs(self._window)[: self._window + 1 - len(self._pending)])
-        batch = self._result(task)
-        self._record.note(task.job)
-        return self._deliver(task, batch, task.job.repeats, task.job.indices)
+        return task, self._result(task)
 
     def _mark_after(self, task: Task) -> tuple[int, frozenset[int]]:
         first, later = self._mark
@@ -214,9 +247,12 @@ class IterableIterator(EpochIterator):
         recent: RecentEpochs,
         record: StreamRecord,
         start: LoaderState,
+        reported: int | None,
     ) -> None:
         super().__init__(loader, epoch, executor, EpochStats(total, jobs[0].shard), recent)
         self._record = record
+        # The dataset's length, if len(loader) has asked for it, and the samples so far.
+        self._reported, self._samples = reported, 0
         self._per_copy = (loader.prefetch_factor or 2) if self._window else 1
         turns = [(start.turn + at) % len(jobs) for at in range(len(jobs))]
         self._pending += [Task(jobs[worker], only=worker) for _ in range(self._per_copy) for worker in turns]
@@ -239,12 +275,29 @@ class IterableIterator(EpochIterator):
             if batch := self._result(task):
                 self._executor.submit(pending)
                 self._record.note(batch)
+                self._warn_if_too_long(batch.size - batch.repeats)
                 self._snapshot = batch.snapshot
                 return self._deliver(task, batch.collated, batch.repeats)
             # That copy is at its end.
             at = pending.index(task)
             pending[at:] = [each for each in pending[at:] if each.only != task.only]
         raise StopIteration
+
+    def _warn_if_too_long(self, samples: int) -> None:
+        before, self._samples = self._samples, self._samples + samples
+        if self._reported is None:
+            return
+        ranks = self.stats.shard.world_size
+        share = -(-self._reported // ranks)
+        # At the first sample too many, and also whenever torch would, which counts batches.
+        if before <= share < self._samples or self._mark[0] >= self._reported:
+            hint = " Each worker runs through all of it, unless it splits itself by get_worker_info()."
+            warnings.warn(
+                f"Length of IterableDataset {type(self._loader.dataset).__name__} was reported to be {self._reported} "
+                f"(when accessing len(dataloader)), but {self._samples} samples have been fetched"
+                f"{f' on one of {ranks} ranks' * (ranks > 1)}.{hint * (len(self._mark[1]) > 1)}",
+                stacklevel=4,
+            )
 
     def _mark_after(self, task: Task) -> tuple[int, tuple[CopyPosition, ...], int]:
         assert task.only is not None

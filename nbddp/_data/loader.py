@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import numbers
 import os
@@ -25,6 +26,7 @@ from .iterators import IterableIterator, MapIterator
 from .live.changes import Depth
 from .loader_state import CopyPosition, LatestProgress, LoaderState
 from .stream_cursor import ReadNext
+from .vectorized import fast_path
 from .workers.pool import PoolSettings
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -42,6 +44,8 @@ class _ProcessState:
     seed: int | None = None
     fetches: int = 0
     epochs: RecentEpochs = field(default_factory=RecentEpochs)
+    # An iterable dataset's length, as len(loader) last got it.
+    reported: int | None = None
 
 
 class DataLoader(data.DataLoader[_T_co]):
@@ -163,7 +167,7 @@ class DataLoader(data.DataLoader[_T_co]):
         if running.seed is None:
             epoch = self._epochs.upcoming(self.seed, self.generator)
             running.seed = derive(epoch.seed, epoch.number, "no pass yet")  # Other words would give other batches.
-        executor = self._executor(running.seed, Depth.FETCH)
+        executor, _ = self._choose(running.seed, Depth.FETCH)
         running.fetches += 1
         seed = derive(running.seed, distributed.rank(), "fetch", running.fetches)
         return executor.pinned(fetching.batch_of(flat, seed, executor, self))
@@ -187,9 +191,9 @@ class DataLoader(data.DataLoader[_T_co]):
             return self._iterable_iterator(epoch)
         samplers.give_epoch(self, epoch.number)
         order = samplers.EpochOrder(samplers.Batching.of(self, self._own_shard(), bool(epoch.resumes)), epoch)
-        executor = self._executor(order.own_seed, Depth.EPOCH)
-        self._running.seed, self._running.fetches = order.own_seed, epoch.resumes.fetches if epoch.resumes else 0
-        return MapIterator(self, executor, order, self._running.epochs)
+        running = self._process_state()
+        running.seed, running.fetches = order.own_seed, epoch.resumes.fetches if epoch.resumes else 0
+        return MapIterator(self, functools.partial(self._choose, order.own_seed, Depth.EPOCH), order, running.epochs)
 
     def __len__(self) -> int:
         if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
@@ -197,7 +201,8 @@ class DataLoader(data.DataLoader[_T_co]):
         if not self._is_iterable:
             batching = samplers.Batching.of(self, self._own_shard())
             return batching.count(len(batching.source))
-        return epoch_plans.count(len(self.dataset), self.batch_size or 1, self.drop_last, self._own_shard())  # type: ignore[arg-type]
+        length = self._process_state().reported = len(self.dataset)  # type: ignore[arg-type]
+        return epoch_plans.count(length, self.batch_size or 1, self.drop_last, self._own_shard())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_running"}
@@ -237,7 +242,18 @@ class DataLoader(data.DataLoader[_T_co]):
             self._running = _ProcessState()
         return self._running
 
-    def _executor(self, seed: int, depth: Depth) -> Executor:
+    def _choose(self, seed: int, depth: Depth, needs_workers: bool = False) -> tuple[Executor, fast_path.Assessment]:
+        """The executor for a map-style dataset, and how its batches are read."""
+        if self.batch_sampler is None:
+            found = fast_path.Assessment("`batch_size=None`")
+        else:
+            size = self.batch_sampler.batch_size if type(self.batch_sampler) is data.BatchSampler else None
+            found = fast_path.assess(self.dataset, self.collate_fn, size)
+        # The last two would have no effect without workers.
+        needs_workers = needs_workers or not found.is_light or self.worker_init_fn is not None or bool(self.timeout)
+        return self._executor(seed, depth, needs_workers=needs_workers), found
+
+    def _executor(self, seed: int, depth: Depth, *, needs_workers: bool = True) -> Executor:
         """One that has the loader's present settings, and has caught up with the dataset."""
         if self.timeout and not self.num_workers:
             raise ValueError("timeout needs num_workers > 0, since only a worker can be given up on.")
@@ -251,10 +267,10 @@ class DataLoader(data.DataLoader[_T_co]):
         )
         # Without workers each epoch has its own, which ends the iteration over an iterable dataset when it goes.
         if not executor or executor.settings != settings or (depth is Depth.EPOCH and not self.num_workers):
-            seed = derive(seed, distributed.rank()) >> 1
-            executor = self._running.executor = (
-                WorkerExecutor(settings, seed) if self.num_workers else Executor(settings)
-            )
+            executor = Executor(settings, derive(seed, distributed.rank()) >> 1)
+        if needs_workers and executor.workers < self.num_workers:
+            executor = WorkerExecutor(settings, executor.seed)
+        self._running.executor = executor
         executor.sync(self, depth)
         return executor
 
@@ -294,7 +310,8 @@ class DataLoader(data.DataLoader[_T_co]):
         elif (queries.rank or queries.world_size) and distributed.world_size() > 1:
             record.unknown = "each rank reads a stream of its own, and these have no common order."
         executor = self._executor(own, Depth.EPOCH)
-        return IterableIterator(self, epoch, executor, jobs, total, self._running.epochs, record, start)
+        running = self._running
+        return IterableIterator(self, epoch, executor, jobs, total, running.epochs, record, start, running.reported)
 
     def _stream_start(self, epoch: Epoch, streams: int, is_common: bool) -> LoaderState:
         """With `is_common`, all workers and ranks read one stream, and take their batches from it."""

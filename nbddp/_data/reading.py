@@ -13,6 +13,7 @@ from . import random_streams
 from .cell_state import derive
 from .loader_state import StreamSnapshot
 from .stream_cursor import ReadNext, StreamCursor
+from .vectorized import fast_path
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,16 @@ class Reader:
     def __init__(self, root: dict[str, Any], between: Callable[[], None] | None = None) -> None:
         self._root, self._between = root, between
         self._cursors: dict[int, StreamCursor] = {}
+        self._partial = fast_path.PartialReader()
         self.held: random_streams.Held = ()
         # What is being done, in words, for an error's message.
         self._doing: tuple[str, Any] = ("", None)
+
+    def whole_batch(self, job: Job) -> Any:
+        """The result of `job` if its samples can be read at once, and else None. It leaves the generators alone."""
+        if not (type(job) is ReadBatch and job.batched):
+            return None
+        return fast_path.whole_batch(self._root["dataset"], self._root["collate_fn"], [(job.indices, job.seed)])
 
     def do(self, job: Job) -> Any:
         """The result of `job`. For ReadNext it is None at the end. Leaves the generators in any state."""
@@ -116,13 +124,21 @@ class Reader:
         if _reads_many(dataset):
             self._doing = ("reading indices", indices)
             return dataset.__getitems__(indices)
+        if samples := self._partial.samples(dataset, indices, self._before_sample):
+            return samples
         samples, between = [], self._between
         for index in indices:
+            # As _before_sample, without the cost of a call.
             if between:
                 between()
             self._doing = ("reading index", index)
             samples.append(dataset[index])
         return samples
+
+    def _before_sample(self, index: Any) -> None:
+        if self._between:
+            self._between()
+        self._doing = ("reading index", index)
 
     def _read_next(self, job: ReadNext) -> StreamBatch | None:
         self._doing = ("iterating over the dataset", None)

@@ -22,6 +22,7 @@ from .epochs import Epoch
 from .live import graph
 from .loader_state import LoaderState, with_more
 from .reading import ReadBatch
+from .vectorized import shuffling
 
 FIXED = (data.SequentialSampler, list, tuple, range, np.ndarray, torch.Tensor)
 RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -174,6 +175,8 @@ class EpochOrder:
             # Its indices are often a tensor, which is too slow to take apart before the first batch.
             self._order = self._stream.run(lambda: list(type(source)(range(len(source)), source.generator)))
             self._keys = list(source.indices) if isinstance(source.indices, list) else source.indices
+        elif self.repeatable and shuffling.is_plain(source):
+            self._order = self._stream.run(lambda: shuffling.Permutation(len(source)))
         elif self.repeatable:
             self._order = self._stream.run(lambda: list(source))
         else:

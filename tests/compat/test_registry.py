@@ -14,7 +14,7 @@ MODULES = [f"nbddp._compat.{each.name}" for each in pkgutil.iter_modules(nbddp._
 for module in MODULES:
     importlib.import_module(module)
 
-FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers")
+FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "torchvision", "transformers")
 # In every process: the probes of the features in $FAILING fail. A new rank probes again, though it is a fork.
 SITECUSTOMIZE = """
 import os, wrapt
@@ -41,7 +41,7 @@ model = nbddp.wrap(model)
 optimizer = torch.optim.SGD(model.parameters(), 0.2)
 scheduler, losses = torch.optim.lr_scheduler.StepLR(optimizer, 100), []
 stock = torch.utils.data.DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data))
-for loader in [stock, nbddp.DataLoader(data, 4, shuffle=True, num_workers=1)] * 2:
+for loader in [stock, nbddp.DataLoader(list(data), 4, shuffle=True, num_workers=1)] * 2:
     for x, y in loader:
         optimizer.zero_grad()
         loss = (model(x.to(nbddp.device())) - y.to(nbddp.device())).square().mean()

@@ -124,7 +124,8 @@ class _Worker:
             if isinstance(job, reading.ReadNext):
                 self._set_worker_info(job.info_seed(self._spec.number))
             doing = ""
-            result = reader.do(job)
+            if (result := reader.whole_batch(job)) is None:
+                result = reader.do(job)
             doing = "sending the batch"
             outcome = batch_transfer.pack_batch(result, self._spec.scratch.folders)
         except _Dropped:

@@ -66,12 +66,20 @@ def data_bound(run: RunEvidence, loader: LoaderEvidence) -> Iterator[Problem]:
     }
     if waiting := {rank: share for rank, share in shares.items() if share > WAITING_SHARE}:
         worst = max(waiting, key=waiting.__getitem__)
-        workers = loader.totals[worst].workers
+        totals = loader.totals[worst]
+        workers = totals.workers
+        fix = (
+            f"`num_workers={max(2, 2 * workers)}` if cores are free. If not, make samples cheaper: decode them once, "
+            "or transform whole batches on the GPU."
+        )
+        if totals.is_light:
+            fix = "use larger batches. It reads each at once already, and more workers would not help."
         who = "The loop" if run.world_size == 1 else f"Rank {worst}"
         yield Problem(
             waiting,
             f"{who} spent {min(1, waiting[worst]):.0%} of {run.evidence[worst].seconds:,.0f} s waiting for "
-            f"{loader.name}, which has {counted(workers, 'worker') if workers else 'no workers'}.",
-            f"`num_workers={max(2, 2 * workers)}` if cores are free. If not, make samples cheaper: decode them once, "
-            "or transform whole batches on the GPU.",
+            f"{loader.name}, which has {counted(workers, 'worker') if workers else 'no workers'}."
+            + f" It cannot read whole batches at once because of {totals.obstacle}."
+            * bool(totals.obstacle),
+            fix,
         )

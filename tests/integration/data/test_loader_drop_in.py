@@ -276,12 +276,18 @@ def test_batches_are_pinned_off_the_training_thread(num_workers):
 def test_pinning_and_gpu_indices(new_kernel):
     notebook = new_kernel()
     notebook.run("%load_ext nbddp\nimport nbddp, torch")
-    notebook.run("loader = nbddp.DataLoader(torch.arange(8), 4, num_workers=2, pin_memory=True)")
+    notebook.run("loader = nbddp.DataLoader(list(torch.arange(8)), 4, num_workers=2, pin_memory=True)")
     assert notebook.value("[batch.is_pinned() for batch in loader]") == [True, True]
+    notebook.run("light = nbddp.DataLoader(torch.arange(8), 4, num_workers=2, pin_memory=True)")
+    assert notebook.value("[batch.is_pinned() for batch in (*light, light.fetch([1]))]") == [True] * 3
     assert notebook.value("loader.fetch(torch.tensor([5, 2]).cuda()).tolist()") == [5, 2]
     notebook.run("on_gpu = torch.utils.data.TensorDataset(torch.arange(8).cuda())")
     failed = notebook.fail("[x + 1 for x, in nbddp.DataLoader(on_gpu, 4, num_workers=1)]", "SendError")
     assert "on_gpu.tensors[0]" in failed.traceback
+    notebook.fail("list(nbddp.DataLoader(on_gpu, batch_sampler=[[0, 8]]))", "IndexError")
+    notebook.run("batches = iter(nbddp.DataLoader(on_gpu, batch_sampler=[[7, 2]]))")
+    assert notebook.value("[(x.is_cuda, x.tolist()) for x, in batches]") == [(True, [7, 2])]
+    assert notebook.value("batches.stats.assessment.obstacle") is None
 
 
 def test_a_copy_of_a_running_loader_has_its_own_workers():

@@ -228,6 +228,20 @@ def test_waiting_is_named_only_where_it_matters(seconds, facts, codes):
     assert [each.code for each in examiner.examine(examiner.gathered())] == codes
 
 
+@pytest.mark.parametrize(
+    ("facts", "told", "not_told"),
+    [
+        ({"obstacle": "the transform `Blur`"}, "because of the transform `Blur`.", "larger"),
+        ({"is_light": True}, "larger", "num_"),
+    ],
+)
+def test_waiting_is_put_down_to_the_step_that_is_done_sample_by_sample(facts, told, not_told):
+    examiner = doctor.Doctor({0: ""}, 1)
+    examiner.add(0, Evidence(100, (LoaderTotals(LoopKey("loader"), batches=100, waited=80, **facts),)))
+    (finding,) = examiner.examine(examiner.gathered())
+    assert told in str(finding) and not_told not in str(finding)
+
+
 def test_ignore_refuses_what_is_no_code_and_then_silences_nothing():
     with pytest.raises(ValueError, match=r"no code 'paded'\. Its codes are: cloned-rng, .*padded, .*wrong-device\."):
         api.ignore("unsynced", "paded")
