@@ -103,6 +103,10 @@ def check(label, value, most):
     print(f"{label:<56}{value:9.3f}    target: at most {most:g}, {'met' if value <= most else 'MISSED'}", flush=True)
 
 
+def at_least(label, value, least):
+    print(f"{label:<56}{value:9.3f}    target: at least {least:g}, {'met' if value >= least else 'MISSED'}", flush=True)
+
+
 def run_parts(*parts):
     """Call the functions that the command line names, or all of them."""
     by_name = {part.__name__: part for part in parts}

@@ -1,4 +1,8 @@
-"""nbddp.DataLoader against the stock one, on Fashion-MNIST. Name parts to run only those: job, steady, first, fetch."""
+"""nbddp.DataLoader against the stock one, on Fashion-MNIST.
+
+Name parts to run only those: job, known_job, steady, first, fetch. Only known_job has a dataset that is read in whole
+batches. The others have a class of their own.
+"""
 
 import ast
 import os
@@ -7,7 +11,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from common import ON_LOOPBACK, backend, check, devices, gpus, kernel, run_parts, seconds, show, torchrun
+from common import ON_LOOPBACK, at_least, backend, check, devices, gpus, kernel, run_parts, seconds, show, torchrun
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import fashion
@@ -16,18 +20,20 @@ from harness import output_of
 DATA = f"""{fashion.DATASET}
 import time, warnings
 from PIL import Image
-from torchvision import transforms as T
+from torchvision import datasets, transforms as T
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 
-def images():
+def images(root=None):
     steps = [T.Pad(4), T.RandomCrop(28), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(0.286, 0.353)]
+    if root:
+        return torch.utils.data.Subset(datasets.FashionMNIST(root, transform=T.Compose(steps)), range(20_000))
     return torch.utils.data.Subset(Fashion("train", T.Compose([Image.fromarray, *steps])), range(20_000))
 """
 
 JOB = f"""{DATA}
-def job(ours=False):
-    data = images()
+def job(ours=False, root=None):
+    data = images(root)
     if ours:
         import nbddp
         loader = nbddp.DataLoader(data, 512, shuffle=True, num_workers=4)
@@ -119,10 +125,6 @@ def fetches():
 """
 
 
-def at_least(label, value, least):
-    print(f"{label:<56}{value:9.3f}    target: at least {least:g}, {'met' if value >= least else 'MISSED'}", flush=True)
-
-
 def measure(expression):
     with kernel() as notebook:
         notebook.run(DATA + MEASURES)
@@ -149,6 +151,25 @@ def job():
     for name in list(times)[2:]:
         check(f"{name} / torchrun", medians[name] / medians["torchrun"], 0.8)
         check(f"{name} / mp.spawn", medians[name] / medians["mp.spawn"], 0.25)
+
+
+def known_job():
+    """The same job for all, with torchvision's FashionMNIST as the dataset."""
+    times = {name: [] for name in ("torchrun", "%%ddp, stock loader", "%%ddp, nbddp.DataLoader")}
+    with tempfile.TemporaryDirectory() as folder, kernel() as notebook:
+        fashion.unpack(folder)
+        script = Path(folder, "under_torchrun.py")
+        script.write_text(JOB + TORCHRUN.replace("job()", f"job(root={folder!r})"))
+        notebook.run(f"%ddp start -n 2 --devices {devices()}\n%ddp stop")
+        for _ in range(3):
+            times["torchrun"].append(seconds(torchrun, script))
+            for name, ours in (("%%ddp, stock loader", False), ("%%ddp, nbddp.DataLoader", True)):
+                cell = f"%%ddp -n 2 --devices {devices()}\n{JOB}\njob({ours}, {folder!r})"
+                times[name].append(seconds(notebook.run, cell))
+                notebook.run("%ddp stop")
+    theirs, stock, ours = (show(f"torchvision's dataset: {name}", values) for name, values in times.items())
+    check("%%ddp, stock loader / torchrun", stock / theirs, 0.8)
+    check("%%ddp, nbddp.DataLoader / torchrun", ours / theirs, 0.2)
 
 
 def steady():
@@ -183,4 +204,4 @@ def fetch():
 
 
 if __name__ == "__main__":
-    run_parts(job, steady, first, fetch)
+    run_parts(job, known_job, steady, first, fetch)

@@ -1,8 +1,18 @@
 """Fashion-MNIST from Debian's package, as notebook cells."""
 
+import gzip
 from pathlib import Path
 
 FOLDER = Path("/usr/share/datasets/fashion-mnist")
+
+
+def unpack(root):
+    """For `torchvision.datasets.FashionMNIST(root)`."""
+    raw = Path(root, "FashionMNIST", "raw")
+    raw.mkdir(parents=True)
+    for packed in FOLDER.glob("*.gz"):
+        (raw / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
+
 
 # Defines `Fashion(split, transform=None)`, where split is "train" or "t10k".
 DATASET = f"""
