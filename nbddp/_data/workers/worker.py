@@ -48,6 +48,8 @@ def main(
     torch.set_num_threads(1)
     # If the loader has gone already, so have the folder and the pipe.
     with contextlib.suppress(OSError), open(spec.crash_file(), "w") as crashes:
+        # If a fork has inherited it as enabled, `enable` would leave a handler that a library has set since.
+        faulthandler.disable()
         faulthandler.enable(crashes, all_threads=False)
         _Worker(pipe, spec, root, inherited).serve()
 
