@@ -102,8 +102,9 @@ def columns(parts: graph.Graph, size: int, with_indices: bool) -> tuple[Column, 
             continue
         if step < usual_step and not objects.is_atom(rows[0]):
             rows, step = rows[::usual_step], usual_step
-        deadline = time.monotonic() + _LIST_SECONDS
-        in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, rows)  # noqa: B023
+        # Not by the clock, or a busy machine would get no finding.
+        deadline = time.thread_time() + _LIST_SECONDS
+        in_time = itertools.takewhile(lambda _: time.thread_time() < deadline, rows)  # noqa: B023
         digests = np.array([_digest(_sample(row)) for row in in_time], np.uint64).astype(np.uint32)
         found.append(Column(graph.in_words(path), step, digests.tobytes()))
         if len(found) == _MOST_LISTS:
