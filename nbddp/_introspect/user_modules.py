@@ -76,6 +76,7 @@ class Watcher:
 
 def is_own_file(path: str) -> bool:
     """Whether the file is the user's, rather than Python's, nbddp's or an installed package's."""
+    path = str(path)  # A package can put a Path in its `__path__`.
     return not (path.startswith("<") or installed.is_installed(path))
 
 

@@ -121,7 +121,7 @@ def _candidates(name: str) -> Iterable[ModuleFile]:
     except (ImportError, ValueError):
         return ()
     if spec and spec.submodule_search_locations is not None:
-        folders = filter(is_own_file, map(str, spec.submodule_search_locations))
+        folders = filter(is_own_file, spec.submodule_search_locations)
         return (file for folder in folders for file in _walk(folder, name, 0))
     path = spec.origin if spec and spec.has_location else None
     # A module that was loaded by hand need not have its file's name.
