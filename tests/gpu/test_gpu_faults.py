@@ -135,6 +135,7 @@ def test_the_display_says_who_waits_for_whom_and_who_straggles(notebook):
     assert cell.finish().error is None
 
 
+@pytest.mark.exhaustive
 def test_a_wait_for_the_gpu_that_holds_the_gil_is_named_and_costs_no_replica(notebook):
     notebook.run(f"%%ddp{SET_UP}t = torch.zeros(1, dtype=torch.long, device='cuda')")
     result = notebook.fail("%%ddp\n1 / nbddp.rank()\ndist.all_reduce(t)\nt[t[0]]")
@@ -178,6 +179,7 @@ def test_a_groups_own_timeout_ends_the_cell_and_not_the_next(notebook, set_up, l
 
 
 @pytest.mark.gpu(4)
+@pytest.mark.exhaustive
 def test_subgroups_come_back_with_their_names_and_options(notebook):
     notebook.run("""
         %%ddp
@@ -208,6 +210,7 @@ def test_communicators_are_nonblocking(notebook):
 
 
 @pytest.mark.gpu(2, simulated=True)
+@pytest.mark.exhaustive
 def test_a_hang_while_the_group_forms_gets_advice_that_works(new_kernel):
     notebook = new_kernel(SIMULATED_GPU_BROKEN_P2P="1")
     notebook.run("%load_ext nbddp\nimport nbddp, torch")

@@ -9,9 +9,10 @@ pytestmark = pytest.mark.gpu(3)
 
 @pytest.mark.parametrize("first", [0, 1] if EXHAUSTIVE else [1])
 def test_one_rank_raises_at_each_step(notebook, first):
-    cut_at_each_step(notebook, first, stride=1 if EXHAUSTIVE else 3)
+    cut_at_each_step(notebook, first, stride=1 if EXHAUSTIVE else 5)
 
 
+@pytest.mark.exhaustive
 def test_stop_is_pressed_while_the_others_wait_for_one_rank(notebook):
     groups = set_up(notebook)
     for step in ("before gloo connects", "between subgroups", "copying weights"):

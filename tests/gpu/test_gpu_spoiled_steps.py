@@ -139,9 +139,9 @@ def test_a_copy_that_was_made_behind_the_stuck_collective_is_marked_and_older_on
     "setting",
     [
         "TORCH_FR_BUFFER_SIZE=0",
-        "TORCH_NCCL_BLOCKING_WAIT=1",
-        "TORCH_NCCL_ENABLE_TIMING=0",
-        "TORCH_DISTRIBUTED_DEBUG=DETAIL",
+        pytest.param("TORCH_NCCL_BLOCKING_WAIT=1", marks=pytest.mark.exhaustive),
+        pytest.param("TORCH_NCCL_ENABLE_TIMING=0", marks=pytest.mark.exhaustive),
+        pytest.param("TORCH_DISTRIBUTED_DEBUG=DETAIL", marks=pytest.mark.exhaustive),
     ],
 )
 def test_pasted_settings_do_not_cost_the_recovery(notebook, setting):

@@ -48,6 +48,7 @@ def test_a_sound_machine_passes_and_the_notebook_is_left_alone(notebook):
 
 
 @pytest.mark.gpu(2, simulated=True)
+@pytest.mark.exhaustive
 def test_a_hang_names_a_fix_that_works_and_the_stop_button_ends_the_check(new_kernel, tmp_path):
     (temp := tmp_path / "temp").mkdir()
     notebook = new_kernel(SIMULATED_GPU_BROKEN_P2P="1", NBDDP_PREWARM="0", TMPDIR=str(temp))
@@ -68,6 +69,7 @@ def test_a_hang_names_a_fix_that_works_and_the_stop_button_ends_the_check(new_ke
     assert notebook.value("'torch' in __import__('sys').modules") is False
 
 
+@pytest.mark.exhaustive
 def test_small_shared_memory_fails_the_workers_and_no_other_stage(tmp_path):
     # A stock worker's socket is in the temp folder, and its path would be too long in the test's own.
     done = command("check", prefix=[*small_mounts(tmp_path, shm="64m"), "env", "-u", "TMPDIR"])

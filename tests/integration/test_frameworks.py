@@ -1,6 +1,7 @@
 """Code written for torchrun runs in a cell unchanged, twice in a row, with its replicas in step."""
 
 import pytest
+from harness import EXHAUSTIVE
 
 DATA = """
 torch.manual_seed(0)
@@ -86,8 +87,14 @@ def assert_its_metrics_show(notebook, name, result):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("name", SCRIPTS)
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu(2))])
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        *(("gloo", name) for name in SCRIPTS),
+        # test_set_up_in_the_kernel.py has the frameworks on GPUs too.
+        *(pytest.param("nccl", name, marks=pytest.mark.gpu(2)) for name in (SCRIPTS if EXHAUSTIVE else ["torch"])),
+    ],
+)
 def test_a_script_runs_twice_with_its_replicas_in_step(notebook, name, backend):
     notebook.run(f"{DATA}backend = {backend!r}")
     for _ in range(2):

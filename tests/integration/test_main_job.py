@@ -40,6 +40,7 @@ model(torch.rand(512, 28, 28)).sum().backward()
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.exhaustive
 def test_fashion_mnist_trains_on_two_ranks_with_spawned_workers(notebook):
     need(fashion.FOLDER.exists(), "Debian's dataset-fashion-mnist")
     notebook.run(fashion.DATASET + MODEL)
@@ -134,7 +135,7 @@ print(nbddp.launch(lambda: nbddp.reduce(nbddp.rank() + 1), nprocs=2))
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("form", ["wheel", "git"])
+@pytest.mark.parametrize("form", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_an_install_outside_the_checkout_runs_a_job(tmp_path, form):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]

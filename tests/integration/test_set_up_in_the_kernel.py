@@ -235,6 +235,8 @@ def a_quantized_model_trains_and_comes_back(notebook):
         four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         model = transformers.GPT2LMHeadModel.from_pretrained("whole", quantization_config=four_bits, device_map="auto")
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+        # On some processors bitsandbytes repacks the weights for inference, for good, and only those of wider layers.
+        for layer in model.modules(): layer.support_avx512bf16_for_cpu = False
         def score(): return round(model.eval()(torch.tensor([[1, 2]])).logits.sum().item(), 4)
         def kinds(): return sorted({type(weight).__name__ for weight in model.parameters()})
     """)

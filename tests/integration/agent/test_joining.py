@@ -45,6 +45,7 @@ def launcher_patching(folder, code):
     return launcher_with(folder, f"export PYTHONPATH={folder}:$PYTHONPATH")
 
 
+@pytest.mark.exhaustive
 def test_two_nodes_on_loopback_train_like_local_ranks_and_survive_the_loss_of_one(notebook, tmp_path):
     """The second's clock is an hour behind, which must not make its later error the earlier one."""
     (tmp_path / "slow").mkdir()

@@ -43,6 +43,7 @@ def test_killing_the_first_node_names_it_and_the_rest_go_with_the_kernel(network
     assert eventually(lambda: not network.processes(second) and not network.leftovers(second))
 
 
+@pytest.mark.exhaustive
 def test_ranks_outlast_a_suspended_kernel_but_not_a_link_that_stays_cut(network):
     first, second = network.hosts
     notebook = network.kernel()

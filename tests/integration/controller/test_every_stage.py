@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from harness import EXHAUSTIVE
 
 SETUP = """
 import os, signal, sys, time, torch.distributed as dist
@@ -69,7 +70,7 @@ def at_each_place(notebook, fault, arguments, before, most):
         yield place
 
 
-@pytest.mark.parametrize("fault", ENDINGS)
+@pytest.mark.parametrize("fault", ENDINGS if EXHAUSTIVE else ["interrupt"])
 def test_in_the_kernel_during_a_start(notebook, fault):
     for place in at_each_place(notebook, fault, "'restart -n 3'", "%ddp stop\n%ddp start -n 1", most=MOST_PLACES):
         result = notebook.run("%%ddp\nsize = nbddp.reduce(1)")

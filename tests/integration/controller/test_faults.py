@@ -206,6 +206,7 @@ def test_replicas_that_part_in_another_way_are_reported(notebook):
     assert "The replicas of `model` now differ" in result.traceback and not in_step(notebook)
 
 
+@pytest.mark.exhaustive
 def test_an_executor_that_waits_for_its_tasks_does_not_keep_a_rank(notebook):
     result = notebook.fail("""
         %%ddp -n 2

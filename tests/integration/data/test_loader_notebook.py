@@ -90,6 +90,7 @@ def test_spawned_workers_start_side_by_side_and_inherit_locks(notebook):
     assert notebook.value("[batch.tolist() for batch in loader]") == [[4, 2]]
 
 
+@pytest.mark.exhaustive
 def test_rerunning_a_cell_fifty_times_leaves_one_set_of_workers(notebook):
     for _ in range(50):
         notebook.run("""

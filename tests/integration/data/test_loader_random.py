@@ -136,5 +136,6 @@ def play(script, **options):
 
 @settings(max_examples=60)
 @given(st.lists(actions, min_size=5, max_size=30), st.integers(1, 3), st.integers(1, 3))
+@pytest.mark.exhaustive
 def test_any_mix_of_passes_changes_fetches_and_early_exits_matches_no_workers(script, num_workers, prefetch_factor):
     assert play(script, num_workers=num_workers, prefetch_factor=prefetch_factor) == play(script)

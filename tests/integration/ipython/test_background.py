@@ -106,7 +106,7 @@ def test_run_all_gives_what_it_gives_without_the_option(tmp_path):
 
     sources = [f"%load_ext nbddp\nimport nbddp, torch{LOOPS}", *cells(""), "del steps, trace", *cells("--background")]
     book = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
-    nbclient.execute(book, cwd=str(tmp_path), timeout=PATIENCE)
+    nbclient.execute(book, cwd=str(tmp_path), timeout=PATIENCE, coalesce_streams=True)
     plain, background = book.cells[1:5], book.cells[6:]
     assert background[-1].outputs == plain[-1].outputs and plain[-1].outputs[0].text.startswith("12 [(1.0")
     text = "".join(each.get("data", {}).get("text/plain", "") + "\n" for each in background[0].outputs)

@@ -307,6 +307,7 @@ def test_the_history_survives_an_error_and_works_in_the_kernel(desk):
     assert desk.value("[each['loss'] for each in nbddp.history()]") == [0, 0.5]
 
 
+@pytest.mark.exhaustive
 def test_a_million_steps_are_kept_and_shown_at_a_bounded_rate(desk):
     result = desk.run("%%ddp -n 1\nfor step in nbddp.progress(range(1_000_000)): nbddp.log(loss=step)")
     seconds = (result.messages[-1]["header"]["date"] - result.messages[0]["header"]["date"]).total_seconds()

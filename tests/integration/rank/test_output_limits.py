@@ -1,5 +1,6 @@
 """A rank's output keeps flowing when space or descriptors run out, and whatever a cell does to its streams."""
 
+import pytest
 from harness import run_python, small_mounts
 
 FULL = "The temp folder is full"
@@ -22,6 +23,7 @@ def on_a_small_folder(tmp_path, *cells):
     return output.removeprefix("nbddp: Starting the ranks, which are still importing torch\n")
 
 
+@pytest.mark.exhaustive
 def test_output_that_was_sent_is_freed_and_none_is_lost(tmp_path):
     # Carriage returns keep it within the limit on what a cell shows.
     bars = "for n in range(10): os.write(1, b'\\rbar' * 100_000 + b'%d\\n' % n); wait_until_freed()"

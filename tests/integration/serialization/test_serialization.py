@@ -76,6 +76,7 @@ def test_large_data_is_never_written_twice_and_goes_when_replaced(notebook):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.exhaustive
 def test_a_value_over_4_gib_travels(notebook):
     need(psutil.virtual_memory().available > 6 * 2**30, "6 GiB of free memory")
     notebook.run("big = np.zeros(2**32 + 10, np.uint8)\nbig[-1] = 9")
