@@ -266,7 +266,7 @@ def test_the_compiler_does_not_trace_the_watching(clinic):
 def test_its_memory_does_not_grow_with_the_run(clinic):
     clinic.run("""
         %%ddp -n 2
-        import gc, tracemalloc
+        import gc, sys, tracemalloc
         model, optimizer = new(wrap=False)
         loaders = [sharded(odd, 30), nbddp.DataLoader(odd, 30), sharded(odd, num_workers=1, persistent_workers=True)]
         def run(epochs):
@@ -274,7 +274,8 @@ def test_its_memory_does_not_grow_with_the_run(clinic):
                 for loader in (*loaders, DataLoader(odd, 60)):
                     for x, y in loader: step(model, optimizer, x, y)
                 next(iter(loaders[0]))
-            gc.collect()
+            # Python's cache of attributes keeps up to 4,096 names alive, and ast's visitors make theirs anew.
+            gc.collect(); sys._clear_type_cache()
             ours = tracemalloc.Filter(True, "*/nbddp/_monitor/*")
             return sum(each.size for each in tracemalloc.take_snapshot().filter_traces([ours]).statistics("filename"))
         tracemalloc.start()
