@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -292,11 +294,14 @@ class IterableIterator(EpochIterator):
         # At the first sample too many, and also whenever torch would, which counts batches.
         if before <= share < self._samples or self._mark[0] >= self._reported:
             hint = " Each worker runs through all of it, unless it splits itself by get_worker_info()."
+            # At the user's loop, however many of our wrappers lie between.
+            modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+            level = next((n for n, module in enumerate(modules, 1) if not module.startswith("nbddp.")), 1)
             warnings.warn(
                 f"Length of IterableDataset {type(self._loader.dataset).__name__} was reported to be {self._reported} "
                 f"(when accessing len(dataloader)), but {self._samples} samples have been fetched"
                 f"{f' on one of {ranks} ranks' * (ranks > 1)}.{hint * (len(self._mark[1]) > 1)}",
-                stacklevel=4,
+                stacklevel=level,
             )
 
     def _mark_after(self, task: Task) -> tuple[int, tuple[CopyPosition, ...], int]:
