@@ -12,7 +12,7 @@ from common import ON_LOOPBACK, backend, devices, in_turns, kernel, ratio, show,
 from harness import PATIENCE, started
 
 # A machine's speed drifts, so the model is fitted to the step's length anew for each block.
-BLOCKS, ROUNDS = 10, 15
+BLOCKS, ROUNDS = 10, 6
 STEP_SECONDS = 0.01
 
 SETUP = """
@@ -30,17 +30,17 @@ def build(width):
     model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
 
-def seconds_a_step(log):
+def seconds_a_step(log, epochs=6):
     torch.distributed.barrier()
     started = time.perf_counter()
-    for epoch in range(2):
+    for epoch in range(epochs):
         loader.sampler.set_epoch(epoch)
         for x, y in loader:
             loss = torch.nn.functional.cross_entropy(model(x.to(device)), y.to(device))
             optimizer.zero_grad(); loss.backward(); optimizer.step()
             log(loss=loss)
     loss.item()
-    return (time.perf_counter() - started) / (2 * len(loader))
+    return (time.perf_counter() - started) / (epochs * len(loader))
 
 def log_many(loss):
     now = time.perf_counter()
@@ -115,11 +115,12 @@ def main():
         width, times = 256, {name: [] for name in ways}
         for _ in range(4):
             ask(f"build({width})")
-            width = refitted(width, [ways["torchrun"]() for _ in range(3)])
+            width = refitted(width, [ways["torchrun"]()])
         for _ in range(BLOCKS):
             ask(f"build({width})")
             notebook.run(f"%%ddp\nbuild({width})")
-            in_turns(1, ways)
+            ask("seconds_a_step(dict, 1)")
+            notebook.run("%%ddp\nseconds_a_step(dict, 1)")
             for name, steps in in_turns(ROUNDS, ways).items():
                 times[name] += steps
             width = refitted(width, times["torchrun"][-ROUNDS:])

@@ -10,33 +10,19 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import psutil
-
 from ..._monitor.reports import LabelledRun, RunSnapshot
 from . import render
+from .time_budget import TimeBudget
 
 if TYPE_CHECKING:
     from .charts.layout import Metric
 
-# While no core is idle, drawing takes time from the ranks. Charts then get this share of one, and can save up so much.
-_TIME_SHARE, _MOST_SAVED_SECONDS = 0.005, 0.05
 # In one redraw, which bounds the bytes that are sent.
 _MOST_DRAWN = 5
 # The first metric, usually the loss, is redrawn this many times as often as each of the others.
 _FIRST_WEIGHT = 3
 # The list of the metrics that have no chart is redrawn the less often, the longer it is.
 _SECONDS_EACH_LISTED = 0.03
-
-
-class _TimeBudget:
-    def __init__(self) -> None:
-        self.seconds, self._filled_at, self._idle = 0.0, time.monotonic(), psutil.cpu_times().idle
-
-    def refill(self) -> None:
-        now, idle = time.monotonic(), psutil.cpu_times().idle
-        passed = now - self._filled_at
-        earned = _MOST_SAVED_SECONDS if idle - self._idle >= passed else passed * _TIME_SHARE
-        self.seconds, self._filled_at, self._idle = min(_MOST_SAVED_SECONDS, self.seconds + earned), now, idle
 
 
 class LiveWidget:
@@ -60,12 +46,13 @@ class LiveWidget:
         self._parts: dict[tuple[str, str], Any] = {}
         # By name, what each chart shows and since when.
         self._drawn: dict[str, tuple[Metric, float]] = {}
-        self._budget = _TimeBudget()
+        self.budget = TimeBudget()
         self._opened_at = self._list_at = time.monotonic()
         self._listed: list[str] = []
 
     def show(self, top: str, snapshot: RunSnapshot, earlier: Sequence[LabelledRun] = ()) -> None:
         """`top` is the HTML above the charts."""
+        self.budget.refill()
         if snapshot.curves:
             self._show_charts(snapshot, earlier)
         self._top.value = top
@@ -106,13 +93,10 @@ class LiveWidget:
             if metric != old:
                 is_urgent = not (old or place) or layout.is_broken(metric) != layout.is_broken(old)
                 waiting.append((is_urgent, (now - since) * (1 if place else _FIRST_WEIGHT), metric))
-        self._budget.refill()
         for is_urgent, _, metric in sorted(waiting, key=lambda each: each[:2], reverse=True)[:_MOST_DRAWN]:
-            if is_urgent or self._budget.seconds > 0:
-                started = time.thread_time()
-                self._draw(metric)
-                # What is urgent is rare, and the first drawing is slow.
-                self._budget.seconds -= 0 if is_urgent else time.thread_time() - started
+            if is_urgent or self.budget.has_time:
+                with self.budget.spending():
+                    self._draw(metric)
 
     def _draw(self, metric: Metric) -> None:
         from .charts import chart

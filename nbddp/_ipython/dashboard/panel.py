@@ -24,6 +24,8 @@ from .displays import Slot
 from .live_widget import LiveWidget
 
 _WIDGET_SECONDS, _TEXT_SECONDS, _HIDDEN_SECONDS = 0.3, 0.5, 2.0
+# While no core is idle, redrawing takes time from the ranks, and the pauses are so many times as long.
+_SLOWER_IF_BUSY = 3
 TAIL_CHARACTERS, TAIL_DISPLAYS = 12_000, 4
 # The widgets of the latest runs that are over.
 _ended: collections.deque[Any] = collections.deque()
@@ -50,7 +52,7 @@ class Panel:
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() - self._drawn_at >= (_TEXT_SECONDS if self._text_only else _WIDGET_SECONDS)
+        return self._has_passed(_TEXT_SECONDS if self._text_only else _WIDGET_SECONDS, self._drawn_at)
 
     @property
     def slots(self) -> list[Slot]:
@@ -76,9 +78,10 @@ class Panel:
         self._drawn_at = self._plain_at = 0.0
 
     def draw(self, kept: KeptRun, snapshot: RunSnapshot, status: str) -> None:
-        now = self._drawn_at = time.monotonic()
-        if self._text_only or now - self._plain_at >= _HIDDEN_SECONDS:
-            self._plain_at = now
+        # The first bar or value does not wait.
+        self._drawn_at = 0.0 if snapshot.is_empty and not self._text_only else time.monotonic()
+        if self._text_only or self._has_passed(_HIDDEN_SECONDS, self._plain_at):
+            self._plain_at = time.monotonic()
             html = "" if self._text_only else run_html.expiring(kept, dashboard(kept, snapshot, status))
             # Not in the first state, which nbval compares.
             age = f"As of {run_html.now()}." if self._plain else ""
@@ -116,6 +119,10 @@ class Panel:
             _ended.append(box)
         while len(_ended) > _MOST_ENDED:
             displays.close(_ended.popleft())
+
+    def _has_passed(self, seconds: float, since: float) -> bool:
+        is_busy = self._board and self._board.budget.is_machine_busy
+        return time.monotonic() - since >= seconds * (_SLOWER_IF_BUSY if is_busy else 1)
 
 
 def dashboard(kept: KeptRun, snapshot: RunSnapshot, status: str) -> str:

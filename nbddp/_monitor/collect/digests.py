@@ -102,14 +102,20 @@ def columns(parts: graph.Graph, size: int, with_indices: bool) -> tuple[Column, 
             continue
         if step < usual_step and not objects.is_atom(rows[0]):
             rows, step = rows[::usual_step], usual_step
-        # Not by the clock, or a busy machine would get no finding.
-        deadline = time.thread_time() + _LIST_SECONDS
-        in_time = itertools.takewhile(lambda _: time.thread_time() < deadline, rows)  # noqa: B023
-        digests = np.array([_digest(_sample(row)) for row in in_time], np.uint64).astype(np.uint32)
+        digests = np.array(list(map(_digest, _row_samples(rows))), np.uint64).astype(np.uint32)
         found.append(Column(graph.in_words(path), step, digests.tobytes()))
         if len(found) == _MOST_LISTS:
             break
     return tuple(found)
+
+
+def _row_samples(rows: list[Any]) -> Iterator[Any]:
+    """Of as many as there is time for."""
+    if set(map(type, rows)) <= {int, float, bytes}:
+        return iter(rows)
+    # Not by the clock, or a busy machine would get no finding.
+    deadline = time.thread_time() + _LIST_SECONDS
+    return map(_sample, itertools.takewhile(lambda _: time.thread_time() < deadline, rows))
 
 
 def _is_index(value: Any, size: int) -> bool:
@@ -147,7 +153,8 @@ def _rows(obj: Any, size: int, step: int) -> list[Any] | None:
     some = obj[(slice(None, None, step), *(slice(None, None, max(1, int(length / most))) for length in obj.shape[1:]))]
     if some.ndim == 1 or (kind is np.ndarray and some.dtype.hasobject):
         return list(some.tolist())
-    return [row.tobytes() for row in _as_bytes(some).reshape(len(some), -1)]
+    table = _as_bytes(some)
+    return list(table.view(f"V{len(table) // len(some)}").tolist())
 
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:

@@ -58,7 +58,7 @@ def _state(generator: Any) -> Any:
 
 
 def _digest(state: Any) -> int:
-    plain = {name: np.asarray(part).tolist() if name != "all" else part for name, part in state["state"].items()}
+    plain = {name: part.tobytes() if isinstance(part, np.ndarray) else part for name, part in state["state"].items()}
     return xxhash.xxh3_64_intdigest(pickle.dumps((plain, state.get("buffer_pos"), state.get("has_uint32"))))
 
 
