@@ -42,9 +42,11 @@ def seconds_a_step(log, epochs=6):
     loss.item()
     return (time.perf_counter() - started) / (epochs * len(loader))
 
+PERIODS = {f"{group}/{n}": n for group in ("train", "val") for n in range(1, 7)}
+
 def log_many(loss):
     now = time.perf_counter()
-    nbddp.log(loss=loss, **{f"{group}/{n}": now % n for group in ("train", "val") for n in range(1, 7)})
+    nbddp.log(loss=loss, **{name: now % period for name, period in PERIODS.items()})
 """
 # Its ranks stay up between the rounds, as ours do, and wait on a named pipe for an expression.
 SCRIPT = """

@@ -71,5 +71,8 @@ step_hooks = functools.cache(StepHooks)
 
 def _notify(listeners: _Listeners, optimizer: Any) -> None:
     for listener in listeners:
-        with _IN_LISTENER:
+        try:
             listener(optimizer)
+        except Exception:
+            with _IN_LISTENER:  # Not around the call, where it would cost as much as most listeners.
+                raise

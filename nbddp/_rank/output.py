@@ -141,6 +141,10 @@ class _Reader:
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self.position = self._freed = 0
 
+    @property
+    def has_grown(self) -> bool:
+        return bool(self._overflow) or self._size() != self.position
+
     def read(self) -> Iterator[str]:
         # `echo > /dev/stdout` empties the file. To notice that, its first byte is zeroed once it has been read.
         if self.position and self._bytes_at(0, 1) != b"\0":
@@ -195,8 +199,11 @@ class Capture:
         self._pid = os.getpid()
         self._reset_limits()
 
-    def drain(self) -> None:
+    def drain(self, *, thoroughly: bool = True) -> None:
+        """Unless `thoroughly`, it makes few system calls. After each, it takes the GIL from the user's loop again."""
         with self._lock, fail_soft("pass on a rank's output"):
+            if not (thoroughly or any(reader.has_grown for reader in self._readers.values())):
+                return
             is_full = self._warn_if_full()
             for name, reader in self._readers.items():
                 for text in reader.read():

@@ -117,10 +117,11 @@ class Reporter:
             self._busy.wait()
             time.sleep(_SAMPLE_SECONDS)
             if self._busy.is_set():
-                self._capture.drain()
+                is_report_due = count % _SAMPLES_PER_REPORT == 0
+                self._capture.drain(thoroughly=is_report_due)
                 with _SOFTLY:
                     self._sample()
-                if count % _SAMPLES_PER_REPORT == 0:
+                if is_report_due:
                     self._report()
 
     def _sample(self) -> None:
@@ -145,7 +146,7 @@ class Reporter:
                 samples = list(self._samples)
                 syncing = samples.count("ranks") / len(samples) if len(samples) >= _FEWEST_SAMPLES else None
                 report = observation.report(self._state(samples[-_STATE_SAMPLES:]), syncing)
-                self._capture.drain()
+                self._capture.drain(thoroughly=False)
                 self._send(Progress(report, self._serial))
 
     def _state(self, samples: list[str]) -> str:
