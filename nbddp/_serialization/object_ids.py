@@ -24,11 +24,10 @@ from typing import Any
 import xxhash
 
 from .._introspect import notebook, objects
+from .memo import Memo
 
 # The version of the entry that brought the object, and its number among that entry's objects.
 ObjectId = tuple[str, int]
-# By `id`: an object's position in a pickler's memo, and the object.
-Memo = dict[int, tuple[int, Any]]
 
 _MUTABLE_BUILTINS = frozenset(map(id, (list, dict, set, bytearray, object, types.CellType, types.FunctionType)))
 # Their instances are singletons, constants, or made anew by each pickling.

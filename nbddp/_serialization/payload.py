@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._introspect import bytecode, cell_sources, heap
-from . import blobs
+from . import blobs, memo
 from .pickler import Dependencies, Hasher, Serialized
 
 
@@ -104,11 +104,9 @@ def unpack(entry: Entry, resolve: Callable[[Any], object] | None = None) -> tupl
         return part if isinstance(part, bytearray) else bytearray(part)
 
     pickled, *buffers = map(memory, entry.parts)
-    unpickler = _Unpickler(io.BytesIO(pickled), buffers=buffers)
+    unpickler = _Unpickler(io.BytesIO(b"".join([pickled, memo.pickle_of(entry.positions)])), buffers=buffers)
     unpickler.resolve = resolve
-    value = unpickler.load()
-    memo = unpickler.memo.copy() if entry.positions else {}
-    return value, [memo[position] for position in entry.positions]
+    return unpickler.load(), unpickler.load()
 
 
 class _Unpickler(pickle.Unpickler):

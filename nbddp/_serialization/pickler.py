@@ -17,7 +17,7 @@ import xxhash
 from .._compat import stdlib_multiprocessing
 from .._introspect import bytecode, heap, notebook
 from .._introspect.cell_reads import FIXED_GPU
-from . import blobs, classes, frameworks, functions, object_ids
+from . import blobs, classes, frameworks, functions, memo, object_ids
 from .explain import Unpicklable
 from .functions import Reduction
 from .reducers import Reducers
@@ -66,7 +66,7 @@ class Serialized:
     pickled: bytes
     buffers: list[memoryview]
     # The objects in it that get an object id.
-    shareable: object_ids.Memo
+    shareable: memo.Memo
     dependencies: Dependencies
 
 
@@ -141,14 +141,18 @@ def serialize(value: object, options: PickleOptions | None = None) -> Serialized
         raise
     except Exception as error:
         raise Unpicklable(value, pickler.latest) from error
-    memo, dependencies = {} if options.stand_in else pickler.memo.copy(), pickler.dependencies
+    pickled, dependencies = stream.getvalue(), pickler.dependencies
+    known, names_gpu = memo.Memo(), not options.stand_in and b"cuda:" in pickled
+    if not options.stand_in:
+        is_large = len(pickled) >= memo.LARGE_PICKLE and not names_gpu
+        known = memo.outline(pickler, value, pickler.reduced) if is_large else pickler.memo.copy()
+    # Who else refers to an object decides whether it gets an id.
     pickler.clear_memo()
-    pickler.latest = None
-    pickled = stream.getvalue()
-    if b"cuda:" in pickled:
-        dependencies.gpu_values = {obj for _, obj in memo.values() if type(obj) is str and FIXED_GPU.fullmatch(obj)}
+    pickler.latest, pickler.reduced = None, []
+    if names_gpu:
+        dependencies.gpu_values = {obj for _, obj in known.values() if type(obj) is str and FIXED_GPU.fullmatch(obj)}
         dependencies.gpu_values -= dependencies.gpu_literals
-    return Serialized(value, pickled, buffers, object_ids.choose(memo, value), dependencies)
+    return Serialized(value, pickled, buffers, object_ids.choose(known, value), dependencies)
 
 
 def reducer(options: PickleOptions) -> Callable[[Any], Any]:
@@ -159,7 +163,7 @@ def reducer(options: PickleOptions) -> Callable[[Any], Any]:
         try:
             found = pickler.reducer_override(obj)
         finally:
-            pickler.latest = None
+            pickler.latest, pickler.reduced = None, []
         if found is NotImplemented:
             by_type = pickler.dispatch_table.get(type(obj))
             found = by_type(obj) if by_type else "" if type(obj) is FunctionType else obj.__reduce_ex__(5)
@@ -182,10 +186,12 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, stream: io.BytesIO, buffers: list[memoryview], root: object, options: PickleOptions) -> None:
         super().__init__(stream, protocol=5, buffer_callback=blobs.set_aside(buffers, _TINY))
         self.dependencies, self.latest, self.options = Dependencies(), root, options
+        self.reduced: list[Any] = []
         self._relocate = frameworks.reducer(options.returning, options.comparing) if options.relocating else None
 
     def reducer_override(self, obj: Any) -> Any:
         self.options.progress(0)
+        self.reduced.append(obj)
         if self.options.stand_in and (token := self.options.stand_in(obj)):
             return str, (repr(token),)
         return self.reduce(obj) or cloudpickle.Pickler.reducer_override(self, obj)
