@@ -119,8 +119,14 @@ def partly_known():
 
 def unknown():
     """Both call the same function for each sample. Many short turns, since they differ by little."""
+
+    class Own(Subset):
+        pass
+
     steps = usual(28, 0.286, 0.353)
-    compare("unknown pipeline", Subset(fashion_mnist(lambda image: steps(image)), range(1024)), 1, 41)
+    dataset = fashion_mnist(lambda image: steps(image))
+    compare("unknown pipeline", Subset(dataset, range(1024)), 1, 41)
+    compare("unknown dataset class too", Own(dataset, range(1024)), None, 41)
 
 
 if __name__ == "__main__":

@@ -208,21 +208,21 @@ class PartialReader:
         """Or None, with nothing drawn. It uses the global generators, and calls `before` with each index."""
         try:
             part, own, length, draws, images = self._begin(dataset, indices)
+            targets = part.targets(own).tolist() if part.calls_int else [part.arrays[1][each] for each in own.tolist()]
         except Exception as error:
             _obstacle(error)
             return None
         steps, convert = part.steps, part.dataset.target_transform
         end = max((at + 1 for at, step in enumerate(steps) if not step.is_fixed), default=0)
         end, bare, samples = max(end, length), _without_transforms(part.dataset), []
-        targets, ending = part.arrays[1], _Ending(steps[end:])
+        ending = _Ending(steps[end:])
         for at, index in enumerate(own.tolist()):
             before(indices[at])
             if images:
                 if draws:
                     torch.rand(draws)
                     state = torch.get_rng_state()
-                target = int(targets[index]) if part.calls_int else targets[index]
-                image = _through(steps[length:end], images[at])
+                image, target = _through(steps[length:end], images[at]), targets[at]
             else:
                 image, target = bare[index]
                 image = _through(steps[:end], image)
@@ -244,8 +244,6 @@ class PartialReader:
         if not self._guesses:
             steps = steps[: next((at for at, step in enumerate(steps) if not step.is_fixed), None)]
         head = Pipeline.longest(steps, part.arrays[0].shape[1:], for_samples=True)
-        if not head.length and not (part.steps and part.steps[-1].is_fixed):
-            raise Unrecognised("no step to do at once")
 
         def read(indices: Indices, generator: torch.Generator) -> list[Any]:
             (draws,) = _draws([(head.bounds, np.arange(len(indices)))], [(len(indices), generator)])
@@ -258,7 +256,7 @@ class PartialReader:
                 lambda: [_through(steps[: head.length], bare[index][0]) for index in some.tolist()],
             )
 
-        if not head.length or not remembered((part.key, head.length), check):
+        if not remembered((part.key, head.length), check):
             return part, own, 0, 0, []
         return part, own, head.length, len(head.bounds), read(own, torch.Generator().set_state(torch.get_rng_state()))
 

@@ -104,7 +104,10 @@ def codes_of(image: Any) -> Codes:
 
 
 def _pil_image(codes: Codes) -> Any:
-    return sys.modules["PIL.Image"].fromarray(codes[0] if len(codes) == 1 else codes.transpose(1, 2, 0)).copy()
+    channels, height, width = codes.shape
+    pixels = codes.transpose(1, 2, 0).tobytes()
+    # `fromarray` takes three times as long.
+    return sys.modules["PIL.Image"].frombytes("L" if channels == 1 else "RGB", (width, height), pixels)
 
 
 class Pipeline:
