@@ -22,7 +22,7 @@ STEPS = {
     "old groups dropped": ("recovery.rebuild_groups.GroupRebuild.drop_old", 1, True),
     "comparing the replicas": ("dist.all_gather_object", 3, True),
     "copying weights": ("dist.broadcast", 2, True),
-    "copying optimizer state": ("dist.broadcast_object_list", 4, True),
+    "copying optimizer state": ("dist.broadcast_object_list", 3, True),
     "writing the copy": ("recovery.training_state._set_state", 2, True),
     "building a reducer": ("torch.nn.parallel.DistributedDataParallel._ddp_init_helper", 1, True),
     "the others have finished": ("recovery.recover.Recovery._build_reducers", 1, True),

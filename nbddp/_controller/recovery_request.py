@@ -17,6 +17,7 @@ from .request import PendingRequest, RequestOptions
 from .states import GroupState
 from .stop import pause
 
+# Without progress. Copying a large model may take longer.
 _SECONDS = 120.0
 _KEPT = "The ranks keep their variables."
 
@@ -62,9 +63,8 @@ async def reconnect(group: RankGroup, subgroups: tuple[m.Subgroup, ...] = ()) ->
     group.enter(GroupState.FAULTED)
     group.enter(GroupState.RECOVERING)
     try:
-        outcome = await PendingRequest(
-            group, jobs, RequestOptions(timeout=_SECONDS, doing="Reconnecting the ranks")
-        ).run()
+        options = RequestOptions(_SECONDS, restarts_timeout=True, doing="Reconnecting the ranks")
+        outcome = await PendingRequest(group, jobs, options).run()
     except Exception:
         group.enter(GroupState.FAULTED)
         raise

@@ -55,6 +55,8 @@ _PAUSE_SECONDS = 1.0
 @dataclass(frozen=True)
 class RequestOptions:
     timeout: float | None = None
+    # Whether that time starts anew whenever the ranks come to another collective.
+    restarts_timeout: bool = False
     output: str = "grouped"
     # Whether one rank's failure leaves the others alone.
     independent: bool = False
@@ -156,7 +158,8 @@ class PendingRequest:
 
     @property
     def _deadline(self) -> float:
-        return math.inf if self._stage or self._options.timeout is None else self._started_at + self._options.timeout
+        since = max(self._started_at, self._polls.moved_at if self._options.restarts_timeout else 0)
+        return math.inf if self._stage or self._options.timeout is None else since + self._options.timeout
 
     def _count_time(self) -> None:
         """No time limit runs while a rank is paused, and nothing has stalled."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,8 @@ from ..._introspect import heap, notebook
 from ..._process import machine
 from .. import background, gpu
 from . import spoiled
+
+_BUCKET_BYTES, _SMALL_BYTES = 2**22, 2**16
 
 
 class Schedules:
@@ -114,13 +117,21 @@ class TrainingState(Schedules):
             settings = share([_to_host({k: v for k, v in each.items() if k != "params"}) for each in groups])
             if optimizer and is_receiver:
                 yield functools.partial(_set_settings, groups, settings, self._weights[0].device)
-            for weight in self._weights:
-                state = share(None if is_receiver else _to_host(optimizers[label].state.get(weight) or {}))
-                if optimizer and is_receiver:
-                    yield functools.partial(_set_state, optimizer, weight, state)
+            for weights in _buckets(self._weights):
+                own = None if is_receiver else [_to_host(optimizers[label].state.get(each) or {}) for each in weights]
+                for weight, state in zip(weights, share(own), strict=True):
+                    if optimizer and is_receiver:
+                        yield functools.partial(_set_state, optimizer, weight, state)
         counters = share(self.counters())
         if is_receiver:
             yield functools.partial(self.set_counters, counters)
+
+
+def _buckets(weights: list[Any]) -> Iterator[list[Any]]:
+    """Small ones together, since each collective takes about a millisecond."""
+    sizes = itertools.accumulate(each.nbytes for each in weights)
+    for _, bucket in itertools.groupby(zip(weights, sizes, strict=True), lambda pair: pair[1] // _BUCKET_BYTES):
+        yield [weight for weight, _ in bucket]
 
 
 def _collect(writes: Iterator[Any]) -> list[Any]:
@@ -166,15 +177,37 @@ def _numbers(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+class _SmallTensor(NamedTuple):
+    """torch's own pickling takes ten times as long."""
+
+    data: bytearray
+    dtype: torch.dtype
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
 def _to_host(state: dict[str, Any]) -> dict[str, Any]:
-    # A pickled CUDA tensor would arrive on the sender's GPU.
-    return {
-        key: (value.cpu(), True) if getattr(value, "is_cuda", False) else (value, False) for key, value in state.items()
-    }
+    def packed(value: Any) -> tuple[Any, bool]:
+        # A pickled CUDA tensor would arrive on the sender's GPU.
+        if on_gpu := getattr(value, "is_cuda", False):
+            value = value.cpu()
+        is_plain = type(value) is torch.Tensor and value.is_cpu and value.is_floating_point() and not vars(value)
+        is_dense = is_plain and value.layout is torch.strided and value.is_contiguous() and not value.requires_grad
+        if is_dense and 0 < value.nbytes <= _SMALL_BYTES:
+            data = bytearray(value.as_strided((value.numel(),), (1,)).view(torch.uint8).numpy())
+            value = _SmallTensor(data, value.dtype, tuple(value.shape), value.stride())
+        return value, on_gpu
+
+    return {key: packed(value) for key, value in state.items()}
 
 
 def _from_host(state: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    return {key: value.to(device) if on_gpu else value for key, (value, on_gpu) in state.items()}
+    def unpacked(value: Any, on_gpu: bool) -> Any:
+        if type(value) is _SmallTensor:
+            value = torch.frombuffer(value.data, dtype=value.dtype).clone().as_strided_(value.size, value.stride)
+        return value.to(device) if on_gpu else value
+
+    return {key: unpacked(*each) for key, each in state.items()}
 
 
 def digest(value: object) -> str:

@@ -28,6 +28,29 @@ def test_a_half_copied_replica_is_not_handed_out(notebook):
     assert_trains_on(notebook, groups, "again")
 
 
+def test_a_copy_may_outlast_the_time_limit_while_it_advances(notebook):
+    notebook.run("from nbddp._controller import recovery_request as limit\nusual, limit._SECONDS = limit._SECONDS, 3")
+    notebook.run("""
+        %%ddp -n 2
+        import time, torch.distributed as dist
+        layers = [torch.nn.Conv2d(2, 2, 2), torch.nn.Linear(1100, 1000), torch.nn.Linear(2, 2).bfloat16()]
+        model = nbddp.wrap(torch.nn.Sequential(*layers).to(memory_format=torch.channels_last))
+        optimizer = torch.optim.AdamW(model.parameters())
+        for weight in model.parameters(): weight.grad = torch.rand_like(weight)
+        def state():
+            tensors = torch.utils._pytree.tree_leaves([model.state_dict(), optimizer.state_dict()["state"]])
+            return [(str(each.dtype), each.shape[:], each.stride(), each.double().sum().item()) for each in tensors]
+        def slowly(*args, stock=dist.broadcast): time.sleep(0.7); stock(*args)
+    """)
+    try:
+        fault = "%%ddp\ndist.broadcast = slowly\nassert nbddp.rank()\noptimizer.step()"
+        assert "copied from rank 1 to rank 0" in notebook.fail(fault).traceback
+    finally:
+        notebook.run("limit._SECONDS = usual")
+    first, second = notebook.by_rank("repr(state())")
+    assert first == second and first.count("bfloat16") == 6
+
+
 def test_a_wrapper_that_can_get_no_reducer_does_not_block_the_ranks(notebook):
     notebook.run("%%ddp -n 2\nmodel = nbddp.wrap(torch.nn.Linear(1, 1))\nmodel.requires_grad_(False);")
     notebook.fail("%%ddp\n1 / 0")
