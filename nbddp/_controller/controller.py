@@ -70,6 +70,8 @@ class Controller:
         self._modules = user_modules.Watcher()
         self._ranks_modules: dict[str, tuple[str, int | None]] = {}
         self._reloaded: list[str] = []
+        # The kernel's state as last read, by the epoch of that reading.
+        self._captured: dict[object, kernel_state.KernelState] = {}
         with stop_button.debounced(), contextlib.ExitStack() as on_failure:
             with contextlib.closing(view.factory()) as shown:
                 self.group = start.start_group(where, shown)
@@ -130,7 +132,7 @@ class Controller:
         with self._command(timeout, steers=now) as shown:
             if now and not self.background:
                 return False
-            self._prepare(shown, code)
+            self._prepare(shown, code, epoch)
             reachable = self.variables.send(shown, reads=reads, pushed=pushed, epoch=epoch)
             contested = self.variables.table.contested_in_ranks(reads.binds)
             touched = reachable.union(reads.names, reads.binds)
@@ -352,7 +354,7 @@ class Controller:
                 for line in self._wait(event_loop.submit(recovery_request.recover(self.group)), shown).aftermath:
                     shown.note(line)
 
-    def _prepare(self, shown: View, code: str = "") -> None:
+    def _prepare(self, shown: View, code: str = "", epoch: object = None) -> None:
         """Make the ranks ready to run `code`, or raise with the reason why they cannot."""
         if self._lasting and self.group.to_replace and self.group.is_connected:
             self._replacement.run(shown)
@@ -363,7 +365,8 @@ class Controller:
             if jobs := hosts.follow(kernel_state.Changes(), code, shown):
                 self.ask(jobs, shown)
             return
-        now = hosts.capture()
+        now = hosts.capture(self._captured.get(epoch))
+        self._captured = {} if epoch is None else {epoch: now}
         # Kept until the ranks are asked, since the watcher tells of each only once.
         self._reloaded += self._modules.look() + self._modules.edited(self._ranks_modules)
         changes = kernel_state.changes(self._followed, now, user_modules.reloads(list(dict.fromkeys(self._reloaded))))

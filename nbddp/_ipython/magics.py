@@ -248,6 +248,8 @@ class DdpMagics(Magics):
     def _expanded(self, line: str) -> str:
         """As IPython would expand variables in a magic's line, with the locals of the magic's caller."""
         assert self.shell
+        if not re.search("[${}]", line):
+            return line
         # IPython 7 and Colab's shell each put more frames between a magic and its caller.
         between = ("nbddp", "IPython", "decorator", "google")
         packages = (f.f_globals.get("__name__", "").partition(".")[0] for f, _ in traceback.walk_stack(sys._getframe()))

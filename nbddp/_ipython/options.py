@@ -83,7 +83,9 @@ def _cell_parser() -> _Parser:
     return parser
 
 
+@functools.lru_cache(maxsize=16)
 def parse_cell(line: str) -> argparse.Namespace:
+    """The result is shared, and must not be changed."""
     options = _cell_parser().parse_args(_cell_parser().words(line))
     options.inputs, options.outputs = _names(options.inputs), _names(options.outputs)
     return options

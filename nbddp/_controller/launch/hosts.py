@@ -97,9 +97,9 @@ class Hosts(abc.ABC):
     def node_of(self, rank: int) -> Node | None:
         return None
 
-    def capture(self) -> kernel_state.KernelState:
+    def capture(self, recent: kernel_state.KernelState | None = None) -> kernel_state.KernelState:
         """The kernel's state, as far as these ranks follow it."""
-        return kernel_state.capture(self._followed_variables(), self._seeds)
+        return kernel_state.capture(self._followed_variables(), self._seeds, recent)
 
     def _followed_variables(self) -> dict[str, str]:
         # `os.environ` decodes this table each time that it is gone through, which would slow every cell.

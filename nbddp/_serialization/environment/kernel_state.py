@@ -70,15 +70,20 @@ class KernelState:
 Changes = KernelState
 
 
-def capture(environment: dict[str, str], group_seeds: seeds.GroupSeeds) -> KernelState:
-    """This process's state, for a group that follows these environment variables."""
+def capture(
+    environment: dict[str, str], group_seeds: seeds.GroupSeeds, recent: KernelState | None = None
+) -> KernelState:
+    """This process's state, for a group that follows these environment variables.
+
+    What is slow to read is taken from a `recent` one, since which no cell has run any code here.
+    """
     return KernelState(
         environment,
         working_folder(),
         _path(),
-        _read_settings(_settings()),
+        recent.torch if recent else _read_settings(_settings()),
         group_seeds.take(),
-        logging_setup.capture(),
+        recent.logging if recent else logging_setup.capture(),
         module_locations.capture() or None,
         module_settings.capture(for_ranks=True),
     )
