@@ -14,7 +14,7 @@ import pickletools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .._introspect import objects
+from .._introspect import notebook, objects
 
 # By `id`: an object's position in a pickler's memo, and the object.
 Memo = dict[int, tuple[int, Any]]
@@ -27,7 +27,7 @@ _CONTAINERS = frozenset(map(id, (list, dict, set, bytearray)))
 
 
 def outline(pickler: pickle.Pickler, root: object, reduced: list[Any]) -> Memo:
-    """Of the memo, the objects that were `reduced`, and the containers that those and the `root` hold."""
+    """Of the memo, the objects that were `reduced`, and the containers that those, the `root` or a variable holds."""
     roots = [root, *reduced[:_MOST_ASKED]]
 
     def inside(obj: Any) -> Iterable[tuple[objects.Step, Any]]:
@@ -40,6 +40,7 @@ def outline(pickler: pickle.Pickler, root: object, reduced: list[Any]) -> Memo:
     walked = [part.obj for part in objects.walk(roots, inside, limit=_MOST_ASKED)]
     if max(len(walked), len(reduced)) >= _MOST_ASKED:
         return pickler.memo.copy()
+    walked += list(notebook.namespace().values())
     asked = {id(obj): obj for obj in (*reduced, *(obj for obj in walked if id(type(obj)) in _CONTAINERS))}
     finder = _PositionFinder(pickler)
     return {at: (position, obj) for at, obj in asked.items() if (position := finder.find(obj)) is not None}

@@ -49,12 +49,12 @@ def test_what_stands_behind_very_many_records_stays_shared_and_follows_edits(not
         config, note, corpus = {"lr": 1}, Note(), Corpus()
         note.tags = {"a"}
         corpus.records = [{"id": n, "text": f"{n:300}"} for n in range(30_000)]
-        corpus.records[-1]["note"], first = note, corpus.records[0]
+        corpus.records[-1]["note"], first, later = note, corpus.records[0], corpus.records[20_000]
         corpus.config, corpus.words, corpus.cache = config, {"x"}, [[open(os.devnull)]]
     """)
     notebook.run("%%ddp -n 2\nconfig")
     same = "corpus.config is config, corpus.records[-1]['note'] is note, corpus.records[0] is first, corpus.cache"
-    assert notebook.by_rank(f"({same})") == [(True, True, True, None)] * 2
+    assert notebook.by_rank(f"({same}, corpus.records[20_000] is later)") == [(True, True, True, None, True)] * 2
     notebook.run("corpus.words.add('y'); note.tags.add('b'); config['lr'] = 2; corpus.records[20_000]['id'] = -1")
     seen = "len(corpus.words), len(corpus.records[-1]['note'].tags), corpus.config, corpus.records[20_000]['id']"
     assert notebook.by_rank(f"({seen})") == [(2, 2, {"lr": 2}, -1)] * 2
