@@ -6,6 +6,8 @@ import collections
 import contextlib
 import functools
 import math
+import multiprocessing.connection
+import traceback
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +31,7 @@ from .staleness import Staleness
 
 # More than any loader has under way.
 _MOST_DRAWN = 4096
+_EXIT_SECONDS = 2.0
 
 _with_workers: weakref.WeakSet[StockStats] = weakref.WeakSet()
 
@@ -140,6 +143,8 @@ class StockStats:
             return None
         if (loader := self.loader()) is not None:
             worker_errors.blame_gpu_tensor(error, loader.dataset)
+        if not isinstance(error, RuntimeError) and _comes_from_a_pipe(error):
+            self._wait_for_an_exit()
         self._dead = set(crashed := self.crashed())
         lines = [line for each in crashed.items() for line in _describe_crash(*each, label, self._folder)]
         if lines and isinstance(error, RuntimeError):
@@ -151,6 +156,14 @@ class StockStats:
         processes = torch_loader.loader_workers(self._iterator())
         return {number: process for number, process in enumerate(processes) if process.exitcode}
 
+    def _wait_for_an_exit(self) -> None:
+        """A dying worker's sockets close before it has an exit code."""
+        workers = {process.sentinel: process for process in torch_loader.loader_workers(self._iterator())}
+        # torch's handler of SIGCHLD raises it.
+        with contextlib.suppress(RuntimeError):
+            for sentinel in multiprocessing.connection.wait(workers, _EXIT_SECONDS) if workers else ():
+                workers[sentinel].join(_EXIT_SECONDS)
+
 
 def restart_failed_workers() -> None:
     """After a fault, let loaders whose persistent workers died start new ones."""
@@ -158,6 +171,11 @@ def restart_failed_workers() -> None:
         with fail_soft("replace a loader's dead workers"):
             if stats.crashed() and (loader := stats.loader()) is not None:
                 torch_loader.drop_persistent_workers(loader)
+
+
+def _comes_from_a_pipe(error: BaseException) -> bool:
+    modules = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return "multiprocessing" in modules
 
 
 def _describe_crash(number: int, process: Any, label: str, folder: Path | None) -> list[str]:

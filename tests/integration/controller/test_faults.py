@@ -407,3 +407,21 @@ def test_a_persistent_workers_bus_error_is_explained_and_the_loader_works_again(
     assert "Worker 0 of `loader` was killed by SIGBUS" in text and "raise_signal" in text and "--shm-size" in text
     (notebook.folder / "mended").touch()
     assert notebook.by_rank("len(list(loader))") == [2]
+
+
+def test_a_worker_is_named_whose_connection_breaks_before_its_exit_is_known(notebook):
+    notebook.run("""
+        import multiprocessing, signal
+        def receive_from_dying(pid):
+            reader, writer = multiprocessing.Pipe(False)
+            writer.close()
+            os.kill(pid, signal.SIGALRM)
+            return reader.recv()
+        class Batch:
+            def __reduce__(self): return receive_from_dying, (os.getpid(),)
+        def collate(_):
+            signal.signal(signal.SIGALRM, lambda *_: (time.sleep(0.2), signal.raise_signal(signal.SIGKILL)))
+            return Batch()
+    """)
+    cell = "%%ddp -n 1\nloader = torch.utils.data.DataLoader([1], num_workers=1, collate_fn=collate)\nlist(loader)"
+    assert "Worker 0 of `loader` was killed by SIGKILL" in notebook.fail(cell).traceback
