@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 
 from ..._introspect.notebook import MISSING
 from ..._introspect.objects import Path
+from ..._serialization.explain import Unpicklable
 from ..._serialization.merging import edits, paths
 from ..._serialization.merging.parts import PartReader, Reading
 from ..._serialization.merging.shared_objects import SharedObject, closure
-from ..._serialization.pickler import Hasher
+from ..._serialization.pickler import Hasher, PickleOptions, serialize
 from .records import VariableTable
 
 
@@ -83,7 +85,21 @@ class EditFinder:
             values = [edits.value_at(obj, path) for path in changed if paths.label(path) not in _WITHOUT_OBJECTS]
             held = self._outermost(values)
             if len(base.inline) == inline:
-                return [*now.children, *held]
+                return [*now.children, *held, *self._referred_to(values)]
+
+    def _referred_to(self, values: list[object]) -> list[SharedObject]:
+        """The shared objects that will stand in their pickle as references, however far down a long container."""
+        find, found = self._table.objects.find, []
+
+        def refer(obj: object) -> object:
+            if not (shared := find(obj)) or shared.is_a(type):
+                return None
+            found.append(shared)
+            return shared.object_id
+
+        with contextlib.suppress(Unpicklable):  # That is told when they are sent.
+            serialize(values, PickleOptions(relocating=True, comparing=True, with_data=False, refer=refer))
+        return found
 
     def _outermost(self, values: list[object]) -> list[SharedObject]:
         """The shared objects in values that are to be sent. One that is inline gets an id to be referred to by."""

@@ -266,3 +266,11 @@ def test_a_pulled_language_model_generates_and_saves_without_a_line(notebook):
     for cell in ("%ddp pull model", "model.eval().generate(ids, max_length=4)", "model.save_pretrained('out')"):
         assert notebook.run(cell).notes == [], cell
     assert notebook.run(f"%%ddp -o model\n{train}").notes == []
+
+
+@pytest.mark.parametrize("item", ["[n]", "np.array([n])"])
+def test_an_edit_far_down_a_long_list_arrives_though_the_item_is_a_variable_too(notebook, item):
+    notebook.run(f"rows = [{item} for n in range(3000)]\nlast = rows[-1]")
+    quietly(notebook, "%%ddp -n 2\nlast, rows;", "rows[-1][0] = -1")
+    assert notebook.by_rank("int(rows[-1][0])") == [-1, -1]
+    assert notebook.by_rank("rows[-1] is last") == [True, True]
