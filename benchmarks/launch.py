@@ -134,12 +134,10 @@ def warm(rounds=5, launches=4):
     step, peers_step = medians("warm launch to first step", paused, 0)
     check("nbddp / accelerate", step / peers_step, 0.5)
     check("nbddp / torchrun", step / show("start to first step: torchrun", scripts), 1 / 20)
-    for title, times, column in (
-        ("the whole call", paused, 1),
-        ("back to back, to first step", in_a_row, 0),
-        ("back to back, the whole call", in_a_row, 1),
-    ):
-        own, peers = medians(title, times, column)
+    step, peers_step = medians("back to back, to first step", in_a_row, 0)
+    check("nbddp / accelerate", step / peers_step, 0.5)
+    for title, times in (("the whole call", paused), ("back to back, the whole call", in_a_row)):
+        own, peers = medians(title, times, 1)
         ratio("nbddp / accelerate", own / peers)
 
 

@@ -26,12 +26,12 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from .._protocol.channel import Channel
-from .._protocol.messages import Exited, Fork, Forked, RankSpec
+from .._protocol.messages import Exited, Fork, Forked, ForkSpares, RankSpec
 from .page_faults import PageMarks
 
 _FEWEST_SPARES, _MOST_SPARES = 2, 8
 # Ranks that have just started need the processor more than the next spares do.
-_QUIET_SECONDS = 0.1
+_QUIET_SECONDS = 0.25
 
 
 def main(descriptor: str, entry: str) -> None:
@@ -76,6 +76,8 @@ class _ForkServer:
                 self._fork_spares()
             elif isinstance(request := self._kernel.receive(), Fork):
                 self._kernel.send(self._start(request))
+            elif isinstance(request, ForkSpares):
+                self._fork_spares()
             else:
                 self._retired, self._wanted = True, 0
                 self._drop_spares()

@@ -89,6 +89,11 @@ class Fork:
 
 
 @dataclass(frozen=True)
+class ForkSpares:
+    """Kernel to fork server: a group is ending, and the next launch may follow at once."""
+
+
+@dataclass(frozen=True)
 class Retire:
     """Kernel to fork server: exit once no rank of yours is left."""
 

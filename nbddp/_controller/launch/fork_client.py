@@ -14,7 +14,7 @@ from ..._process.process_tree import end_sessions
 from ..._process.service import Service
 from ..._protocol import event_loop
 from ..._protocol.connection import Connection
-from ..._protocol.messages import Exited, Fork, Forked, RankSpec, Retire
+from ..._protocol.messages import Exited, Fork, Forked, ForkSpares, RankSpec, Retire
 
 _Tell = Callable[[Forked | Exited], None]
 # Variables that libraries read as they are imported. A fork server that had other values is of no use.
@@ -41,6 +41,9 @@ class ForkClient:
 
     def fork(self, spec: RankSpec, tell: _Tell) -> None:
         event_loop.call(self._ask, Fork(spec, tuple(name for name in _FORK_SAFE if name in sys.modules)), tell)
+
+    def fork_spares(self) -> None:
+        self._connection.post(ForkSpares())
 
     def retire(self) -> None:
         """End it now if no rank needs it to report an exit, and otherwise once none does."""

@@ -135,7 +135,7 @@ class Hosts(abc.ABC):
     def kill(self, rank: int) -> None: ...
 
     @abc.abstractmethod
-    def find_descendants(self) -> None:
+    def prepare_for_exit(self) -> None:
         """The ranks are about to exit, after which their descendants cannot be traced."""
 
     @abc.abstractmethod
@@ -149,6 +149,7 @@ class LocalHost(Hosts):
     def __init__(self, placement: Placement, forks: bool) -> None:
         super().__init__()
         self.placement, self._forks = placement, forks
+        self._fork_server: fork_client.ForkClient | None = None
         self._supervisor = Supervisor(lambda news: event_loop.call(self._on_process, news.rank, news))
 
     def start(self, on_process: OnProcess) -> None:
@@ -197,7 +198,9 @@ class LocalHost(Hosts):
     def kill(self, rank: int) -> None:
         self._supervisor.kill(rank)
 
-    def find_descendants(self) -> None:
+    def prepare_for_exit(self) -> None:
+        if self._fork_server:
+            self._fork_server.fork_spares()
         self._supervisor.find_descendants()
 
     def close(self, exits: Sequence[threading.Event]) -> None:

@@ -146,7 +146,7 @@ class RemoteHosts(Hosts):
     def kill(self, rank: int) -> None:
         self._node_of[rank].ask(n.NodeTask.KILL, rank)
 
-    def find_descendants(self) -> None:
+    def prepare_for_exit(self) -> None:
         wait([each.ask(n.NodeTask.FIND_DESCENDANTS) for each in answering(self._nodes)], _ANSWER_SECONDS)
 
     def close(self, exits: Sequence[threading.Event]) -> None:

@@ -105,7 +105,7 @@ def close_group(group: RankGroup, gently: bool = True) -> None:
         try:
             event_loop.call(group.enter, GroupState.CLOSED)
             event_loop.submit(group.tell_request(NbddpError("This group was closed."))).result()
-            group.hosts.find_descendants()
+            group.hosts.prepare_for_exit()
             idle = [each for each in group.ranks if each.state is RankState.IDLE and each.quiet < EXIT_LAG_SECONDS]
             deadline = time.monotonic() + _EXIT_SECONDS
             for handle in idle if gently else ():

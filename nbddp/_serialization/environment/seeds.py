@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import random
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -93,13 +94,18 @@ def stop_watching() -> None:
 
 def derive(seeds: Seeds, rank: int) -> None:
     """Give this rank a stream of its own for each of these seeds."""
+    from unittest import mock
+
     import numpy as np
     import torch
 
     setters: tuple[Any, ...] = (torch.manual_seed, np.random.seed, random.seed)
     for stream, (seed, _) in seeds.items():
         at = _STREAMS.index(stream)
-        setters[at](own := int(np.random.SeedSequence([seed, rank]).generate_state(3)[at]))
+        own = int(np.random.SeedSequence([seed, rank]).generate_state(3)[at])
+        # torch formats the stack for each type of device, and reading its source files is a tenth of a launch.
+        with mock.patch.object(sys, "tracebacklimit", 0, create=True):
+            setters[at](own)
         _derived[stream] = own, seed
 
 
