@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import shutil
 import signal
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +21,7 @@ _KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.
 # Windows has no signals. It gives a crashed process an exit code from here on, which is known by its hexadecimal form.
 _WINDOWS_CRASHES = 0xC0000000
 
-_kills_at_mark = 0
+_kills_at_mark, _marked_at = 0, -math.inf
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,11 @@ def quoted(output: str, most: int = 12) -> list[str]:
     return [f"  {line[:500]}" for line in output.strip().splitlines()[-most:]]
 
 
-def mark() -> None:
-    """Start the period in which a kill for lack of memory is blamed for a SIGKILL."""
-    global _kills_at_mark
-    _kills_at_mark = _memory_kills()
+def mark(unless_within: float = 0) -> None:
+    """Start the period in which a kill for lack of memory is blamed for a SIGKILL, unless one began just now."""
+    global _kills_at_mark, _marked_at
+    if (now := time.monotonic()) - _marked_at >= unless_within:
+        _kills_at_mark, _marked_at = _memory_kills(), now
 
 
 def ending(exitcode: int | None) -> str:

@@ -175,7 +175,7 @@ class Server:
         _guarded("name the cell's classes", classes.set_scope, f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{serial}")
         if not self._is_nested:
             _guarded("give the loaders their seed", cell_state.enter, getattr(job, "cell", None))
-            _guarded("count the kills for lack of memory", crashes.mark)
+            _guarded("count the kills for lack of memory", crashes.mark, 1.0)
             _guarded("look at the wrapped models", self._recovery.begin, serial)
         _guarded(_NOTING, self._variables.note_bindings)
         digests = self._digests if not self._is_nested else self._nested_digests

@@ -83,7 +83,7 @@ class PositionTracker:
                     found[f"{_MONITORED} {name}"] = Collectives(members, counts.monitored_barriers, waiting)
             # Every rank must take part in creating every group, so that is counted like a collective.
             everyone = tuple(range(dist.get_world_size()))
-            making = self._groups.creation.is_under_way
+            making = unfinished is not None and self._groups.creation.is_under_way
             found[_NEW_GROUP] = Collectives(everyone, torch_distributed.groups_created(), (_NEW_GROUP,) * making)
         return found
 
