@@ -6,7 +6,7 @@ import re
 
 import fashion
 import pytest
-from harness import need, strays
+from harness import EXHAUSTIVE, need, strays
 from nbval.plugin import IPyNbCell, IPyNbFile
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", HF_HUB_DISABLE_TELEMETRY="1")
@@ -46,6 +46,11 @@ def _compare_with_findings(cell, new, stored):
 
 
 IPyNbCell.compare_outputs, IPyNbFile.get_kernel_message = _compare_with_findings, _noting_updates
+
+
+def pytest_ignore_collect(collection_path):
+    """It takes as long as three others, and test_set_up_in_the_kernel.py trains with the same libraries."""
+    return None if EXHAUSTIVE or "lora" not in collection_path.name else True
 
 
 def pytest_runtest_setup(item):

@@ -4,7 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
-  # Mondays, for torch-nightly alone.
+  # Mondays, for exhaustive and torch-nightly alone.
   schedule:
     - cron: "17 5 * * 1"
   workflow_dispatch:
@@ -78,6 +78,23 @@ jobs:
           python -m pytest tests/integration/test_portable.py tests/integration/test_light_import.py
           tests/unit/test_public_names.py tests/unit/controller/test_placement.py tests/unit/controller/test_name_rules.py
           tests/unit/controller/test_fault_rules.py tests/unit/introspect/test_reads.py tests/unit/data/test_loader_plans.py
+
+  exhaustive:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Install
+        run: |
+          sudo apt-get update -qq
+          sudo apt-get install -y -qq --no-install-recommends dataset-fashion-mnist
+      # With CI=true a test fails where it would skip, and the runner is not root.
+      - name: Test
+        run: make test CI=false EXHAUSTIVE=1
 
   # Shows which patch or private name the next torch breaks, before it is released.
   torch-nightly:

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.gpu(3)
 
 @pytest.mark.parametrize("first", [0, 1] if EXHAUSTIVE else [1])
 def test_one_rank_raises_at_each_step(notebook, first):
-    cut_at_each_step(notebook, first, stride=1 if EXHAUSTIVE else 5)
+    cut_at_each_step(notebook, first, stride=1 if EXHAUSTIVE else 9)
 
 
 @pytest.mark.exhaustive

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from harness import run_python
+from harness import EXHAUSTIVE, run_python
 
 import nbddp
 
@@ -46,7 +46,7 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("gpus", marks=pytest.mark.gpu(2))])
+@pytest.mark.parametrize("where", ["cpu"] * EXHAUSTIVE + [pytest.param("gpus", marks=pytest.mark.gpu(2))])
 def test_the_ranks_form_their_group_stay_in_step_and_end_it(tmp_path, gpu_environment, where):
     env = gpu_environment | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     assert run_python(tmp_path, SCRIPT, prefix=TORCHRUN, env=env).count("group at exit: False") == 2

@@ -9,7 +9,7 @@ import sys
 import pytest
 from doctor_programs import told
 from framework_scripts import IMPORTS, SCRIPTS
-from harness import LONGEST_RUN, started
+from harness import EXHAUSTIVE, LONGEST_RUN, started
 
 # The splits that are refused, the second only with two GPUs, by how many parts are in ordinary cells.
 PREPARED_IN_KERNEL, SFT_IN_KERNEL = ("accelerate", 3), ("SFTTrainer", 3)
@@ -34,7 +34,7 @@ def line_to_move(text):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu(2))])
+@pytest.mark.parametrize("device", ["cpu"] * EXHAUSTIVE + [pytest.param("gpu", marks=pytest.mark.gpu(2))])
 def test_every_split_between_the_cells_trains_as_the_script_does(new_kernel, tmp_path, gpu_environment, device):
     (tmp_path / "script.py").write_text(script_for_torchrun())
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
@@ -47,7 +47,7 @@ def test_every_split_between_the_cells_trains_as_the_script_does(new_kernel, tmp
     for name, parts in SCRIPTS.items():
         expected = [ast.literal_eval((tmp_path / f"{name}.{rank}").read_text()) for rank in range(2)]
         assert expected[0][0] == 4 and expected[0][2] == expected[1][2]
-        for count in range(len(parts)) if device == "cpu" else [len(parts) - 1]:
+        for count in range(len(parts)):
             for part in parts[: count - 1] if count else ():
                 notebook.run(part)
             if (name, count) == SFT_IN_KERNEL and device == "gpu":

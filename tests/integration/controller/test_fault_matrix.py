@@ -89,10 +89,10 @@ def armed(notebook):
 
 
 def cases():
-    """Each fault at each stage. Unless EXHAUSTIVE, two in three run, each on one kind of device and size."""
+    """Each fault at each stage. Unless EXHAUSTIVE, every other one runs, on one kind of device and size."""
     for (row, fault), (column, stage) in itertools.product(enumerate(FAULTS), enumerate(STAGES)):
         for on_gpus, size in itertools.product((False, True), (2, 3)):
-            if EXHAUSTIVE or (row + column) % 6 == on_gpus + 2 * (size - 2):
+            if EXHAUSTIVE or (row + column) % 8 == on_gpus + 2 * (size - 2):
                 name = f"{fault}-{stage}-{size}{' GPUs' * on_gpus}"
                 yield pytest.param(fault, stage, size, marks=[pytest.mark.gpu(size)] * on_gpus, id=name)
 

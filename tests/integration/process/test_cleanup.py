@@ -20,7 +20,7 @@ pool.apply(lambda: len(big)), next(batches);
 """
 
 
-@pytest.mark.parametrize("ending", ["stop", "sigkill", *["unload", "restart", "sigkill of spawned"] * EXHAUSTIVE])
+@pytest.mark.parametrize("ending", ["sigkill", *["stop", "unload", "restart", "sigkill of spawned"] * EXHAUSTIVE])
 def test_nothing_is_left_behind(new_kernel, tmp_path_factory, ending):
     temp = tmp_path_factory.mktemp("t")
     notebook = new_kernel(TMPDIR=str(temp), NBDDP_START="spawn" if "spawned" in ending else "template")

@@ -7,7 +7,7 @@ from harness import EXHAUSTIVE
 
 @pytest.mark.parametrize("first", [0, 1] if EXHAUSTIVE else [0])
 def test_one_rank_raises_at_each_step(notebook, first):
-    cut_at_each_step(notebook, first, stride=1 if EXHAUSTIVE else 2)
+    cut_at_each_step(notebook, first, stride=1 if EXHAUSTIVE else 3)
 
 
 def test_stop_is_pressed_while_the_others_wait_for_one_rank(notebook):
