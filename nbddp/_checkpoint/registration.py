@@ -16,7 +16,7 @@ from .. import distributed
 from .._data.loader import DataLoader
 from .._introspect import notebook
 from .._monitor import current
-from .._wording import counted, listing, some
+from .._wording import counted, quoted, some
 from ..errors import NbddpError
 from . import checkpoint_files, object_states, restoring, staging, writing
 from .folder_saver import FolderSaver, SaveOptions, say
@@ -140,7 +140,7 @@ def take_over(described: bytes, inherited: Mapping[tuple[Path, str], Any]) -> li
         saver.lacking = folder.lacking.union(*on_all_ranks(absent.copy))
         if saver.lacking:
             lines.append(
-                f"Nothing more is saved to {path}, since a new rank lacks {_named(sorted(saver.lacking))}. "
+                f"Nothing more is saved to {path}, since a new rank lacks {quoted(sorted(saver.lacking))}. "
                 "Make that again, and call nbddp.checkpoint again."
             )
     return lines
@@ -219,15 +219,15 @@ def _restore(saver: FolderSaver, wanted: dict[str, Registered], given: dict[str,
             saver.random_for = (random["loader"], random) if random["loader"] in names else None
     for name, why in damaged.items():
         say(f"{saver.folder / name} is damaged, and was passed over: {why}.")
-    remarks = [f"Restored {_named(names)} from step {manifest['step']:,}, in {path}."] if names else []
+    remarks = [f"Restored {quoted(names)} from step {manifest['step']:,}, in {path}."] if names else []
     if names and manifest["world_size"] != distributed.world_size():
         remarks.append(f"It was saved by {counted(manifest['world_size'], 'rank')}.")
     if unified:
-        remarks.append(f"They differed in {_named(unified)}, and now all have rank 0's.")
+        remarks.append(f"They differed in {quoted(unified)}, and now all have rank 0's.")
     if new := [name for name in wanted if name not in names]:
-        remarks.append(f"The checkpoint has no {_named(new)}, so that starts as it is.")
+        remarks.append(f"The checkpoint has no {quoted(new)}, so that starts as it is.")
     if dropped := [name for name in manifest["objects"] if name not in objects]:
-        remarks.append(f"Later checkpoints will not have {_named(dropped)}, unless you pass that too.")
+        remarks.append(f"Later checkpoints will not have {quoted(dropped)}, unless you pass that too.")
     if (restored := _learning_rates(objects, names)) != rates:
         remarks.append(f"The learning rate goes on at {some((f'{rate:g}' for rate in dict.fromkeys(restored)), 3)}.")
     say(" ".join(remarks) + _kernel_hint(current.boundaries))
@@ -273,10 +273,6 @@ def _kernel_hint(boundaries: object) -> str:
 def _learning_rates(objects: dict[str, Any], names: list[str]) -> list[float]:
     optimizers = [objects[name] for name in names if isinstance(objects[name], torch.optim.Optimizer)]
     return [float(group["lr"]) for each in optimizers for group in each.param_groups if group.get("lr") is not None]
-
-
-def _named(names: Collection[str]) -> str:
-    return listing(f"`{name}`" for name in names)
 
 
 def _path(folder: Any) -> Path:

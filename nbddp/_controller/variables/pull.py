@@ -19,7 +19,7 @@ from ..._serialization.merging.parts import PartReader
 from ..._serialization.merging.shared_objects import closure
 from ..._serialization.object_ids import Handle
 from ..._serialization.pickler import Hasher, PickleOptions, serialize
-from ..._wording import listing
+from ..._wording import listing, quoted
 from ...errors import NbddpError, SendError
 from .. import error_report, health
 from ..outcome import Outcome
@@ -128,7 +128,7 @@ class VariablePull:
             job = replace(job, version=table.new_version(), live_versions=live, compare=compare)
         # The others walk through their values too: sharded tensors need them, and later sends refer to them.
         jobs = {each: replace(job, carry=each in givers) for each in (everyone if is_whole else givers)}
-        what = listing(f"`{name}`" for name in names)
+        what = quoted(names)
         answers = self.ask(jobs, self.view, independent=True, doing=f"Pulling {what}")
         fetched: dict[int, Fetched] = {each: done.value for each, done in answers.items() if done.value}
         for each in givers:

@@ -24,7 +24,7 @@ from ..._serialization.merging.shared_objects import SharedObject, closure
 from ..._serialization.merging.summaries import summary
 from ..._serialization.object_ids import Handle, ObjectId
 from ..._serialization.pickler import Hasher
-from ..._wording import listing, name_ranks
+from ..._wording import name_ranks, quoted
 from . import used_objects
 from .edit_finder import EditFinder
 from .records import Advice, VariableTable
@@ -196,7 +196,7 @@ class StaleCheck:
         ]
         command = f"%ddp pull {' '.join([*stale, *partners])}" + (f" --rank {min(ranks)}" if min(ranks) else "")
         who = "the ranks have" if 0 in ranks else f"{name_ranks(ranks)} {'has' if len(ranks) == 1 else 'have'}"
-        names, copy = listing(f"`{name}`" for name in stale), "an old copy" if len(stale) == 1 else "old copies"
+        names, copy = quoted(stale), "an old copy" if len(stale) == 1 else "old copies"
         return f"This cell used {copy} of {names}, which {who} changed. Run `{command}`, and then the cell again."
 
 
