@@ -102,6 +102,8 @@ class Delivery:
                 roots += reading.children
             self._hasher.trust_mappings()
             table.track(roots, PartReader(table.find, self._hasher, on_device=True))
+            added = filter(None, map(table.get, self._loaded))
+            table.drop_untracked(each for each in added if each.handle.is_strong)
             return values
         return []
 

@@ -20,7 +20,7 @@ from .._introspect import notebook, objects
 Memo = dict[int, tuple[int, Any]]
 
 # From this size of a pickle on, the items of a long container are left out, but for the first.
-LARGE_PICKLE = 2**23
+LARGE_PICKLE = 2**21
 _FIRST_ITEMS, _MOST_ASKED = 1024, 50_000
 # Those that pickle takes care of without asking for a reducer.
 _CONTAINERS = frozenset(map(id, (list, dict, set, bytearray)))

@@ -18,7 +18,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import xxhash
@@ -30,13 +30,15 @@ from .memo import Memo
 ObjectId = tuple[str, int]
 
 _MUTABLE_BUILTINS = frozenset(map(id, (list, dict, set, bytearray, object, types.CellType, types.FunctionType)))
+_MAY_BE_LONG = frozenset(map(id, (list, dict, tuple)))
 # Their instances are singletons, constants, or made anew by each pickling.
 _SKIPPED_MODULES = frozenset({"builtins", "dataclasses", "pickle", "typing"})
 _SKIPPED_NAMES = frozenset(
     {"TypedStorage", "_ArrayFunctionDispatcher", "dtype", "layout", "memory_format", "qscheme", "ufunc"}
 )
-_MOST_HELD, _MOST_CONSIDERED, _MOST_WALKED = 10_000, 100_000, 1024
+_MOST_HELD, _MOST_WALKED = 10_000, 1024
 _name_of, _qualname_of = (vars(type)[name].__get__ for name in ("__name__", "__qualname__"))
+_object_of = operator.itemgetter(1)
 allows_weak_references = vars(type)["__weakrefoffset__"].__get__
 
 
@@ -97,10 +99,15 @@ class Handle:
         return self._strong is notebook.MISSING
 
 
-def choose(memo: Memo, root: object) -> Memo:
-    """The objects in a pickler's memo that get an object id."""
+def choose(memo: Memo, root: object, common: Set[int] = frozenset(), copies: int = 0) -> tuple[Memo, set[int]]:
+    """The objects in a pickler's memo that get an object id, and the `id`s of lists and dicts that may need one too.
+
+    Those have a second owner, and get one if they are `common`. `copies` counts the references to each item of a
+    long container that exist only for this pickle.
+    """
+    records, left_out = _long_containers(memo)
     # The last is a probe, which only its entry refers to.
-    chosen: list[tuple[int, Any]] = [*_candidates(memo), (-1, [])]
+    chosen: list[tuple[int, Any]] = [*_of_types(memo, is_mutable), (-1, [])]
     counts = [sys.getrefcount(obj) for _, obj in chosen]
     unowned = counts.pop()
     # A dict that nothing owns is the state that __getstate__ made, and no second owner of what is in it.
@@ -108,29 +115,50 @@ def choose(memo: Memo, root: object) -> Memo:
     borrowed = collections.Counter(id(value) for state in states for value in state.values())
     found, held = {}, 0
     for (position, obj), count in sorted(zip(chosen, counts, strict=False), key=lambda pair: pair[0][0]):
+        owners = count - unowned - borrowed.get(at := id(obj), 0)
         if isinstance(obj, types.FunctionType) and notebook.importable(obj):
             continue
-        if not allows_weak_references(type(obj)) and obj is not root:
+        if at in records and owners <= 1 + copies:
+            continue
+        if not allows_weak_references(type(obj)) and obj is not root and at not in common:
             # A list or dict can only be held strongly. Holding a model's or an optimizer's inner ones
             # would keep its tensors in memory after `del model`.
-            if held >= _MOST_HELD or not (count - borrowed[id(obj)] > unowned + 1 or _is_plain(obj)):
+            if held >= _MOST_HELD or not (owners > 1 or _is_plain(obj)):
+                if owners > 1:
+                    left_out.add(at)
                 continue
             held += 1
-        found[id(obj)] = (position, obj)
-    return found
+        found[at] = (position, obj)
+    return found, left_out
 
 
-def _candidates(memo: Memo) -> list[tuple[int, Any]]:
-    """The mutable objects, but only the first of very many lists and dicts. It runs no Python code for each."""
-    entries = list(memo.values())
-    types_ = list(map(type, map(operator.itemgetter(1), entries)))
-    mutable = set(filter(is_mutable, set(types_)))
-    weak = set(filter(allows_weak_references, mutable))
-    strong = list(itertools.compress(entries, map((mutable - weak).__contains__, types_)))
-    if len(strong) > _MOST_CONSIDERED:
-        positions = list(map(operator.itemgetter(0), strong))
-        strong = list(itertools.compress(strong, map(sorted(positions)[_MOST_CONSIDERED].__gt__, positions)))
-    return [*strong, *itertools.compress(entries, map(weak.__contains__, types_) if weak else ())]
+def _long_containers(memo: Memo) -> tuple[set[int], set[int]]:
+    """Of their items, by `id`: very many plain instances, and lists and dicts with a second owner that `memo` omits.
+
+    To follow an instance by itself costs ten times as much as to send it, so those are part of their container.
+    """
+    records, shared, alone = set[int](), set[int](), next(map(sys.getrefcount, [[]]))
+    containers = _of_types(memo, lambda kind: id(kind) in _MAY_BE_LONG)
+    for _, obj in itertools.compress(containers, map(_MOST_WALKED.__lt__, map(len, map(_object_of, containers)))):
+        items = obj.values() if type(obj) is dict else obj
+        kinds = set(map(type, items))
+        if not _MUTABLE_BUILTINS.isdisjoint(map(id, kinds)):
+            others = itertools.compress(items, map(alone.__lt__, map(sys.getrefcount, items)))
+            shared.update(id(item) for item in others if id(type(item)) in _MUTABLE_BUILTINS)
+        if len(obj) > _MOST_HELD and (plain := set(filter(_is_record, kinds))):
+            records.update(id(item) for item in itertools.islice(items, _MOST_WALKED, None) if type(item) in plain)
+    return records, shared - memo.keys() if shared else shared
+
+
+def _is_record(kind: type) -> bool:
+    is_plain = has_default_reduce(kind) and not hasattr(kind, "__setstate__")
+    return is_plain and id(kind) not in _MUTABLE_BUILTINS and is_mutable(kind)
+
+
+def _of_types(memo: Memo, is_wanted: Callable[[type], bool]) -> list[tuple[int, Any]]:
+    """It runs no Python code for each entry."""
+    types_ = list(map(type, map(_object_of, memo.values())))
+    return list(itertools.compress(memo.values(), map(set(filter(is_wanted, set(types_))).__contains__, types_)))
 
 
 def numbers_by_path(chosen: list[Any], root: object) -> list[int]:

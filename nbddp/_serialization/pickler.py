@@ -15,7 +15,7 @@ import cloudpickle
 import xxhash
 
 from .._compat import stdlib_multiprocessing
-from .._introspect import bytecode, heap, notebook
+from .._introspect import bytecode, heap, notebook, objects
 from .._introspect.cell_reads import FIXED_GPU
 from . import blobs, classes, frameworks, functions, memo, object_ids
 from .explain import Unpicklable
@@ -68,6 +68,8 @@ class Serialized:
     # The objects in it that get an object id.
     shareable: memo.Memo
     dependencies: Dependencies
+    # By `id`: its lists and dicts that got none, though another value may hold them too.
+    left_out: set[int] = field(default_factory=set)
 
 
 class Hasher:
@@ -115,12 +117,16 @@ class PickleOptions:
     shared_names: frozenset[str] = frozenset()
     # Between the kernel and the ranks, frameworks' objects are set up anew. A loader's worker gets its rank's.
     relocating: bool = False
-    # For a value that the ranks have already, and whose edits are looked for.
+    # For a value that the ranks have already, and whose edits are looked for. Its objects need no ids.
     comparing: bool = False
     # Without the data of its tensors, a value has the same object ids, but cannot be loaded.
     with_data: bool = True
     # Gives a reference for an object that is not to be copied, else None.
     refer: Callable[[Any], object] | None = None
+    # By `id`: what must get an object id, since other values of this send hold it too.
+    common: frozenset[int] = frozenset()
+    # For edits, which have copies of the containers that changed.
+    is_edits: bool = False
     # For a pickle that is only hashed. It gives what stands in for an object, and is not asked about containers.
     stand_in: Callable[[Any], object] | None = None
     progress: blobs.Progress = blobs.no_progress
@@ -143,8 +149,8 @@ def serialize(value: object, options: PickleOptions | None = None) -> Serialized
         raise Unpicklable(value, pickler.latest) from error
     pickled, dependencies = stream.getvalue(), pickler.dependencies
     known, names_gpu = memo.Memo(), not options.stand_in and b"cuda:" in pickled
-    if not options.stand_in:
-        is_large = len(pickled) >= memo.LARGE_PICKLE and not names_gpu
+    if names_gpu or not options.comparing:
+        is_large = len(pickled) >= memo.LARGE_PICKLE and not names_gpu and not options.common
         known = memo.outline(pickler, value, pickler.reduced) if is_large else pickler.memo.copy()
     # Who else refers to an object decides whether it gets an id.
     pickler.clear_memo()
@@ -152,7 +158,8 @@ def serialize(value: object, options: PickleOptions | None = None) -> Serialized
     if names_gpu:
         dependencies.gpu_values = {obj for _, obj in known.values() if type(obj) is str and FIXED_GPU.fullmatch(obj)}
         dependencies.gpu_values -= dependencies.gpu_literals
-    return Serialized(value, pickled, buffers, object_ids.choose(known, value), dependencies)
+    shareable, left_out = object_ids.choose(known, value, options.common, copies=options.is_edits)
+    return Serialized(value, pickled, buffers, shareable, dependencies, left_out)
 
 
 def reducer(options: PickleOptions) -> Callable[[Any], Any]:
@@ -163,7 +170,7 @@ def reducer(options: PickleOptions) -> Callable[[Any], Any]:
         try:
             found = pickler.reducer_override(obj)
         finally:
-            pickler.latest, pickler.reduced = None, []
+            pickler.latest, pickler.reduced, pickler.is_plain = None, [], {}
         if found is NotImplemented:
             by_type = pickler.dispatch_table.get(type(obj))
             found = by_type(obj) if by_type else "" if type(obj) is FunctionType else obj.__reduce_ex__(5)
@@ -187,6 +194,8 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(stream, protocol=5, buffer_callback=blobs.set_aside(buffers, _TINY))
         self.dependencies, self.latest, self.options = Dependencies(), root, options
         self.reduced: list[Any] = []
+        # By the id of a type: whether no reducer need be asked about its further instances.
+        self.is_plain: dict[int, bool] = {}
         self._relocate = frameworks.reducer(options.returning, options.comparing) if options.relocating else None
 
     def reducer_override(self, obj: Any) -> Any:
@@ -194,7 +203,13 @@ class _ValuePickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
         self.reduced.append(obj)
         if self.options.stand_in and (token := self.options.stand_in(obj)):
             return str, (repr(token),)
-        return self.reduce(obj) or cloudpickle.Pickler.reducer_override(self, obj)
+        if self.is_plain.get(kind := id(type(obj))):
+            self.latest = obj
+            return NotImplemented
+        reduction = self.reduce(obj) or cloudpickle.Pickler.reducer_override(self, obj)
+        if reduction is NotImplemented and kind not in self.is_plain:
+            self.is_plain[kind] = _is_plain_class(type(obj))
+        return reduction
 
     def reduce_class(self, cls: type) -> Reduction | None:
         self.dependencies.classes[classes.key_of(cls)] = cls
@@ -241,6 +256,12 @@ class _ReferringPickler(_ValuePickler):
     def persistent_id(self, obj: Any) -> object:
         assert self.options.refer
         return self.options.refer(obj)
+
+
+def _is_plain_class(kind: type) -> bool:
+    """Whether it is a class of the notebook's, such as a dataclass, that takes nothing from a library."""
+    own = (base for base in objects.mro(kind) if base is not object and base is not tuple)
+    return all(notebook.module_of(base) == "__main__" for base in own) and object_ids.has_default_reduce(kind)
 
 
 @functools.cache

@@ -32,8 +32,11 @@ def record_delivery(
     _track(table, plan, [item.record.key for item in sent.values()])
     for shared in added:
         shared.verified, shared.checked = table.runs, plan.epoch
-        if shared.base is None:  # Pickling made it, or it is inside a part that is compared whole.
-            table.objects.remove(shared)
+    table.objects.drop_untracked(added)
+    for key, item in sent.items():
+        _note_inside(table, list(filter(None, [item.record.root])), packed[key])
+    if EDITS in packed:
+        _note_inside(table, list(plan.finder.edits), packed[EDITS])
     for shared in plan.finder.readings.keys() - plan.unsendable.keys():
         shared.checked = plan.epoch
     for item in plan.items.values():
@@ -70,6 +73,15 @@ def _track(table: VariableTable, plan: Plan, sent: list[str]) -> None:
         shared.is_followed = True
     for shared in table.objects.track(roots, plan.finder.reader):
         shared.is_followed = False
+
+
+def _note_inside(table: VariableTable, roots: list[SharedObject], packed: Packed) -> None:
+    """For a variable that is also an item of a long list."""
+    held = set(filter(None, map(table.objects.find, [*packed.brought.values(), *packed.referred])))
+    if unlisted := held.difference(closure(roots)):
+        long = {each.object_id for each in closure(roots) if each.base and each.base.has_long_part}
+        for shared in unlisted:
+            shared.inside |= long
 
 
 def _keep_blobs(table: VariableTable, plan: Plan, merge: Merge, packed: Mapping[str, Packed]) -> None:

@@ -52,6 +52,9 @@ class Merge:
                 finder.scan(each for each in reached if each and each.is_followed)
             elif len(finder.edits) != followed:
                 finder.scan(_models_with(self._table, self._written(finder.edits)))
+                # If these went later, the ranks would take the edit that had come for a change of their own.
+                holders = map(self._table.objects.get, sorted(set().union(*(each.inside for each in finder.edits))))
+                finder.scan(each for each in holders if each and each.is_followed)
                 followed = len(finder.edits)
                 plan.follow_edits(finder.edits)
             else:

@@ -5,6 +5,8 @@ Names lead to values, values to their code, and code to more names.
 
 from __future__ import annotations
 
+import collections
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -66,6 +68,8 @@ class Packed:
     dependencies: Dependencies
     # The objects that it brings.
     brought: dict[ObjectId, Any]
+    # The objects that it only refers to.
+    referred: list[Any]
 
 
 @dataclass(frozen=True)
@@ -203,6 +207,7 @@ class Plan:
     def pack(self, key: str, item: Item, find_lost: FindLost) -> Packed:
         assert item.serialized
         is_alone = not item.objects and self._brought.keys().isdisjoint(item.serialized.shareable)
+        is_alone = is_alone and self._common.isdisjoint(item.serialized.left_out)
         return self._pack(
             key, item.serialized.value, item.decision.send, find_lost, item.serialized if is_alone else None
         )
@@ -211,6 +216,15 @@ class Plan:
         # An object that is replaced is sent itself, and not as a reference to the old one.
         replaced = [edit.value for edit in found if paths.label(edit.path) in (paths.ARGUMENTS, paths.STATE)]
         return self._pack(EDITS, found, self._table.everyone, find_lost, copied=set(map(id, replaced)))
+
+    @functools.cached_property
+    def _common(self) -> frozenset[int]:
+        """By `id`: the items of long containers that several of the values hold, as a list and its slices do."""
+        values = [item.serialized for item in self.items.values() if item.serialized and item.decision.send]
+        if len(values) < 2 or not any(each.left_out for each in values):
+            return frozenset()
+        counts = collections.Counter(at for each in values for at in (*each.left_out, *each.shareable))
+        return frozenset(at for each in values for at in each.left_out if counts[at] > 1)
 
     def _pack(
         self,
@@ -225,22 +239,25 @@ class Plan:
         find, version = self._table.objects.find, self._table.new_version()
         lost: set[ObjectId] = set()
         unsure: set[ObjectId] = set()
+        referred: list[Any] = []
 
         def refer(obj: object) -> ObjectId | None:
             if (earlier := self._brought.get(id(obj))) and ranks <= earlier[1]:
+                referred.append(obj)
                 return earlier[0]
             if not (shared := find(obj)) or shared in self.copied_anew or shared.object_id in lost:
                 return None
             if issubclass(type(obj), type) or (copied and id(obj) in copied):
                 return None
             unsure.add(shared.object_id)
+            referred.append(obj)
             return shared.object_id
 
         # Serialize again until the ranks have every object that was referred to.
         confirmed: set[ObjectId] = set()
         while whole is None:
             unsure.clear()
-            whole = serialize(value, self._options(refer=refer))
+            whole = serialize(value, self._options(refer=refer, common=self._common, is_edits=key == EDITS))
             if (asked := unsure - confirmed) and (missing := find_lost(asked, ranks)):
                 lost, confirmed, whole = lost | missing, confirmed | asked, None
         brought = {(version, position): obj for position, (_, obj) in enumerate(whole.shareable.values())}
@@ -249,7 +266,7 @@ class Plan:
                 self.aliases[object_id] = old.object_id
             self._brought[id(obj)] = object_id, ranks
         entry, held = payload.pack(key, version, whole, self.hasher)
-        return Packed(entry, held, whole.dependencies, brought)
+        return Packed(entry, held, whole.dependencies, brought, referred)
 
 
 class _SendProgress:

@@ -47,6 +47,7 @@ class Reading:
     # By id.
     inline: dict[int, Path] = field(default_factory=dict)
     unshared: set[int] = field(default_factory=set)
+    has_long_part: bool = False
 
 
 class PartReader:
@@ -146,6 +147,7 @@ class PartReader:
             self._values("attr", {"default_factory": obj.default_factory}, at)
         is_dict = issubclass(base, dict)
         if size > MOST_ITEMS:
+            self._reading.has_long_part = True
             self._whole(dict(base.items(obj)) if is_dict else list(base.__iter__(obj)), path, size)
         elif is_dict and all(map(_is_plain_key, base.keys(obj))):
             parts[path] = KeyOrder(tuple(base.keys(obj)))

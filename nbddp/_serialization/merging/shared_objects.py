@@ -36,6 +36,8 @@ class SharedObject:
     # The epoch in which it last had no edits, and the count of runs at which the ranks' copies last had no changes.
     checked: object = None
     verified: int = -1
+    # Those that have its contents inside a part which is compared whole, so that an edit to it is one to them too.
+    inside: frozenset[ObjectId] = frozenset()
 
     def is_a(self, kind: type | UnionType) -> bool:
         return issubclass(type(self.handle.get()), kind)
@@ -100,6 +102,14 @@ class ObjectTable:
             del self._by_address[address]
         if self._by_id.get(shared.object_id) is shared:
             del self._by_id[shared.object_id]
+
+    def drop_untracked(self, added: Iterable[SharedObject]) -> None:
+        """Pickling made these, or they are inside a part that is compared whole."""
+        if dropped := [each for each in added if each.base is None]:
+            for shared in dropped:
+                self.remove(shared)
+            handles = {id(each.handle) for each in dropped if not each.twins}
+            self._strong = [handle for handle in self._strong if id(handle) not in handles]
 
     def track(self, roots: Iterable[SharedObject], reader: PartReader) -> list[SharedObject]:
         """Give a base to those that have none, and to what they hold. Returns these."""

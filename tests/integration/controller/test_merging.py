@@ -274,3 +274,43 @@ def test_an_edit_far_down_a_long_list_arrives_though_the_item_is_a_variable_too(
     quietly(notebook, "%%ddp -n 2\nlast, rows;", "rows[-1][0] = -1")
     assert notebook.by_rank("int(rows[-1][0])") == [-1, -1]
     assert notebook.by_rank("rows[-1] is last") == [True, True]
+
+
+def test_an_edit_to_such_an_item_is_no_change_of_the_ranks_to_the_list(notebook):
+    notebook.run("rows = [{'y': 0} for _ in range(2000)]\nlast = rows[-1]")
+    quietly(notebook, "%%ddp -n 2\nrows, last;")
+    for value in (7, 8):
+        quietly(notebook, f"last['y'] = rows[3]['y'] = {value}", "%%ddp\nlast;", "%%ddp\nrows;")
+        assert notebook.by_rank("(rows[3]['y'], rows[-1]['y'], rows[-1] is last)") == [(value, value, True)] * 2
+
+
+@pytest.mark.parametrize("width", [1, 200], ids=["a small pickle", "a large one"])
+def test_the_splits_of_a_long_list_share_all_of_its_items(notebook, width):
+    notebook.run(f"""
+        rows = [{{"y": 0, "text": f"{{n:{width}}}"}} for n in range(12_000)]
+        train, valid, best = rows[:11_000], dict(enumerate(rows[11_000:])), rows[11_500]
+    """)
+    cell = "for row in rows: row['y'] = 1\nsums = [sum(row['y'] for row in each) for each in (train, valid.values())]"
+    quietly(notebook, f"%%ddp -n 2\n{cell}\nsums.append(best['y'])")
+    assert notebook.by_rank("sums") == [[11_000, 1000, 1]] * 2
+
+
+def test_very_many_instances_are_followed_as_one_part_but_for_those_with_another_owner(notebook):
+    notebook.run("""
+        import dataclasses
+        @dataclasses.dataclass
+        class Row: y: int
+        data = {"rows": [Row(0) for _ in range(12_000)]}
+        data["chosen"] = data["rows"][11_000]
+        magics = get_ipython().magics_manager.registry["DdpMagics"]
+        def followed(): return len(list(magics.group.variables.table.objects))
+    """)
+    quietly(notebook, "%%ddp -n 2\ndata;")
+    for value in (1, 2):
+        quietly(notebook, f"data['rows'][-1].y = data['chosen'].y = {value}", "%%ddp\ndata;")
+        seen = "data['rows'][-1].y, data['chosen'].y, data['chosen'] is data['rows'][11_000]"
+        assert notebook.by_rank(f"({seen})") == [(value, value, True)] * 2
+        assert notebook.value("followed()") < 2000
+    notebook.run("%%ddp\ndata['rows'][-2].y = 3")
+    assert notebook.run("print(data['rows'][-2].y)").notes == [OLD.format("data", "data")]
+    assert notebook.run("%ddp pull data\nprint(data['rows'][-2].y)").lines == ["3"]
