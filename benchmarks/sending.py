@@ -1,4 +1,4 @@
-"""What many small things cost on 2 ranks. Name parts to run only those: records, names, recovery."""
+"""What many small things cost on 2 ranks. Name parts to run only those: records, instances, names, recovery."""
 
 import contextlib
 import time
@@ -6,6 +6,12 @@ import time
 from common import check, kernel, ratio, run_parts, seconds, show
 
 RECORDS = "records = [{'id': n, 'text': f'sample {n}', 'label': n % 10, 'score': n / 7} for n in range(10**6)]"
+INSTANCES = """
+import dataclasses
+@dataclasses.dataclass
+class Record: id: int; text: str; label: int; score: float
+records = [Record(n, f"sample {n}", n % 10, n / 7) for n in range(300_000)]
+"""
 MANY_TENSORS = """
 model = nbddp.wrap(torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(layers))))
 optimizer = torch.optim.AdamW(model.parameters())
@@ -22,20 +28,33 @@ def with_ranks():
         yield notebook
 
 
-def records():
-    times = {"A pickle round trip": [], "Sending a million records": [], "The same after an unrelated cell": []}
+def against_round_trip(label, make, rounds):
+    """The ratios of the first send, of the same after an unrelated cell, and of the same after an edit."""
+    times = {"a pickle round trip": [], "sending": [], "again after an unrelated cell": [], "after an edit": []}
     with with_ranks() as notebook:
-        for _ in range(5):
-            notebook.run(RECORDS)
-            trip, first, again = times.values()
+        for _ in range(rounds):
+            notebook.run(make)
+            trip, *sends = times.values()
             trip.append(seconds(notebook.run, "import pickle\npickle.loads(pickle.dumps(records));"))
-            first.append(seconds(notebook.run, "%%ddp\nlen(records)"))
-            notebook.run("q = 1")
-            again.append(seconds(notebook.run, "%%ddp\nlen(records)"))
+            for found, before in zip(sends, ("pass", "q = 1", "records.pop();"), strict=True):
+                notebook.run(before)
+                found.append(seconds(notebook.run, "%%ddp\nlen(records)"))
             notebook.run("%%ddp\ndel records")
-    trip, first, again = (show(*each) for each in times.items())
-    check("Sending, against the round trip", first / trip, 3)
-    check("Again, against the round trip", again / trip, 0.7)
+    trip, *sends = (show(f"{label}: {name}", values) for name, values in times.items())
+    return [each / trip for each in sends]
+
+
+def records():
+    first, again, edited = against_round_trip("A million dicts", RECORDS, 5)
+    check("Sending, against the round trip", first, 3)
+    check("Again, against the round trip", again, 0.7)
+    ratio("After an edit, against the round trip", edited)
+
+
+def instances():
+    ratios = against_round_trip("300,000 instances", INSTANCES, 3)
+    for name, value in zip(("Sending", "Again", "After an edit"), ratios, strict=True):
+        ratio(f"{name}, against the round trip", value)
 
 
 def names():
@@ -65,4 +84,4 @@ def recovery():
 
 
 if __name__ == "__main__":
-    run_parts(records, names, recovery)
+    run_parts(records, instances, names, recovery)

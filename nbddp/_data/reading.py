@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -68,6 +69,8 @@ class Reader:
         self._root, self._between = root, between
         self._cursors: dict[int, StreamCursor] = {}
         self._partial = fast_path.PartialReader()
+        # The largest so far, so that an epoch's short last batch is read as the others are.
+        self._batch_size = 0
         self.held: random_streams.Held = ()
         # What is being done, in words, for an error's message.
         self._doing: tuple[str, Any] = ("", None)
@@ -76,7 +79,9 @@ class Reader:
         """The result of `job` if its samples can be read at once, and else None. It leaves the generators alone."""
         if not (type(job) is ReadBatch and job.batched):
             return None
-        return fast_path.whole_batch(self._root["dataset"], self._root["collate_fn"], [(job.indices, job.seed)])
+        self._batch_size = max(self._batch_size, operator.length_hint(job.indices))
+        pieces = [(job.indices, job.seed)]
+        return fast_path.whole_batch(self._root["dataset"], self._root["collate_fn"], pieces, self._batch_size)
 
     def do(self, job: Job) -> Any:
         """The result of `job`. For ReadNext it is None at the end. Leaves the generators in any state."""

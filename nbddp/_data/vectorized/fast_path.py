@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,17 +45,19 @@ class Assessment(NamedTuple):
 def assess(dataset: Any, collate_fn: Any, batch_size: int | None) -> Assessment:
     """`batch_size` is None if it is not known."""
     try:
-        parts = _whole(dataset, collate_fn).parts()
+        parts = _whole(dataset, collate_fn, batch_size).parts()
         is_light = batch_size is not None and all(_is_light(part, batch_size) for part in parts)
         return Assessment(None, is_light)
     except Exception as error:
         return Assessment(_obstacle(error))
 
 
-def whole_batch(dataset: Any, collate_fn: Any, pieces: Sequence[tuple[list[Any], int]]) -> Any:
+def whole_batch(
+    dataset: Any, collate_fn: Any, pieces: Sequence[tuple[list[Any], int]], batch_size: int | None = None
+) -> Any:
     """The collated batch, or None. Each piece is some indices and their seed. The global generators are not used."""
     try:
-        source = _whole(dataset, collate_fn)
+        source = _whole(dataset, collate_fn, batch_size)
         indices = pieces[0][0] if len(pieces) == 1 else [index for piece, _ in pieces for index in piece]
         streams = [(len(piece), seed) for piece, seed in pieces]
         return _read(source, sources.as_indices(indices), streams)
@@ -70,14 +73,14 @@ def _obstacle(error: Exception) -> str:
     return f"an error in a trial ({cause(error)})"
 
 
-def _recognise(dataset: Any) -> Source:
-    source = sources.recognise(dataset)
+def _recognise(dataset: Any, batch_size: int | None) -> Source:
+    source = sources.recognise(dataset, batch_size)
     require_plain_torch()
     return source
 
 
-def _whole(dataset: Any, collate_fn: Any) -> Source:
-    source, collating = _recognise(dataset), torch_workers.collate_functions()
+def _whole(dataset: Any, collate_fn: Any, batch_size: int | None) -> Source:
+    source, collating = _recognise(dataset, batch_size), torch_workers.collate_functions()
     for part in source.parts():
         if isinstance(part, ImageSource):
             if obstacle := part.pipeline.obstacle:
@@ -206,6 +209,8 @@ class PartialReader:
 
     def samples(self, dataset: Any, indices: list[Any], before: Callable[[Any], None]) -> list[Any] | None:
         """Or None, with nothing drawn. It uses the global generators, and calls `before` with each index."""
+        if operator.length_hint(indices) < _LEAST_SAMPLES:
+            return None
         try:
             part, own, length, draws, images = self._begin(dataset, indices)
             targets = part.targets(own).tolist() if part.calls_int else [part.arrays[1][each] for each in own.tolist()]
@@ -235,9 +240,10 @@ class PartialReader:
 
     def _begin(self, dataset: Any, indices: list[Any]) -> tuple[ImageSource, Indices, int, int, list[Any]]:
         """The dataset that has the samples, its indices, the steps done, their draws for a sample, and the images."""
-        source = _recognise(dataset)
+        # As for batches of one, so that a ConcatDataset is soon given up.
+        source = _recognise(dataset, 1)
         part, *others = source.parts()
-        if others or not isinstance(part, ImageSource) or len(indices) < _LEAST_SAMPLES:
+        if others or not isinstance(part, ImageSource):
             raise Unrecognised("too little to gain")
         ((_, own, _),) = source.locate(sources.as_indices(indices), np.arange(len(indices)))
         steps = part.steps

@@ -22,7 +22,8 @@ Indices = NDArray[np.int64]
 
 _METHODS = ("__getitem__", "__getitems__")
 # Each is looked at for each batch, which beyond this costs more than it saves.
-_MOST_PARTS = 32
+# Each dataset in a ConcatDataset costs a batch as much as four samples do.
+_FEW_PARTS, _MOST_PARTS, _SAMPLES_FOR_PART = 4, 32, 4
 # In values. Copying is all that these cost, and checking them both ways would take much memory.
 _LARGEST_ROW = 2**18
 # A bool, or a tensor with one element, can pass for an integer, but selects something else.
@@ -107,7 +108,7 @@ class ImageSource(Source):
         return rows(targets, indices).long() if self.calls_int else rows(targets, indices)
 
 
-def recognise(dataset: Any) -> Source:
+def recognise(dataset: Any, batch_size: int | None = None) -> Source:
     kind = type(dataset)
     if kind is torch.Tensor or kind is np.ndarray:
         return Source(dataset, _form(dataset), arrays=[dataset])
@@ -119,9 +120,12 @@ def recognise(dataset: Any) -> Source:
         return _images(dataset, key)
     if kind is TensorDataset:
         return Source(dataset, (key, *map(_form, dataset.tensors)), arrays=dataset.tensors)
-    if kind is ConcatDataset and len(dataset.datasets) > _MOST_PARTS:
-        raise Unrecognised(f"a ConcatDataset of more than {_MOST_PARTS} datasets")
-    inner = list(map(recognise, [dataset.dataset] if kind is Subset else dataset.datasets))
+    most = _MOST_PARTS if batch_size is None else min(max(batch_size // _SAMPLES_FOR_PART, _FEW_PARTS), _MOST_PARTS)
+    if kind is ConcatDataset and len(dataset.datasets) > most:
+        raise Unrecognised(
+            f"a ConcatDataset of more than {most} datasets" + " at this batch size" * (most < _MOST_PARTS)
+        )
+    inner = [recognise(each, batch_size) for each in ([dataset.dataset] if kind is Subset else dataset.datasets)]
     source = Source(dataset, (key, *(each.key for each in inner)), inner)
     # They would be collated as the first of each batch is.
     if len(inner) > 1 and len({part.sample_type() for part in source.parts()}) > 1:

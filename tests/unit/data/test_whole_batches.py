@@ -11,7 +11,7 @@ import torch
 from harness import EXHAUSTIVE
 from image_data import described, images, sample_by_sample
 from loader_data import Counting, as_rank
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import v2
 
@@ -169,6 +169,16 @@ def test_datasets_that_draw_differently_can_be_joined():
     mixed = ConcatDataset([joined, TensorDataset(torch.rand(9, 1, 9, 9), torch.arange(9))])
     assert "differ in type" in obstacle(mixed)
     assert require_alike(ConcatDataset([torch.arange(9), torch.rand(9)]))
+
+
+def test_many_joined_datasets_are_read_at_once_only_in_batches_that_gain_by_it():
+    dataset = ConcatDataset(torch.rand(10, 5, 2))
+    assert "more than 8 datasets at this batch size" in fast_path.assess(dataset, default_collate, 32).obstacle
+    assert fast_path.whole_batch(dataset, default_collate, [([*range(32)], 0)], 32) is None
+    assert fast_path.assess(dataset, default_collate, 40) == (None, True)
+    # Its last batch is short, and must not start the workers.
+    batches = iter(nbddp.DataLoader(dataset, 40, num_workers=1))
+    assert torch.equal(torch.cat(list(batches)), torch.cat(dataset.datasets)) and not batches.stats.worker_count
 
 
 @pytest.mark.parametrize(
