@@ -15,11 +15,13 @@ import atexit
 import contextlib
 import gc
 import importlib
+import math
 import os
 import select
 import signal
 import socket
 import sys
+import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -31,7 +33,7 @@ from .page_faults import PageMarks
 
 _FEWEST_SPARES, _MOST_SPARES = 2, 8
 # Ranks that have just started need the processor more than the next spares do.
-_QUIET_SECONDS = 0.25
+_QUIET_SECONDS = 0.2
 
 
 def main(descriptor: str, entry: str) -> None:
@@ -60,6 +62,8 @@ class _ForkServer:
         self._spares: dict[int, Channel] = {}
         self._wanted = _FEWEST_SPARES
         self._retired = False
+        # When a rank last ended, and whether the latest started just after such an end, as in a sweep.
+        self._ended_at, self._is_in_a_row = -math.inf, False
         self._woken, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -77,7 +81,8 @@ class _ForkServer:
             elif isinstance(request := self._kernel.receive(), Fork):
                 self._kernel.send(self._start(request))
             elif isinstance(request, ForkSpares):
-                self._fork_spares()
+                if self._is_in_a_row:  # It slows the ranks' exit.
+                    self._fork_spares()
             else:
                 self._retired, self._wanted = True, 0
                 self._drop_spares()
@@ -88,6 +93,7 @@ class _ForkServer:
                 pid, status = ended
                 if pid in self._ranks:
                     self._ranks.remove(pid)
+                    self._ended_at = time.monotonic()
                     self._kernel.send(Exited(pid, os.waitstatus_to_exitcode(status)))
                 elif pid in self._spares:
                     self._spares.pop(pid).close()
@@ -102,6 +108,7 @@ class _ForkServer:
             self._wanted = len(self._spares)
 
     def _start(self, request: Fork) -> Forked:
+        self._is_in_a_row = time.monotonic() - self._ended_at < _QUIET_SECONDS
         self._preload(request.preload)
         size = int(request.spec.environment["LOCAL_WORLD_SIZE"])
         self._wanted = 0 if self._retired else min(max(size, _FEWEST_SPARES), _MOST_SPARES)

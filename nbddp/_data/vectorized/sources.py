@@ -122,9 +122,8 @@ def recognise(dataset: Any, batch_size: int | None = None) -> Source:
         return Source(dataset, (key, *map(_form, dataset.tensors)), arrays=dataset.tensors)
     most = _MOST_PARTS if batch_size is None else min(max(batch_size // _SAMPLES_FOR_PART, _FEW_PARTS), _MOST_PARTS)
     if kind is ConcatDataset and len(dataset.datasets) > most:
-        raise Unrecognised(
-            f"a ConcatDataset of more than {most} datasets" + " at this batch size" * (most < _MOST_PARTS)
-        )
+        when = " at this batch size" if most < _MOST_PARTS else ""
+        raise Unrecognised(f"a ConcatDataset of more than {most} datasets{when}")
     inner = [recognise(each, batch_size) for each in ([dataset.dataset] if kind is Subset else dataset.datasets)]
     source = Source(dataset, (key, *(each.key for each in inner)), inner)
     # They would be collated as the first of each batch is.
