@@ -99,13 +99,13 @@ class Handle:
         return self._strong is notebook.MISSING
 
 
-def choose(memo: Memo, root: object, common: Set[int] = frozenset(), copies: int = 0) -> tuple[Memo, set[int]]:
+def choose(memo: Memo, root: object, common: Set[int], copies: Set[int]) -> tuple[Memo, set[int]]:
     """The objects in a pickler's memo that get an object id, and the `id`s of lists and dicts that may need one too.
 
-    Those have a second owner, and get one if they are `common`. `copies` counts the references to each item of a
-    long container that exist only for this pickle.
+    Those have a second owner, and get one if they are `common`. `copies` are containers that were made for this
+    pickle, whose items are in the original too.
     """
-    records, left_out = _long_containers(memo)
+    records, left_out = _long_containers(memo, copies)
     # The last is a probe, which only its entry refers to.
     chosen: list[tuple[int, Any]] = [*_of_types(memo, is_mutable), (-1, [])]
     counts = [sys.getrefcount(obj) for _, obj in chosen]
@@ -118,7 +118,7 @@ def choose(memo: Memo, root: object, common: Set[int] = frozenset(), copies: int
         owners = count - unowned - borrowed.get(at := id(obj), 0)
         if isinstance(obj, types.FunctionType) and notebook.importable(obj):
             continue
-        if at in records and owners <= 1 + copies:
+        if at in records and owners <= records[at]:
             continue
         if not allows_weak_references(type(obj)) and obj is not root and at not in common:
             # A list or dict can only be held strongly. Holding a model's or an optimizer's inner ones
@@ -132,12 +132,13 @@ def choose(memo: Memo, root: object, common: Set[int] = frozenset(), copies: int
     return found, left_out
 
 
-def _long_containers(memo: Memo) -> tuple[set[int], set[int]]:
+def _long_containers(memo: Memo, copies: Set[int]) -> tuple[dict[int, int], set[int]]:
     """Of their items, by `id`: very many plain instances, and lists and dicts with a second owner that `memo` omits.
 
     To follow an instance by itself costs ten times as much as to send it, so those are part of their container.
+    Each comes with the number of references to it that the container accounts for.
     """
-    records, shared, alone = set[int](), set[int](), next(map(sys.getrefcount, [[]]))
+    records, shared, alone = dict[int, int](), set[int](), next(map(sys.getrefcount, [[]]))
     containers = _of_types(memo, lambda kind: id(kind) in _MAY_BE_LONG)
     for _, obj in itertools.compress(containers, map(_MOST_WALKED.__lt__, map(len, map(_object_of, containers)))):
         items = obj.values() if type(obj) is dict else obj
@@ -146,7 +147,8 @@ def _long_containers(memo: Memo) -> tuple[set[int], set[int]]:
             others = itertools.compress(items, map(alone.__lt__, map(sys.getrefcount, items)))
             shared.update(id(item) for item in others if id(type(item)) in _MUTABLE_BUILTINS)
         if len(obj) > _MOST_HELD and (plain := set(filter(_is_record, kinds))):
-            records.update(id(item) for item in itertools.islice(items, _MOST_WALKED, None) if type(item) in plain)
+            later = (id(item) for item in itertools.islice(items, _MOST_WALKED, None) if type(item) in plain)
+            records |= dict.fromkeys(later, 1 + (id(obj) in copies))
     return records, shared - memo.keys() if shared else shared
 
 

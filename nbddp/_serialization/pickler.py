@@ -125,8 +125,8 @@ class PickleOptions:
     refer: Callable[[Any], object] | None = None
     # By `id`: what must get an object id, since other values of this send hold it too.
     common: frozenset[int] = frozenset()
-    # For edits, which have copies of the containers that changed.
-    is_edits: bool = False
+    # By `id`: the lists in which edits carry the contents of containers.
+    copies: frozenset[int] = frozenset()
     # For a pickle that is only hashed. It gives what stands in for an object, and is not asked about containers.
     stand_in: Callable[[Any], object] | None = None
     progress: blobs.Progress = blobs.no_progress
@@ -158,7 +158,7 @@ def serialize(value: object, options: PickleOptions | None = None) -> Serialized
     if names_gpu:
         dependencies.gpu_values = {obj for _, obj in known.values() if type(obj) is str and FIXED_GPU.fullmatch(obj)}
         dependencies.gpu_values -= dependencies.gpu_literals
-    shareable, left_out = object_ids.choose(known, value, options.common, copies=options.is_edits)
+    shareable, left_out = object_ids.choose(known, value, options.common, options.copies)
     return Serialized(value, pickled, buffers, shareable, dependencies, left_out)
 
 

@@ -215,7 +215,8 @@ class Plan:
     def pack_edits(self, found: list[Edit], find_lost: FindLost) -> Packed:
         # An object that is replaced is sent itself, and not as a reference to the old one.
         replaced = [edit.value for edit in found if paths.label(edit.path) in (paths.ARGUMENTS, paths.STATE)]
-        return self._pack(EDITS, found, self._table.everyone, find_lost, copied=set(map(id, replaced)))
+        copies = frozenset(id(edit.value) for edit in found if edit.path[-1:] == (paths.CONTENTS,))
+        return self._pack(EDITS, found, self._table.everyone, find_lost, copied=set(map(id, replaced)), copies=copies)
 
     @functools.cached_property
     def _common(self) -> frozenset[int]:
@@ -234,6 +235,7 @@ class Plan:
         find_lost: FindLost,
         whole: Serialized | None = None,
         copied: set[int] | None = None,
+        **options: Any,
     ) -> Packed:
         self._progress.begin(key)
         find, version = self._table.objects.find, self._table.new_version()
@@ -257,7 +259,7 @@ class Plan:
         confirmed: set[ObjectId] = set()
         while whole is None:
             unsure.clear()
-            whole = serialize(value, self._options(refer=refer, common=self._common, is_edits=key == EDITS))
+            whole = serialize(value, self._options(refer=refer, common=self._common, **options))
             if (asked := unsure - confirmed) and (missing := find_lost(asked, ranks)):
                 lost, confirmed, whole = lost | missing, confirmed | asked, None
         brought = {(version, position): obj for position, (_, obj) in enumerate(whole.shareable.values())}

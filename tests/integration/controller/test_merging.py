@@ -306,11 +306,13 @@ def test_very_many_instances_are_followed_as_one_part_but_for_those_with_another
         def followed(): return len(list(magics.group.variables.table.objects))
     """)
     quietly(notebook, "%%ddp -n 2\ndata;")
-    for value in (1, 2):
+    anew = "data['rows'] = [Row(0) for _ in range(12_000)]\ndata['chosen'] = data['rows'][11_000]"
+    for value in (1, 2, 3):
+        quietly(notebook, *[anew, "%%ddp\ndata;"] * (value == 3))
         quietly(notebook, f"data['rows'][-1].y = data['chosen'].y = {value}", "%%ddp\ndata;")
         seen = "data['rows'][-1].y, data['chosen'].y, data['chosen'] is data['rows'][11_000]"
         assert notebook.by_rank(f"({seen})") == [(value, value, True)] * 2
-        assert notebook.value("followed()") < 2000
+        assert notebook.value("followed()") < 3000
     notebook.run("%%ddp\ndata['rows'][-2].y = 3")
     assert notebook.run("print(data['rows'][-2].y)").notes == [OLD.format("data", "data")]
     assert notebook.run("%ddp pull data\nprint(data['rows'][-2].y)").lines == ["3"]
