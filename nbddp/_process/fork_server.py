@@ -81,7 +81,7 @@ class _ForkServer:
             elif isinstance(request := self._kernel.receive(), Fork):
                 self._kernel.send(self._start(request))
             elif isinstance(request, ForkSpares):
-                if self._is_in_a_row:  # It slows the ranks' exit.
+                if self._is_in_a_row:  # Otherwise it would only slow the ranks' exit.
                     self._fork_spares()
             else:
                 self._retired, self._wanted = True, 0

@@ -21,7 +21,9 @@ Memo = dict[int, tuple[int, Any]]
 
 # From this size of a pickle on, the items of a long container are left out, but for the first.
 LARGE_PICKLE = 2**21
-_FIRST_ITEMS, _MOST_ASKED = 1024, 50_000
+# A container with more is long. Its items are compared as one part, so ids and parts must agree on this.
+MOST_ITEMS = 1024
+_MOST_ASKED = 50_000
 # Those that pickle takes care of without asking for a reducer.
 _CONTAINERS = frozenset(map(id, (list, dict, set, bytearray)))
 
@@ -33,7 +35,7 @@ def outline(pickler: pickle.Pickler, root: object, reduced: list[Any]) -> Memo:
     def inside(obj: Any) -> Iterable[tuple[objects.Step, Any]]:
         if obj is roots or not (base := objects.container_type(obj)):
             return objects.parts(obj)
-        first = list(itertools.islice(dict.values(obj) if issubclass(base, dict) else base.__iter__(obj), _FIRST_ITEMS))
+        first = list(itertools.islice(dict.values(obj) if issubclass(base, dict) else base.__iter__(obj), MOST_ITEMS))
         held = [] if objects.are_atoms(first) else [(("item", 0), each) for each in first if not objects.is_atom(each)]
         return [*held, *objects.attributes(obj)] if type(obj) is not base else held
 

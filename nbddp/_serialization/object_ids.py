@@ -24,7 +24,7 @@ from typing import Any
 import xxhash
 
 from .._introspect import notebook, objects
-from .memo import Memo
+from .memo import MOST_ITEMS, Memo
 
 # The version of the entry that brought the object, and its number among that entry's objects.
 ObjectId = tuple[str, int]
@@ -36,7 +36,7 @@ _SKIPPED_MODULES = frozenset({"builtins", "dataclasses", "pickle", "typing"})
 _SKIPPED_NAMES = frozenset(
     {"TypedStorage", "_ArrayFunctionDispatcher", "dtype", "layout", "memory_format", "qscheme", "ufunc"}
 )
-_MOST_HELD, _MOST_WALKED = 10_000, 1024
+_MOST_HELD = 10_000
 _name_of, _qualname_of = (vars(type)[name].__get__ for name in ("__name__", "__qualname__"))
 _object_of = operator.itemgetter(1)
 allows_weak_references = vars(type)["__weakrefoffset__"].__get__
@@ -140,14 +140,14 @@ def _long_containers(memo: Memo, copies: Set[int]) -> tuple[dict[int, int], set[
     """
     records, shared, alone = dict[int, int](), set[int](), next(map(sys.getrefcount, [[]]))
     containers = _of_types(memo, lambda kind: id(kind) in _MAY_BE_LONG)
-    for _, obj in itertools.compress(containers, map(_MOST_WALKED.__lt__, map(len, map(_object_of, containers)))):
+    for _, obj in itertools.compress(containers, map(MOST_ITEMS.__lt__, map(len, map(_object_of, containers)))):
         items = obj.values() if type(obj) is dict else obj
         kinds = set(map(type, items))
         if not _MUTABLE_BUILTINS.isdisjoint(map(id, kinds)):
             others = itertools.compress(items, map(alone.__lt__, map(sys.getrefcount, items)))
             shared.update(id(item) for item in others if id(type(item)) in _MUTABLE_BUILTINS)
         if len(obj) > _MOST_HELD and (plain := set(filter(_is_record, kinds))):
-            later = (id(item) for item in itertools.islice(items, _MOST_WALKED, None) if type(item) in plain)
+            later = (id(item) for item in itertools.islice(items, MOST_ITEMS, None) if type(item) in plain)
             records |= dict.fromkeys(later, 1 + (id(obj) in copies))
     return records, shared - memo.keys() if shared else shared
 
@@ -170,7 +170,7 @@ def numbers_by_path(chosen: list[Any], root: object) -> list[int]:
     """
 
     def inside(obj: Any) -> Iterable[tuple[objects.Step, Any]]:
-        is_long = (base := objects.container_type(obj)) and base.__len__(obj) > _MOST_WALKED
+        is_long = (base := objects.container_type(obj)) and base.__len__(obj) > MOST_ITEMS
         return () if is_long else objects.parts(obj)
 
     numbers: dict[int, int] = {}

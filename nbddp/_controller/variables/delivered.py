@@ -77,10 +77,10 @@ def _track(table: VariableTable, plan: Plan, sent: list[str]) -> None:
 
 def _note_inside(table: VariableTable, roots: list[SharedObject], packed: Packed) -> None:
     """For a variable that is also an item of a long list."""
-    held = set(filter(None, map(table.objects.find, [*packed.brought.values(), *packed.referred])))
-    if unlisted := held.difference(closure(roots)):
-        long = {each.object_id for each in closure(roots) if each.base and each.base.has_long_part}
-        for shared in unlisted:
+    listed = closure(roots)
+    if long := {each.object_id for each in listed if each.base and each.base.has_long_part}:
+        held = set(filter(None, map(table.objects.find, [*packed.brought.values(), *packed.referred])))
+        for shared in held.difference(listed):
             shared.inside |= long
 
 

@@ -235,7 +235,7 @@ class Plan:
         find_lost: FindLost,
         whole: Serialized | None = None,
         copied: set[int] | None = None,
-        **options: Any,
+        copies: frozenset[int] = frozenset(),
     ) -> Packed:
         self._progress.begin(key)
         find, version = self._table.objects.find, self._table.new_version()
@@ -259,7 +259,7 @@ class Plan:
         confirmed: set[ObjectId] = set()
         while whole is None:
             unsure.clear()
-            whole = serialize(value, self._options(refer=refer, common=self._common, **options))
+            whole = serialize(value, self._options(refer=refer, common=self._common, copies=copies))
             if (asked := unsure - confirmed) and (missing := find_lost(asked, ranks)):
                 lost, confirmed, whole = lost | missing, confirmed | asked, None
         brought = {(version, position): obj for position, (_, obj) in enumerate(whole.shareable.values())}

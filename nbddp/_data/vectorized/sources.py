@@ -21,8 +21,7 @@ from .recognition import Unrecognised, is_from, remembered, require_known_versio
 Indices = NDArray[np.int64]
 
 _METHODS = ("__getitem__", "__getitems__")
-# Each is looked at for each batch, which beyond this costs more than it saves.
-# Each dataset in a ConcatDataset costs a batch as much as four samples do.
+# Each part of a ConcatDataset is looked at for each batch, which costs as much as reading four samples.
 _FEW_PARTS, _MOST_PARTS, _SAMPLES_FOR_PART = 4, 32, 4
 # In values. Copying is all that these cost, and checking them both ways would take much memory.
 _LARGEST_ROW = 2**18

@@ -24,11 +24,11 @@ from ..._fail_soft import raise_if_from_handler
 from ..._introspect import objects
 from ..._introspect.objects import Path
 from .. import classes, object_ids
+from ..memo import MOST_ITEMS
 from ..pickler import Hasher, PickleOptions, reducer, serialize
 from . import array_data
 from .paths import ARGUMENTS, CONTENTS, DATA, DEVICE, STATE, WRITES, KeyOrder
 
-MOST_ITEMS = 1024
 # The name by which an abstract class's `register` counts as an attribute.
 VIRTUAL_SUBCLASSES = "<virtual subclasses>"
 _FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__", "__closure__", "__annotations__", "__doc__")
