@@ -40,6 +40,11 @@ def compiled_function_parts(function: Any) -> tuple[Any, Any] | None:
     return (closure["self"].cell_contents, inner) if "self" in closure and inner is not None else None
 
 
+def clear_rule_caches() -> None:
+    """As `init_process_group` does, which then finds them empty."""
+    getattr(sys.modules.get(TRACE_RULES), "clear_lru_cache", lambda: None)()
+
+
 @SKIPPING.or_else(None)
 def hide_from_compiler(rules: Any, paths: Iterable[str]) -> None:
     """Have it leave these files and folders alone. `rules` is the module TRACE_RULES."""

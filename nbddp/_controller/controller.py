@@ -59,7 +59,7 @@ class Controller:
     """Starts a group, which ends when this is closed or collected. Unless it is `lasting`, it never recovers."""
 
     def __init__(self, where: Placement | HostOptions, *, lasting: bool = True) -> None:
-        self._lasting = lasting
+        self.lasting = lasting
         self._lock = threading.Lock()
         self._timeout: float | None = None
         self._cells = cell_state.EpochRegistry()
@@ -99,7 +99,7 @@ class Controller:
         with self._command(timeout) as shown:
             self._prepare(shown)
             reachable = self.variables.send(shown, pushed={m.CALL: call}, ranks=chosen)
-            touched, may_pause = reachable if self._lasting else None, not _PAUSING.isdisjoint(reachable)
+            touched, may_pause = reachable if self.lasting else None, not _PAUSING.isdisjoint(reachable)
             job = m.Call(self.variables.table.shared_names(), self.next_cell(), touched, may_pause)
             run = self._begin_run(chosen, Reads(), reachable)
             if background:
@@ -288,9 +288,9 @@ class Controller:
             return self._answers(outcome, chosen)
 
     async def _follow_up(self, outcome: Outcome) -> Outcome:
-        if outcome.stopped and self._lasting:
+        if outcome.stopped and self.lasting:
             outcome.aftermath = await recovery_request.after_fault(self.group, outcome)
-        return await after_training.finish(self.group, outcome, self._lasting)
+        return await after_training.finish(self.group, outcome, self.lasting)
 
     def _answers(self, outcome: Outcome, options: RequestOptions) -> dict[int, m.Done]:
         if not outcome.stopped:
@@ -356,7 +356,7 @@ class Controller:
 
     def _prepare(self, shown: View, code: str = "", epoch: object = None) -> None:
         """Make the ranks ready to run `code`, or raise with the reason why they cannot."""
-        if self._lasting and self.group.to_replace and self.group.is_connected:
+        if self.lasting and self.group.to_replace and self.group.is_connected:
             self._replacement.run(shown)
         self._recover(shown)
         health.require_ready(self.group)

@@ -29,7 +29,7 @@ from typing import NoReturn
 
 from .._protocol.channel import Channel
 from .._protocol.messages import Exited, Fork, Forked, ForkSpares, RankSpec
-from .page_faults import PageMarks
+from .page_faults import UsedPages
 
 _FEWEST_SPARES, _MOST_SPARES = 2, 8
 # Ranks that have just started need the processor more than the next spares do.
@@ -56,7 +56,7 @@ def main(descriptor: str, entry: str) -> None:
 class _ForkServer:
     def __init__(self, kernel: Channel, run: Callable[[RankSpec], None]) -> None:
         self._run = run
-        self._kernel, self._pages = kernel, PageMarks()
+        self._kernel, self._pages = kernel, UsedPages()
         self._ranks: set[int] = set()
         # By pid. A spare exits when its channel closes, and so never outlives the fork server.
         self._spares: dict[int, Channel] = {}
@@ -169,7 +169,8 @@ class _ForkServer:
             assert isinstance(spec, RankSpec)
             server.close()
             os.setsid()
-            atexit.register(self._pages.note)
+            if spec.environment["LOCAL_RANK"] == "0":
+                atexit.register(self._pages.note)
             self._run(spec)
         except BaseException:
             traceback.print_exc()

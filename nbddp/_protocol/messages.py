@@ -222,6 +222,8 @@ class Deliver:
     aliases: dict[ObjectId, ObjectId]
     # The names that are pushed, each with whether its value is overwritten in place.
     pushed: dict[str, bool]
+    # Whether changes to these values will be asked for. The ranks of `launch` end first.
+    is_tracked: bool = True
 
 
 @dataclass(frozen=True)

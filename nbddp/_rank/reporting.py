@@ -17,7 +17,6 @@ from .._compat import torch_distributed
 from .._fail_soft import fail_soft
 from .._introspect import cell_sources
 from .._monitor import current
-from .._monitor.collect import framework_metrics, hooks, tqdm_bars
 from .._monitor.collect.observation import Observation
 from .._protocol.messages import Progress, RankSpec
 from ..errors import NbddpError
@@ -38,7 +37,6 @@ _SOFTLY = fail_soft("follow a rank's progress")
 # Imported in the fork server, rather than in each rank at its first batch.
 for _module in ("watched_epoch", "training"):
     importlib.import_module(f"nbddp._monitor.collect.{_module}")
-hooks.hide_from_compiler()
 
 
 class Reporter:
@@ -56,9 +54,6 @@ class Reporter:
         self._lock = threading.RLock()
         self._line_file = open(spec.file("line"), "wb", buffering=0)  # noqa: SIM115 (open for life)
         current.get_observation = lambda: self._observation
-        hooks.install()
-        tqdm_bars.adopt_tqdm()
-        framework_metrics.adopt()
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="nbddp-report", daemon=True).start()

@@ -21,9 +21,10 @@ import torch
 from .. import _log, distributed
 from .._compat import ipython, registry, stdlib_process, torch_compile
 from .._introspect import user_modules
+from .._monitor.collect import framework_metrics, hooks, tqdm_bars
 from .._multiprocessing import pickling
 from .._process import temp_folders
-from .._protocol.channel import dial
+from .._protocol.channel import dial, proof
 from .._protocol.messages import Hello, RankSpec
 from .._serialization import frameworks
 from .._serialization.environment import module_settings
@@ -56,6 +57,10 @@ def warm_up() -> None:
     # Any change after a fork makes OpenBLAS start all its threads, which spin for a while. One thread needs none.
     _limit_blas(1)
     _notebook()
+    _install_patches()
+    # Their first calls look up an algorithm and free large caches, which touches hundreds of pages.
+    proof(b"", b"", b"")
+    torch_compile.clear_rule_caches()
     # Only to fill the probes' cache. A rank reports what they find, since nobody reads this process's output.
     for feature in list(registry.FEATURES.values()):
         if sys.modules.get(feature.library):
@@ -85,13 +90,22 @@ def run(spec: RankSpec) -> None:
     # The ranks on one machine have the same IPython, so only the first says so.
     if warning and os.environ["LOCAL_RANK"] == "0":
         print(warning, file=sys.stderr)
-    pickling.enable()
-    module_settings.listen()
-    frameworks.install(in_rank=True)
+    _install_patches()
+    pickling.enable()  # Not in the fork server, whose own forks need no guard.
 
     channel = dial(spec.address, spec.key)
     channel.send(Hello(spec.rank, socket.gethostname(), _claim_device()))
     Server(spec, channel, shell, reserve).serve()
+
+
+@functools.cache
+def _install_patches() -> None:
+    """Those that are the same for every rank."""
+    module_settings.listen()
+    frameworks.install(in_rank=True)
+    hooks.install()
+    tqdm_bars.adopt_tqdm()
+    framework_metrics.adopt()
 
 
 @functools.cache

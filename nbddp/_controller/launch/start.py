@@ -60,7 +60,6 @@ def choose_where(nprocs: int | None, devices: Devices, backend: str | None, **ot
 
 
 def start_group(where: Placement | HostOptions, view: View) -> RankGroup:
-    crashes.mark()
     if isinstance(where, HostOptions):
         return _start(RemoteHosts(where), view)
     forks = _settings.start_method() == "template"
@@ -126,6 +125,7 @@ def _start(hosts: Hosts, view: View) -> RankGroup:
             hosts.prepare(view)
             group.ranks = [RankHandle(rank, hosts, group.on_rank_event) for rank in range(hosts.placement.size)]
             hosts.start(lambda rank, news: group.ranks[rank].on_process(news))
+            crashes.mark()
             since = time.monotonic()
             group.updates.show_until(lambda: _have_started(group, view, time.monotonic() - since), view)
         with group.updates.uninterrupted():

@@ -47,6 +47,8 @@ class Sender(Protocol):
     """Takes jobs to the ranks, and raises if they fail."""
 
     group: RankGroup
+    # Whether the ranks get more than one call.
+    lasting: bool
 
     def ask(self, jobs: Mapping[int, Any], shown: View, **options: Any) -> dict[int, Done]: ...
 
@@ -111,7 +113,7 @@ class VariableSync:
         if packed or drops:
             _log.debug("sending %s, dropping %s", list(packed), list(drops))
         in_place = {key: key in merge.pushed_in_place for key in pushed or ()}
-        job = Deliver(Payload(()), (), tuple(items), plan.aliases, in_place)
+        job = Deliver(Payload(()), (), tuple(items), plan.aliases, in_place, self._sender.lasting)
         jobs = self._sender.group.hosts.supply(self._jobs(job, items, packed, drops, reads), view)
         with self._sender.group.updates.uninterrupted():
             remarks = self._deliver(jobs, view) if jobs else []
