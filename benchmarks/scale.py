@@ -24,6 +24,7 @@ from nbddp._protocol import messages as m
 from nbddp._protocol import node_messages as n
 from nbddp._protocol.channel import LOOPBACK, dial
 from nbddp._protocol.connection import Connection
+from nbddp._protocol.process_messages import Hello, RankEnded, RankStarted
 from nbddp._protocol.ticket import Ticket, node_info
 
 REAL, SIMULATED, ON_A_SIMULATED_NODE = (2, 8, 32), 512, 8
@@ -134,8 +135,8 @@ class Simulation:
                 connection.post(n.NodeAnswer(serial, answers.get(task)))
             case n.Start(node_rank=number, own=own):
                 for rank in range(number * len(own), (number + 1) * len(own)):
-                    connection.post(m.RankStarted(rank, rank + 1))
-                    self.connect(functools.partial(self.as_rank, rank, connection)).post(m.Hello(rank, "", 1, None))
+                    connection.post(RankStarted(rank, rank + 1))
+                    self.connect(functools.partial(self.as_rank, rank, connection)).post(Hello(rank, "", 1, None))
             case n.Shutdown():
                 connection.close()
 
@@ -155,7 +156,7 @@ class Simulation:
                 connection.post(m.Done(serial, [], collectives=self.collectives))
             case m.Stop():
                 connection.close()
-                agent.post(m.RankEnded(rank, 0, time.time(), CrashReport()))
+                agent.post(RankEnded(rank, 0, time.time(), CrashReport()))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ._compat import old_pickles as _old_pickles
+from ._introspect import heap as _heap
 from .errors import NbddpError, RankDied, RankError, RankTimeout, SendError
 
 if _TYPE_CHECKING:
@@ -64,7 +65,9 @@ _old_pickles.install()
 def __getattr__(name: str) -> object:
     for module, names in _HOMES.items():
         if name in names:
-            value = globals()[name] = getattr(_import_module(module, __name__), name)
+            # Imports free little, and one full collection takes as long as all of ours once torch is loaded.
+            with _heap.without_collections():
+                value = globals()[name] = getattr(_import_module(module, __name__), name)
             # Pickles then hold the public name, which stays valid when the code moves.
             value.__module__ = __name__
             return value

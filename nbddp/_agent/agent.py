@@ -24,7 +24,7 @@ from .._process.supervisor import Supervisor
 from .._protocol import node_messages as n
 from .._protocol.channel import Channel
 from .._protocol.connection import Connection, Listener
-from .._protocol.messages import RankSpec
+from .._protocol.process_messages import RankSpec
 from .._protocol.ticket import Ticket, node_info
 from .._serialization import receivers
 from ..errors import NbddpError

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .._process.supervisor import spawn_rank
 from .._protocol.channel import dial
-from .._protocol.messages import RankSpec
+from .._protocol.process_messages import RankSpec
 from .._protocol.ticket import Ticket
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable
 
-from .._protocol.messages import Clear, Display, Output, Text
+from .._protocol.output_messages import Clear, Display, Output, Text
 
 MODES = ("grouped", "live", "rank0")
 

@@ -13,7 +13,8 @@ import time
 from collections.abc import Callable, Set
 from dataclasses import replace
 
-from .._protocol import messages as m
+from .._protocol.keyboard_messages import Prompt, PromptKind, Typed
+from .._protocol.output_messages import Text
 from .._wording import name_ranks
 from . import stop_button
 from .view import View
@@ -25,19 +26,19 @@ IN_BACKGROUND = "in a background run, where nobody can type. Use it in a cell wi
 NO_KEYBOARD = "here, where nobody can type, as under nbconvert or in a script without a terminal."
 
 
-def ask(view: View, rank: int, prompt: m.Prompt, names_rank: bool) -> m.Typed | None:
+def ask(view: View, rank: int, prompt: Prompt, names_rank: bool) -> Typed | None:
     """In the cell's thread. None stands for the stop button."""
     if prompt.shown:
-        view.output(m.Text("stdout", prompt.shown))
+        view.output(Text("stdout", prompt.shown))
     view.status("")
-    text = f"[rank {rank}] {prompt.text}" if names_rank or prompt.kind is m.PromptKind.DEBUGGER else prompt.text
+    text = f"[rank {rank}] {prompt.text}" if names_rank or prompt.kind is PromptKind.DEBUGGER else prompt.text
     try:
         with stop_button.let_through():
-            return m.Typed(prompt.number, (getpass.getpass if prompt.kind is m.PromptKind.PASSWORD else input)(text))
+            return Typed(prompt.number, (getpass.getpass if prompt.kind is PromptKind.PASSWORD else input)(text))
     except KeyboardInterrupt:
         return None
     except Exception:  # Each front end has its own, and a script's input may be at its end or closed.
-        return m.Typed(prompt.number, refusal=NO_KEYBOARD)
+        return Typed(prompt.number, refusal=NO_KEYBOARD)
 
 
 class PromptQueue:
@@ -46,11 +47,11 @@ class PromptQueue:
     """
 
     def __init__(
-        self, post: Callable[[int, object], None], show: Callable[[int, m.Prompt], None], first: int | None = None
+        self, post: Callable[[int, object], None], show: Callable[[int, Prompt], None], first: int | None = None
     ) -> None:
         self._post, self._show, self._first = post, show, first
         self._holder: int | None = None
-        self._waiting: dict[int, m.Prompt] = {}
+        self._waiting: dict[int, Prompt] = {}
         self._is_asking, self._has_quit, self._since = False, False, 0.0
         # Lines to go before the next prompt.
         self._remarks = ""
@@ -64,9 +65,9 @@ class PromptQueue:
         """Whether the rank that has the keyboard is running, while others wait for it."""
         return bool(self._waiting) and self._holder is not None and self._holder not in self._waiting
 
-    def hear(self, rank: int, prompt: m.Prompt) -> None:
+    def hear(self, rank: int, prompt: Prompt) -> None:
         if self._has_quit:
-            self._post(rank, m.Typed(prompt.number, "quit"))
+            self._post(rank, Typed(prompt.number, "quit"))
             return
         self._since = self._since if self._waiting else time.monotonic()
         self._waiting[rank] = prompt
@@ -106,11 +107,11 @@ class PromptQueue:
             self._is_asking, self._remarks = True, ""
             self._waiting[self._holder] = replace(prompt, shown="")
 
-    def answer(self, rank: int, typed: m.Typed) -> None:
+    def answer(self, rank: int, typed: Typed) -> None:
         self._is_asking = False
         if not (prompt := self._waiting.get(rank)):
             return
-        is_debugger = prompt.kind is m.PromptKind.DEBUGGER
+        is_debugger = prompt.kind is PromptKind.DEBUGGER
         if is_debugger and (move := _MOVE.fullmatch(typed.text)):
             self._move(int(move[1]))
             return
@@ -124,6 +125,6 @@ class PromptQueue:
             self.remark(f"Rank {rank} is not paused. Paused now: {name_ranks(self._waiting)}.")
             return
         self._holder = rank
-        if prompt.kind is m.PromptKind.DEBUGGER and not prompt.shown:  # It shows where it is once more.
+        if prompt.kind is PromptKind.DEBUGGER and not prompt.shown:  # It shows where it is once more.
             del self._waiting[rank]
-            self._post(rank, m.Typed(prompt.number, f"rank {rank}"))
+            self._post(rank, Typed(prompt.number, f"rank {rank}"))

@@ -14,6 +14,9 @@ from typing import Any
 from .._protocol import event_loop
 from .._protocol import messages as m
 from .._protocol.connection import Connection
+from .._protocol.keyboard_messages import Found
+from .._protocol.output_messages import Output
+from .._protocol.process_messages import Hello
 from .._wording import name_ranks, on_hosts
 from .launch import node
 from .launch.hosts import Hosts
@@ -132,7 +135,7 @@ class RankGroup:
             self.on_paused_event(None, error)
 
     def on_first_message(self, connection: Connection, message: object) -> None:
-        if isinstance(message, m.Hello):
+        if isinstance(message, Hello):
             self.ranks[message.rank].connect(connection, message)
         elif isinstance(message, dict):
             self.hosts.admit(connection, message)
@@ -146,7 +149,7 @@ class RankGroup:
                 return
             case m.Log():
                 self.request_updates.log(f"rank {handle.rank}", event)
-            case m.Position(number) | m.Found(number) if asked := self._queries.get(number):
+            case m.Position(number) | Found(number) if asked := self._queries.get(number):
                 asked.set_result(event)
             case ProcessExit() if self.state is GroupState.READY:
                 self.enter(GroupState.FAULTED)
@@ -157,7 +160,7 @@ class RankGroup:
                 if handle.has_lost_device and self.state is GroupState.READY:
                     self.enter(GroupState.FAULTED)
         listeners = [self.on_paused_event, self.on_event]
-        if self.on_paused_event and isinstance(event, m.Output):
+        if self.on_paused_event and isinstance(event, Output):
             # A paused run's threads still print, as a progress bar's does.
             listeners = [self.on_event if handle.runs_code else self.on_paused_event]
         for listener in filter(None, listeners):

@@ -11,6 +11,8 @@ from .._process import crashes
 from .._protocol import event_loop
 from .._protocol import messages as m
 from .._protocol.connection import Connection
+from .._protocol.output_messages import Text
+from .._protocol.process_messages import Hello, RankEnded, RankStarted
 from .._wording import on_hosts
 from .launch.hosts import EXIT_LAG_SECONDS, Hosts
 from .states import RankState, checked
@@ -45,7 +47,7 @@ class RankHandle:
         self._hosts, self._on_event = hosts, on_event
         self.state = RankState.STARTING
         self.pid: int | None = None
-        self.hello: m.Hello | None = None
+        self.hello: Hello | None = None
         self.answer = m.Done(0)
         self.exit: ProcessExit | None = None
         self.has_lost_device = False
@@ -56,7 +58,7 @@ class RankHandle:
         self._serial = 0
         self._paused: int | None = None
         self._runs_code = False
-        self._ended: m.RankEnded | None = None
+        self._ended: RankEnded | None = None
 
     @property
     def host(self) -> str | None:
@@ -117,13 +119,13 @@ class RankHandle:
         if self._connection:
             self._connection.close()
 
-    def connect(self, connection: Connection, hello: m.Hello) -> None:
+    def connect(self, connection: Connection, hello: Hello) -> None:
         self._connection, self.hello, connection.on_message = connection, hello, self._on_message
         self._note_start()
 
-    def on_process(self, news: m.RankStarted | m.RankEnded | None) -> None:
+    def on_process(self, news: RankStarted | RankEnded | None) -> None:
         """From the supervisor on its machine. None means that the machine is lost."""
-        if isinstance(news, m.RankStarted):
+        if isinstance(news, RankStarted):
             self.pid = news.pid
             self._note_start()
         elif news is None:
@@ -161,7 +163,7 @@ class RankHandle:
     def _note_end(self) -> None:
         if (ended := self._ended) and not self.exit:
             if ended.report.stdout:
-                self._on_event(self, m.Text("stdout", ended.report.stdout))
+                self._on_event(self, Text("stdout", ended.report.stdout))
             self._die(ProcessExit(ended.exitcode, ended.when, tuple(ended.report.details()), self.host))
 
     def _die(self, exit: ProcessExit) -> None:

@@ -19,6 +19,8 @@ from dataclasses import dataclass, field
 from .._monitor.aggregate.run import Run
 from .._protocol import event_loop
 from .._protocol import messages as m
+from .._protocol.keyboard_messages import LeftDebugger, Prompt
+from .._protocol.output_messages import Clear, Display, Text
 from .._wording import name_ranks
 from ..errors import NbddpError
 from . import prompts
@@ -176,9 +178,9 @@ class PendingRequest:
     def _on_event(self, rank: int, event: object) -> None:
         run, outcome, stage = self._options.run, self._outcome, self._stage
         match event:
-            case m.Text() | m.Display() | m.Clear():
+            case Text() | Display() | Clear():
                 self._output.add(rank, event)
-                if isinstance(event, m.Text):
+                if isinstance(event, Text):
                     run.printed(rank, event.text)
             case m.Progress(report, serial) if serial == outcome.serial:
                 self._stalls.hear(rank, report)
@@ -199,9 +201,9 @@ class PendingRequest:
                 stage.hear(rank, event)
             case m.Preserved() if isinstance(stage, ReleaseControl):
                 stage.hear(rank, event)
-            case m.Prompt() if self._state is not RequestState.STOPPING:
+            case Prompt() if self._state is not RequestState.STOPPING:
                 self._on_prompt(rank, event)
-            case m.LeftDebugger(quits=quits):
+            case LeftDebugger(quits=quits):
                 self._prompts.drop(rank)
                 if quits or isinstance(self._job, m.PostMortem):
                     self._quit()
@@ -306,13 +308,13 @@ class PendingRequest:
 
     # --- The keyboard ---
 
-    def _on_prompt(self, rank: int, prompt: m.Prompt) -> None:
+    def _on_prompt(self, rank: int, prompt: Prompt) -> None:
         if self._stage:  # It would come to no step boundary.
             self._stop(StopReason.INTERRUPT)
         else:
             self._prompts.hear(rank, prompt)
 
-    def _ask_user(self, rank: int, prompt: m.Prompt) -> None:
+    def _ask_user(self, rank: int, prompt: Prompt) -> None:
         def ask(view: View) -> None:
             typed = None
             try:

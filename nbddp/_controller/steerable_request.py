@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping
 
 from .._protocol import event_loop
 from .._protocol import messages as m
+from .._protocol.keyboard_messages import Prompt, Typed
+from .._protocol.output_messages import Output
 from . import prompts
 from .outcome import StopReason
 from .rank_group import RankGroup
@@ -96,7 +98,7 @@ class SteerableRequest(PendingRequest):
         if rank is None:  # The group is closed.
             self._unpause()
             self._hear(rank, event)
-        elif isinstance(event, m.Progress | m.Output):
+        elif isinstance(event, m.Progress | Output):
             self._on_event(rank, event)
         elif isinstance(event, ProcessExit | m.Done | m.Failed):
             self._put_off.append((rank, event))
@@ -117,8 +119,8 @@ class SteerableRequest(PendingRequest):
         else:
             super()._on_event(rank, event)
 
-    def _on_prompt(self, rank: int, prompt: m.Prompt) -> None:
-        self._post(rank, m.Typed(prompt.number, refusal=prompts.IN_BACKGROUND))
+    def _on_prompt(self, rank: int, prompt: Prompt) -> None:
+        self._post(rank, Typed(prompt.number, refusal=prompts.IN_BACKGROUND))
 
     def _drop(self, rank: int) -> None:
         super()._drop(rank)

@@ -12,6 +12,7 @@ from typing import TypeVar
 from .. import _log
 from .._fail_soft import fail_soft
 from .._protocol import messages as m
+from .._protocol.output_messages import Output
 from . import stop_button
 from .view import View
 
@@ -28,7 +29,7 @@ class Updates:
 
     # --- On the event loop ---
 
-    def output(self, item: m.Output) -> None:
+    def output(self, item: Output) -> None:
         self._queue.put(lambda view: view.output(item))
 
     def call(self, show: Callable[[View], object]) -> None:

@@ -12,7 +12,7 @@ from .._monitor.aggregate.console import ConsoleView
 from .._monitor.aggregate.kept_runs import NONE_YET, KeptRun, store
 from .._monitor.aggregate.run import Run
 from .._monitor.aggregate.transcript import Transcript
-from .._protocol.messages import Display, Output, Text
+from .._protocol.output_messages import Display, Output, Text
 from .._wording import some
 
 # Each is a message, and the server drops those beyond 1,000 a second.

@@ -9,7 +9,7 @@ import sys
 import types
 from typing import Any
 
-from .._protocol.messages import LookupKind
+from .._protocol.keyboard_messages import LookupKind
 from . import notebook, objects
 from .notebook import MISSING
 

@@ -12,7 +12,7 @@ from IPython.utils.tokenutil import token_at_cursor
 from .._fail_soft import fail_soft
 from .._introspect import notebook
 from .._monitor.aggregate.kept_runs import store
-from .._protocol.messages import LookupKind
+from .._protocol.keyboard_messages import LookupKind
 from . import options
 
 _CELL = re.compile(r"\s*%%ddp\b.*\n")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from .._protocol.messages import Lookup, LookupKind
+from .._protocol.keyboard_messages import Lookup, LookupKind
 
 if TYPE_CHECKING:
     from .._controller.controller import Controller

@@ -28,7 +28,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from .._protocol.channel import Channel
-from .._protocol.messages import Exited, Fork, Forked, ForkSpares, RankSpec
+from .._protocol.process_messages import Exited, Fork, Forked, ForkSpares, RankSpec
 from .page_faults import UsedPages
 
 _FEWEST_SPARES, _MOST_SPARES = 2, 8

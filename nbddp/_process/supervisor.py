@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import psutil
 
-from .._protocol.messages import Exited, Forked, RankEnded, RankSpec, RankStarted
+from .._protocol.process_messages import Exited, Forked, RankEnded, RankSpec, RankStarted
 from . import crashes, machine, process_tree, temp_folders
 from .interpreter import start_python
 from .process_tree import SessionLeader

@@ -1,7 +1,6 @@
-"""Everything that is said between processes.
+"""The requests that the kernel makes of a rank, how it stops them, and the answers.
 
-    kernel ── Fork, Retire ──> fork server ── Forked, Exited ──> kernel
-    kernel ── Request(serial, job) ──> rank ── Text, Display, Clear, Progress, then Done ──> kernel
+    kernel ── Request(serial, job) ──> rank ── output, Progress, then Done ──> kernel
     kernel ── Where ──> rank ── Position ──> kernel
 
 To stop a request:
@@ -17,11 +16,6 @@ To steer a background run:
     kernel ── Request ──> rank ── Done ──> kernel                     nested requests, done at the step boundary
     kernel ── Proceed ──> rank
 
-For input() and the debugger, and for Tab:
-
-    rank ── Prompt ──> kernel ── Typed ──> rank ── LeftDebugger ──> kernel
-    kernel ── Lookup ──> rank ── Found ──> kernel
-
 `_controller/replacement.py` has the order of the jobs that replace a rank.
 
 A rank's main thread does the jobs, one at a time and in order. A second thread reads the channel, so
@@ -33,113 +27,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from .._data.cell_state import CellSeeds
     from .._introspect.cell_sources import CellSource
     from .._monitor.reports import Report
-    from .._process.crashes import CrashReport
-    from .._process.temp_folders import TempFolders
     from .._serialization.environment.kernel_state import Changes
     from .._serialization.object_ids import ObjectId
     from .._serialization.payload import Payload
 
 # The keys under which a function and its arguments, and edits in place, are delivered. No variable can have them.
 CALL, EDITS = "<call>", "<edits>"
-
-# --- Starting ---
-
-
-@dataclass(frozen=True)
-class RankSpec:
-    """All that a new rank needs in order to reach the kernel. It is sent by pipe, never as an argument."""
-
-    rank: int
-    address: tuple[str, int]
-    key: bytes = field(repr=False)
-    # multiprocessing's own key, which proxies of the kernel's managers need.
-    authkey: bytes = field(repr=False)
-    environment: dict[str, str] = field(repr=False)
-    folders: TempFolders
-    # Whether the kernel is on another machine.
-    is_remote: bool = False
-
-    def file(self, kind: str) -> Path:
-        """A file that can be read after the rank's death.
-
-        "stdout" and "stderr" have its output, and "sent" how much of each the kernel has had.
-        "crash" has its stack if it crashed, and "line" the last line that it was seen at.
-        """
-        return self.folders.disk / f"rank{self.rank}.{kind}"
-
-    def remove_files(self) -> None:
-        """Before another process becomes this rank."""
-        for path in self.folders.disk.glob(self.file("*").name):
-            path.unlink(missing_ok=True)
-
-
-@dataclass(frozen=True)
-class Fork:
-    """Kernel to fork server: import `preload`, then fork one rank."""
-
-    spec: RankSpec
-    preload: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class ForkSpares:
-    """Kernel to fork server: a group is ending, and the next launch may follow at once."""
-
-
-@dataclass(frozen=True)
-class Retire:
-    """Kernel to fork server: exit once no rank of yours is left."""
-
-
-@dataclass(frozen=True)
-class Forked:
-    """Fork server to kernel, for each Fork in order: the new rank's pid, or why there is none."""
-
-    pid: int | None
-    error: str = ""
-
-
-@dataclass(frozen=True)
-class Exited:
-    """Fork server to kernel: a rank has ended."""
-
-    pid: int
-    exitcode: int | None
-
-
-@dataclass(frozen=True)
-class RankStarted:
-    """Supervisor to kernel."""
-
-    rank: int
-    pid: int
-
-
-@dataclass(frozen=True)
-class RankEnded:
-    """Supervisor to kernel: a rank's process has ended, at `when` by its machine's clock."""
-
-    rank: int
-    exitcode: int | None
-    when: float
-    report: CrashReport
-
-
-@dataclass(frozen=True)
-class Hello:
-    """Rank to kernel, first of all."""
-
-    rank: int
-    host: str
-    device_error: str | None
-
 
 # --- Jobs ---
 
@@ -478,68 +377,6 @@ class Stop:
     """Kernel to rank: close the user's files and exit."""
 
 
-# --- The keyboard ---
-
-
-class PromptKind(Enum):
-    INPUT = auto()
-    PASSWORD = auto()
-    DEBUGGER = auto()
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """Rank to kernel: show `shown`, ask the user for a line, and answer with Typed."""
-
-    serial: int
-    number: int
-    kind: PromptKind
-    text: str
-    shown: str = ""
-
-
-@dataclass(frozen=True)
-class Typed:
-    """Kernel to rank: the line for that Prompt, or else where nobody could type one."""
-
-    number: int
-    text: str = ""
-    refusal: str = ""
-
-
-@dataclass(frozen=True)
-class LeftDebugger:
-    """Rank to kernel: it needs the keyboard no more. If the user `quits`, the request is to end on all ranks."""
-
-    serial: int
-    quits: bool
-
-
-class LookupKind(Enum):
-    NAMES = auto()
-    ATTRIBUTES = auto()
-    KEYS = auto()
-    DESCRIPTION = auto()
-    SOURCE = auto()
-
-
-@dataclass(frozen=True)
-class Lookup:
-    """Kernel to rank: answer with Found, whatever the main thread is doing."""
-
-    number: int
-    kind: LookupKind
-    expression: str
-
-
-@dataclass(frozen=True)
-class Found:
-    """Rank to kernel: names or a text, or None if it has no such value."""
-
-    number: int
-    value: list[str] | str | None
-
-
 # --- Stopping ---
 
 
@@ -765,31 +602,6 @@ class StepDigests:
 
 
 @dataclass(frozen=True)
-class Text:
-    """Rank to kernel: output on "stdout" or "stderr"."""
-
-    stream: str
-    text: str
-
-
-@dataclass(frozen=True)
-class Display:
-    """Rank to kernel: rich output, as IPython publishes it."""
-
-    data: dict[str, Any]
-    metadata: dict[str, Any]
-    display_id: str | None = None
-    update: bool = False
-
-
-@dataclass(frozen=True)
-class Clear:
-    """Rank to kernel: `clear_output` was called."""
-
-    wait: bool
-
-
-@dataclass(frozen=True)
 class Progress:
     """Rank to kernel: its loops, its logged values, and what the doctor needs to know."""
 
@@ -804,6 +616,3 @@ class Log:
     text: str
     when: float
     is_warning: bool = False
-
-
-Output = Text | Display | Clear

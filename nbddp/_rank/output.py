@@ -24,7 +24,8 @@ from typing import Any
 from .. import _log
 from .._fail_soft import fail_soft
 from .._process.fork_hooks import in_each_fork
-from .._protocol.messages import Display, Output, RankSpec, Text
+from .._protocol.output_messages import Display, Output, Text
+from .._protocol.process_messages import RankSpec
 from .._wording import counted
 
 # For each cell. Rank 0 has this much, and the other ranks share as much again.

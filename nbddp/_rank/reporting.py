@@ -18,7 +18,8 @@ from .._fail_soft import fail_soft
 from .._introspect import cell_sources
 from .._monitor import current
 from .._monitor.collect.observation import Observation
-from .._protocol.messages import Progress, RankSpec
+from .._protocol.messages import Progress
+from .._protocol.process_messages import RankSpec
 from ..errors import NbddpError
 from . import main_thread
 from .collectives.process_groups import ProcessGroups

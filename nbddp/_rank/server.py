@@ -22,6 +22,8 @@ from .._monitor import current
 from .._process import crashes
 from .._protocol import messages as m
 from .._protocol.channel import Channel
+from .._protocol.keyboard_messages import Found, Lookup, Typed
+from .._protocol.process_messages import RankSpec
 from .._serialization import classes, receivers, return_values
 from .._serialization.environment import kernel_state
 from .._step_hooks import step_hooks
@@ -51,7 +53,7 @@ _DIGESTING = "note what the ranks agree on"
 
 
 class Server:
-    def __init__(self, spec: m.RankSpec, channel: Channel, shell: Any, reserve: DescriptorReserve) -> None:
+    def __init__(self, spec: RankSpec, channel: Channel, shell: Any, reserve: DescriptorReserve) -> None:
         self._rank, self._channel, self._shell, self._reserve = spec.rank, channel, shell, reserve
         self._pid = os.getpid()
         self._kernel = receivers.RemoteReceivers() if spec.is_remote else receivers.Receivers()
@@ -365,10 +367,10 @@ class Server:
             case m.Abort(serial, delay):
                 self._boundaries.cancel(serial)
                 self._interrupter.abort(serial, delay)
-            case m.Typed():
+            case Typed():
                 self._keyboard.hear(message)
-            case m.Lookup(number, kind, expression):
-                self._send(m.Found(number, _guarded("look up a variable", lookup.find, kind, expression)))
+            case Lookup(number, kind, expression):
+                self._send(Found(number, _guarded("look up a variable", lookup.find, kind, expression)))
             case m.Where(poll):
                 self._send(self._position(poll))
             case m.Stop():

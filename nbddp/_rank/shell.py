@@ -20,7 +20,8 @@ from traitlets.config import Config
 
 from .._compat import ipython, ipython_syntax
 from .._introspect import cell_sources
-from .._protocol.messages import Clear, Display, Execute, Output
+from .._protocol.messages import Execute
+from .._protocol.output_messages import Clear, Display, Output
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 

@@ -25,7 +25,7 @@ from .._monitor.collect import framework_metrics, hooks, tqdm_bars
 from .._multiprocessing import pickling
 from .._process import temp_folders
 from .._protocol.channel import dial, proof
-from .._protocol.messages import Hello, RankSpec
+from .._protocol.process_messages import Hello, RankSpec
 from .._serialization import frameworks
 from .._serialization.environment import module_settings
 from . import failures, output

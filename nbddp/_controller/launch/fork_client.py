@@ -14,7 +14,7 @@ from ..._process.process_tree import end_sessions
 from ..._process.service import Service
 from ..._protocol import event_loop
 from ..._protocol.connection import Connection
-from ..._protocol.messages import Exited, Fork, Forked, ForkSpares, RankSpec, Retire
+from ..._protocol.process_messages import Exited, Fork, Forked, ForkSpares, RankSpec, Retire
 
 _Tell = Callable[[Forked | Exited], None]
 # Variables that libraries read as they are imported. A fork server that had other values is of no use.

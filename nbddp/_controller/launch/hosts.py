@@ -21,6 +21,7 @@ from ..._protocol import event_loop
 from ..._protocol import messages as m
 from ..._protocol.channel import LOOPBACK
 from ..._protocol.connection import Connection, Listener
+from ..._protocol.process_messages import RankEnded, RankSpec, RankStarted
 from ..._serialization.environment import kernel_state, seeds
 from ..._serialization.receivers import Receivers
 from ..view import View
@@ -32,7 +33,7 @@ from .placement import Placement, default_environment, own_environment
 EXIT_LAG_SECONDS = 2.0
 _USUAL_START_SECONDS = 15.0
 # Called on the event loop with a rank and news of its process, or with None if its machine is lost.
-OnProcess = Callable[[int, m.RankStarted | m.RankEnded | None], None]
+OnProcess = Callable[[int, RankStarted | RankEnded | None], None]
 WithPayload = TypeVar("WithPayload", m.Deliver, m.Import)
 # By port. No group holds its store, since a fork that dropped the group would wait for a thread that it lacks.
 _stores: dict[int, Any] = {}
@@ -163,7 +164,7 @@ class LocalHost(Hosts):
         common |= self._hashing
         authkey = bytes(multiprocessing.current_process().authkey)
         self._specs = [
-            m.RankSpec(rank, self._address, self._key, authkey, common | variables, self._folders)
+            RankSpec(rank, self._address, self._key, authkey, common | variables, self._folders)
             for rank, variables in enumerate(own)
         ]
         self._fork_server = fork_client.warm() if self._forks else None
@@ -183,7 +184,7 @@ class LocalHost(Hosts):
             self._fork_server = None
         self._spawn(specs)
 
-    def _spawn(self, specs: Iterable[m.RankSpec]) -> None:
+    def _spawn(self, specs: Iterable[RankSpec]) -> None:
         start_rank = self._fork_server.fork if self._fork_server else spawn_rank
         for spec in specs:
             start_rank(spec, functools.partial(self._supervisor.hear, spec))

@@ -18,7 +18,8 @@ from typing import Any
 
 from ..._protocol import node_messages as n
 from ..._protocol.connection import Connection
-from ..._protocol.messages import Done, RankEnded, RankStarted
+from ..._protocol.messages import Done
+from ..._protocol.process_messages import RankEnded, RankStarted
 from ...errors import NbddpError
 from .ssh_launcher import Launcher
 

@@ -20,7 +20,7 @@ from ..._process import temp_folders
 from ..._process.orphan_reaper import Reaper
 from ..._protocol import node_messages as n
 from ..._protocol.connection import Connection
-from ..._protocol.messages import Text
+from ..._protocol.output_messages import Text
 from ..._protocol.ticket import Ticket, node_info
 from ..._wording import counted, some
 from ...errors import NbddpError

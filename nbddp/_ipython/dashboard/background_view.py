@@ -20,7 +20,7 @@ from ..._monitor.aggregate import run_table
 from ..._monitor.aggregate.kept_runs import KeptRun
 from ..._monitor.aggregate.run import Run
 from ..._monitor.guard import Guard
-from ..._protocol.messages import Display, Output, Text
+from ..._protocol.output_messages import Display, Output, Text
 from . import displays, run_html
 from .displays import Slot
 from .panel import TAIL_CHARACTERS, TAIL_DISPLAYS, Panel

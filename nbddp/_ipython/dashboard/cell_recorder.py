@@ -12,7 +12,7 @@ from typing import Any
 from ..._fail_soft import fail_soft, ignoring_own_errors
 from ..._monitor.aggregate.kept_runs import KeptRun, error_text, store
 from ..._monitor.in_process import LocalMonitor
-from ..._protocol.messages import Clear, Display, Output, Text
+from ..._protocol.output_messages import Clear, Display, Output, Text
 from . import displays
 
 

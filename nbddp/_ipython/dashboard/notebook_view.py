@@ -10,7 +10,7 @@ from IPython.display import clear_output
 from ..._controller.view import View
 from ..._monitor.aggregate import run_table, text
 from ..._monitor.aggregate.kept_runs import KeptRun, store
-from ..._protocol.messages import Clear, Display, Output
+from ..._protocol.output_messages import Clear, Display, Output
 from . import displays, panel, render
 from .background_view import BackgroundView
 from .displays import Slot

@@ -9,7 +9,7 @@ from html import escape
 
 from ..._monitor.aggregate import run_table
 from ..._monitor.aggregate.kept_runs import KeptRun
-from ..._protocol.messages import Display, Text
+from ..._protocol.output_messages import Display, Text
 
 # A live copy is replaced much more often than this.
 _STALE_SECONDS = 6

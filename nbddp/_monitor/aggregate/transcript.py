@@ -9,7 +9,7 @@ import re
 import threading
 from dataclasses import replace
 
-from ..._protocol.messages import Clear, Display, Output, Text
+from ..._protocol.output_messages import Clear, Display, Output, Text
 from ..._wording import counted, listing
 
 # Text beyond the limit loses its middle, and displays lose the oldest.

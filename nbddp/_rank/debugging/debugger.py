@@ -13,7 +13,7 @@ from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from ..._introspect import cell_sources, notebook
-from ..._protocol.messages import PromptKind
+from ..._protocol.keyboard_messages import PromptKind
 from .keyboard import Keyboard
 
 if TYPE_CHECKING or not notebook.shell():

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 
 from ..._compat import stdlib_process
-from ..._protocol.messages import LeftDebugger, Prompt, PromptKind, Typed
+from ..._protocol.keyboard_messages import LeftDebugger, Prompt, PromptKind, Typed
 from ...errors import NbddpError
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nbddp._ipython.dashboard import run_html
 from nbddp._monitor.aggregate import transcript
 from nbddp._monitor.aggregate.run_table import without_colours
-from nbddp._protocol.messages import Clear, Display, Text
+from nbddp._protocol.output_messages import Clear, Display, Text
 
 
 def out(text):
