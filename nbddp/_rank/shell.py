@@ -159,6 +159,8 @@ class RankShell(InteractiveShell):
 
 
 def _ends_with_semicolon(code: str) -> bool:
+    if ";" not in code:
+        return False
     try:
         tokens = tokenize.generate_tokens(io.StringIO(code).readline)
         return [each.string for each in tokens if each.type != tokenize.COMMENT and each.string.strip()][-1:] == [";"]

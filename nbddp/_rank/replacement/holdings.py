@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils import data
@@ -31,6 +32,8 @@ _IPYTHONS = re.compile(r"_+|_i*\d*|_[dio]h|__\w+__|_exit_code")
 _DEFINITIONS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, functions.CACHED_FUNCTION)
 # A variable with one of these follows the training state that holds the same object.
 _PARTS = (torch.nn.Module, torch.nn.Parameter, data.Dataset, data.Sampler)
+# By id, since comparing classes runs their metaclasses' code.
+_PLAIN_DATA = frozenset(map(id, (dict, list, tuple, collections.OrderedDict, np.ndarray, torch.Tensor)))
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _TRAINERS = {("transformers", "Trainer"), *((each, name) for each in _LIGHTNING for name in ("Trainer", "Fabric"))}
 
@@ -86,7 +89,7 @@ class TrainingObjects:
         return {id(weight): each.ranks for each in self._models.values() for weight in each.weights}
 
     def has(self, obj: Any) -> bool:
-        if type(obj) is dict or type(obj) is list or type(obj) is collections.OrderedDict:
+        if id(type(obj)) in _PLAIN_DATA:
             return False
         return self.ranks_of(obj) is not None or torch_resharding.is_sharded(obj)
 
