@@ -12,6 +12,7 @@ from ._controller.controller import Controller, check_timeout
 from ._controller.launch.host_options import HostNames
 from ._controller.launch.placement import Devices
 from ._controller.launch.start import choose_where
+from ._controller.single_call import SingleCall
 
 _T = TypeVar("_T")
 
@@ -126,7 +127,7 @@ def launch(
     """
     call = _checked_call(fn, args, kwargs)
     check_timeout(timeout)
-    with contextlib.closing(Controller(choose_where(nprocs, devices, backend), lasting=False)) as controller:
+    with contextlib.closing(SingleCall(choose_where(nprocs, devices, backend))) as controller:
         results: list[_T] = controller.call(call, ranks=None, timeout=timeout)
         return results
 

@@ -56,10 +56,12 @@ _PAUSING = frozenset({"breakpoint", "input", "getpass", "set_trace", "pdb"})
 
 
 class Controller:
-    """Starts a group, which ends when this is closed or collected. Unless it is `lasting`, it never recovers."""
+    """Starts a group, which ends when this is closed or collected."""
 
-    def __init__(self, where: Placement | HostOptions, *, lasting: bool = True) -> None:
-        self.lasting = lasting
+    # Whether the ranks get more than one call, and so recover from faults.
+    lasting = True
+
+    def __init__(self, where: Placement | HostOptions) -> None:
         self._lock = threading.Lock()
         self._timeout: float | None = None
         self._cells = cell_state.EpochRegistry()
@@ -75,7 +77,10 @@ class Controller:
         with stop_button.debounced(), contextlib.ExitStack() as on_failure:
             with contextlib.closing(view.factory()) as shown:
                 self.group = start.start_group(where, shown)
-                on_failure.callback(start.close_group, self.group)
+                on_failure.callback(start.close_group, self.group, gently=False)
+                self._joining = start.join(self.group)
+                if self.lasting:
+                    start.await_join(self.group, self._joining, shown)
             self.placement = self.group.hosts.placement
             # Through a proxy, so that dropping a Group ends its ranks at once.
             self.variables = VariableSync(self.placement.size, len(set(self.placement.gpus)), weakref.proxy(self))
@@ -101,7 +106,7 @@ class Controller:
             reachable = self.variables.send(shown, pushed={m.CALL: call}, ranks=chosen)
             touched, may_pause = reachable if self.lasting else None, not _PAUSING.isdisjoint(reachable)
             job = m.Call(self.variables.table.shared_names(), self.next_cell(), touched, may_pause)
-            run = self._begin_run(chosen, Reads(), reachable)
+            run = self._begin_run(chosen, Reads(), reachable, shown)
             if background:
                 return self._run_in_background(job, chosen, shown, results, run=run).result
             with shown.following(run):
@@ -140,7 +145,7 @@ class Controller:
             seeds = None if self.background else self.next_cell()
             may_pause = not _PAUSING.isdisjoint(touched.union(reads.attributes, *reads.deferred.values()) - reads.binds)
             job = m.Execute(code, source, contested, is_cell, seeds, notebook.futures(), touched, may_pause)
-            run = self._begin_run(chosen, reads, reachable)
+            run = self._begin_run(chosen, reads, reachable, shown)
             if background:
                 self._run_in_background(job, chosen, shown, lambda _: None, name, run=run, output=output)
             else:
@@ -354,12 +359,15 @@ class Controller:
                 for line in self._wait(event_loop.submit(recovery_request.recover(self.group)), shown).aftermath:
                     shown.note(line)
 
-    def _prepare(self, shown: View, code: str = "", epoch: object = None) -> None:
-        """Make the ranks ready to run `code`, or raise with the reason why they cannot."""
-        if self.lasting and self.group.to_replace and self.group.is_connected:
+    def _make_ready(self, shown: View) -> None:
+        if self.group.to_replace and self.group.is_connected:
             self._replacement.run(shown)
         self._recover(shown)
         health.require_ready(self.group)
+
+    def _prepare(self, shown: View, code: str = "", epoch: object = None) -> None:
+        """Make the ranks ready to run `code`, or raise with the reason why they cannot."""
+        self._make_ready(shown)
         hosts = self.group.hosts
         if self.background:  # The kernel's settings, seeds and modules must not change under a running loop.
             if jobs := hosts.follow(kernel_state.Changes(), code, shown):
@@ -376,7 +384,7 @@ class Controller:
             self._followed = now
             hosts.followed()
 
-    def _begin_run(self, ranks: Ranks, reads: Reads, reachable: frozenset[str]) -> Run:
+    def _begin_run(self, ranks: Ranks, reads: Reads, reachable: frozenset[str], shown: View) -> Run:
         self._last_reads = reads, reachable
         self.variables.about_to_run(reads, reachable)
         if self.background:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import operator
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -79,6 +80,8 @@ class PendingRequest:
         self._started_at = self._since
         self._stage: BoundaryPause | ReleaseControl | None = None
         self._awaited = set(jobs)
+        # For a Call with preceding jobs: the lines of each rank that has done them.
+        self._loaded: dict[int, tuple[str, ...]] = {}
         self._output = OutputOrder(options.output, 0 if options.output == "rank0" else min(jobs), self._updates.output)
         self._polls = Polls(self._outcome.serial, self._post)
         self._prompts = prompts.PromptQueue(self._post, self._ask_user, getattr(self._job, "first", None))
@@ -197,6 +200,8 @@ class PendingRequest:
                 self._drop(rank)
             case _ if getattr(event, "serial", None) != outcome.serial or rank not in self._awaited:
                 pass
+            case m.Loaded(lines=lines):
+                self._on_loaded(rank, lines)
             case m.NextBoundary() | m.Paused() if isinstance(stage, BoundaryPause):
                 stage.hear(rank, event)
             case m.Preserved() if isinstance(stage, ReleaseControl):
@@ -214,6 +219,13 @@ class PendingRequest:
                 was_stopped = failure and failure.kind in ("aborted", "peer")
                 run.ended(rank, "stopped" if was_stopped else "failed" if failure else "done")
                 self._on_answer(rank, event)
+
+    def _on_loaded(self, rank: int, lines: tuple[str, ...]) -> None:
+        """The call has its own time limit, as it would in a request of its own."""
+        for line in lines:
+            if not any(line in earlier for earlier in self._loaded.values()):
+                self._updates.call(operator.methodcaller("note", line))
+        self._loaded[rank], self._started_at = lines, time.monotonic()
 
     def _on_answer(self, rank: int, done: m.Done) -> None:
         self._outcome.done[rank] = done
@@ -451,7 +463,7 @@ class PendingRequest:
             return f"No answer from {group.name(quiet)}: {max(group.ranks[rank].quiet for rank in quiet):.0f} s so far."
         if options.advice and seconds > stall.SECONDS:
             return f"{options.doing} takes long: {seconds:.0f} s so far.\n{options.advice}"
-        return self._stall or options.doing * (seconds > 1)
+        return self._stall or options.doing * (seconds > 1 and len(self._loaded) < len(self._jobs))
 
 
 def _exceeded(collectives: Mapping[str, m.Collectives]) -> float:

@@ -121,8 +121,8 @@ class Deliver:
     aliases: dict[ObjectId, ObjectId]
     # The names that are pushed, each with whether its value is overwritten in place.
     pushed: dict[str, bool]
-    # Whether changes to these values will be asked for. The ranks of `launch` end first.
-    is_tracked: bool = True
+    # For ranks that make one call and end. No Settle follows, and nothing is compared with these values later.
+    is_final: bool = False
 
 
 @dataclass(frozen=True)
@@ -157,6 +157,16 @@ class Call:
     cell: CellSeeds | None = None
     touched: frozenset[str] | None = None
     may_pause: bool = False
+    # Jobs to do first, after which the rank says Loaded.
+    preceding: tuple[Follow | Deliver, ...] = ()
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Rank to kernel: a Call's preceding jobs are done, with these lines for the user."""
+
+    serial: int
+    lines: tuple[str, ...]
 
 
 @dataclass(frozen=True)

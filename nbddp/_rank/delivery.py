@@ -91,7 +91,7 @@ class Delivery:
         for shared, layout in self._layouts.items():
             with fail_soft("move an optimizer's state to the GPU"):
                 _optimizer_state.note_arrival(shared.handle.get(), layout)
-        if not self._job.is_tracked:
+        if self._job.is_final:
             return []
         with fail_soft("note what was sent"):
             for object_id, obj in self._loaded.items():

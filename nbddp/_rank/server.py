@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
+import itertools
 import os
 import queue
 import threading
@@ -329,6 +330,10 @@ class Server:
         gpu.wait()
 
     def _call(self, job: m.Call) -> object:
+        if job.preceding:
+            answers: list[Any] = [self._do(each) or () for each in job.preceding]
+            _guarded(_NOTING, self._variables.note_bindings)
+            self._send(m.Loaded(self._keyboard.serial, tuple(itertools.chain(*answers))))
         call, self._variables.call = self._variables.call, None
         try:
             result = call["fn"](*call["args"], **call["kwargs"])

@@ -23,7 +23,7 @@ from .._compat import ipython, registry, stdlib_process, torch_compile
 from .._introspect import user_modules
 from .._monitor.collect import framework_metrics, hooks, tqdm_bars
 from .._multiprocessing import pickling
-from .._process import temp_folders
+from .._process import crashes, temp_folders
 from .._protocol.channel import dial, proof
 from .._protocol.process_messages import Hello, RankSpec
 from .._serialization import frameworks
@@ -58,7 +58,9 @@ def warm_up() -> None:
     _limit_blas(1)
     _notebook()
     _install_patches()
-    # Their first calls look up an algorithm and free large caches, which touches hundreds of pages.
+    # Their first calls fill caches or empty them, which touches hundreds of pages.
+    crashes.mark()
+    torch.profiler.record_function("")
     proof(b"", b"", b"")
     torch_compile.clear_rule_caches()
     # Only to fill the probes' cache. A rank reports what they find, since nobody reads this process's output.

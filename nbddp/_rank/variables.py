@@ -57,6 +57,8 @@ class Variables:
         self._delivery = Delivery(job, self.objects)
         lines = self._delivery.load()
         self.call = self._delivery.call
+        if job.is_final:
+            self.settle(keep=True)
         return lines
 
     def settle(self, keep: bool) -> None:

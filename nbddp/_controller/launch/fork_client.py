@@ -82,7 +82,7 @@ _lock = threading.Lock()
 def warm() -> ForkClient:
     """Start a fork server if there is none that fits. Does not wait for its imports."""
     global _client
-    frozen = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_IMPORT)}
+    frozen = {name: os.environ[name] for name in os.environ if name.startswith(_READ_AT_IMPORT)}
     frozen["PYTHONHASHSEED"] = hash_seed()
     # torch itself sets this one, to its default, when the kernel first imports torch._dynamo.
     if os.path.basename(frozen.get("TORCHINDUCTOR_CACHE_DIR", "")).startswith("torchinductor_"):

@@ -40,6 +40,7 @@ from .plan import Item, Packed, Plan
 from .records import Record, VariableTable
 from .stale_copies import dropped_weights
 
+LOADING = "Loading values in the ranks"
 _SMALL = 2**10
 
 
@@ -113,7 +114,7 @@ class VariableSync:
         if packed or drops:
             _log.debug("sending %s, dropping %s", list(packed), list(drops))
         in_place = {key: key in merge.pushed_in_place for key in pushed or ()}
-        job = Deliver(Payload(()), (), tuple(items), plan.aliases, in_place, self._sender.lasting)
+        job = Deliver(Payload(()), (), tuple(items), plan.aliases, in_place, is_final=not self._sender.lasting)
         jobs = self._sender.group.hosts.supply(self._jobs(job, items, packed, drops, reads), view)
         with self._sender.group.updates.uninterrupted():
             remarks = self._deliver(jobs, view) if jobs else []
@@ -209,10 +210,10 @@ class VariableSync:
         """Returns the ranks' lines for the user. Unless it reaches all ranks, each undoes its part."""
         answers = None
         try:
-            answers = self._sender.ask(jobs, view, doing="Loading values in the ranks")
+            answers = self._sender.ask(jobs, view, doing=LOADING)
             return list(dict.fromkeys(line for rank in sorted(answers) for line in answers[rank].value))
         finally:
-            for rank in jobs:
+            for rank in (rank for rank, job in jobs.items() if not job.is_final):
                 self._sender.group.ranks[rank].post(Request(0, Settle(keep=answers is not None)))
 
     def _decide(self, plan: Plan, view: View) -> dict[str, Ranks]:

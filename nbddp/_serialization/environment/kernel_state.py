@@ -130,10 +130,11 @@ def follow(changes: Changes, rank: int) -> None:
     if changes.path is not None:
         sys.path[:] = changes.path
         importlib.invalidate_caches()
+    own = _read_settings(changes.torch) if changes.torch else {}
     for name, setting in changes.torch.items():
-        # Read anew for each, since setting one can set others.
-        if _read_settings([name]) != {name: setting}:
+        if own[name] != setting:
             _settings()[name][1](setting)
+            own = _read_settings(changes.torch)  # Setting one can set others.
     if changes.seeds:
         seeds.derive(changes.seeds, rank)
     if changes.stale:

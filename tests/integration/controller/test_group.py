@@ -4,6 +4,7 @@ import os
 import socket
 import textwrap
 import threading
+import time
 import traceback
 
 import psutil
@@ -25,6 +26,37 @@ def test_launch_returns_each_ranks_result():
         return nbddp.rank(), nbddp.local_rank(), nbddp.world_size(), str(nbddp.device()), a + b
 
     assert nbddp.launch(describe, (1,), {"b": 2}, nprocs=3) == [(rank, rank, 3, "cpu", 3) for rank in range(3)]
+
+
+class LoadsBy:
+    """In a rank, it is what that call returns."""
+
+    def __init__(self, *call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call[0], self.call[1:]
+
+
+def test_loading_a_launchs_values_is_shown_and_has_a_time_limit_of_its_own(capsys):
+    def work(_):
+        time.sleep(2.5)
+        return nbddp.rank()
+
+    assert nbddp.launch(work, (LoadsBy(time.sleep, 2.5),), timeout=4.5) == [0, 1]
+    assert capsys.readouterr().err == "nbddp: Loading values in the ranks\n"
+    assert nbddp.launch(time.sleep, (1.5,)) == [None, None]
+    assert capsys.readouterr().err == ""
+    with pytest.raises(nbddp.RankTimeout, match="within 0.5 s"):
+        nbddp.launch(work, (LoadsBy(time.sleep, 600),), timeout=0.5)
+
+
+def test_a_launch_ends_when_one_rank_cannot_load_its_values():
+    def fail_on_one():
+        return 1 / (nbddp.rank() - 1)
+
+    with pytest.raises(nbddp.RankError, match="rank 1 raised ZeroDivisionError"):
+        nbddp.launch(lambda _: torch.distributed.barrier(), (LoadsBy(fail_on_one),))
 
 
 def test_a_ranks_exception_is_the_cause_with_its_frames():
