@@ -58,6 +58,7 @@ LAUNCHES = {
     "accelerate": "notebook_launcher(with_own_group, num_processes=2, use_port='{port}')",
 }
 BACK_TO_BACK = 4
+SWEEP = 20
 
 
 class Job:
@@ -120,13 +121,18 @@ def warm(rounds=5, launches=4):
         }
         in_turns(2, ways)
         runs = {name: lambda way=way: [way() for _ in range(1 + BACK_TO_BACK)][1:] for name, way in ways.items()}
-        paused, in_a_row, scripts = {name: [] for name in ways}, {name: [] for name in ways}, []
+        # Without its first launches, whose spares were forked in the pause before it.
+        sweeps = {name: lambda way=way: [way() for _ in range(2 + SWEEP)][2:] for name, way in ways.items()}
+        paused, in_a_row, in_a_sweep = ({name: [] for name in ways} for _ in range(3))
+        scripts = []
         for _ in range(rounds):
             scripts.append(job.under_torchrun())
             for name, times in in_turns(launches, ways, pause=0.5).items():
                 paused[name] += times
             for name, (times,) in in_turns(1, runs, pause=0.5).items():
                 in_a_row[name] += times
+            for name, (times,) in in_turns(1, sweeps, pause=0.5).items():
+                in_a_sweep[name] += times
 
     def medians(title, times, column):
         return [show(f"{title}: {name}", [each[column] for each in times[name]]) for name in ways]
@@ -136,8 +142,13 @@ def warm(rounds=5, launches=4):
     check("nbddp / torchrun", step / show("start to first step: torchrun", scripts), 1 / 20)
     step, peers_step = medians("back to back, to first step", in_a_row, 0)
     check("nbddp / accelerate", step / peers_step, 0.5)
-    for title, times in (("the whole call", paused), ("back to back, the whole call", in_a_row)):
-        own, peers = medians(title, times, 1)
+    for title, times, column in (
+        ("a long sweep, to first step", in_a_sweep, 0),
+        ("the whole call", paused, 1),
+        ("back to back, the whole call", in_a_row, 1),
+        ("a long sweep, the whole call", in_a_sweep, 1),
+    ):
+        own, peers = medians(title, times, column)
         ratio("nbddp / accelerate", own / peers)
 
 

@@ -29,7 +29,7 @@ from typing import NoReturn
 
 from .._protocol.channel import Channel
 from .._protocol.process_messages import Exited, Fork, Forked, ForkSpares, RankSpec
-from .page_faults import UsedPages
+from .page_faults import UsedPages, use_huge_pages
 
 _FEWEST_SPARES, _MOST_SPARES = 2, 8
 # Ranks that have just started need the processor more than the next spares do.
@@ -60,8 +60,9 @@ class _ForkServer:
         self._ranks: set[int] = set()
         # By pid. A spare exits when its channel closes, and so never outlives the fork server.
         self._spares: dict[int, Channel] = {}
-        self._wanted = _FEWEST_SPARES
-        self._retired = False
+        # The spares for one launch, and how many there may be in all.
+        self._wanted, self._most = _FEWEST_SPARES, _MOST_SPARES
+        self._retired = self._has_huge_pages = False
         # When a rank last ended, and whether the latest started just after such an end, as in a sweep.
         self._ended_at, self._is_in_a_row = -math.inf, False
         self._woken, self._wake = os.pipe()
@@ -71,18 +72,24 @@ class _ForkServer:
 
     def serve(self) -> None:
         while self._ranks or not self._retired:
-            patience = _QUIET_SECONDS if len(self._spares) < self._wanted else None
+            # Between groups, there are enough for two launches in a row. Any later ones have spares forked for them.
+            is_between = not self._ranks and self._ended_at > -math.inf
+            wanted = min(self._wanted * 2, self._most) if is_between else self._wanted
+            patience = _QUIET_SECONDS if len(self._spares) < wanted else None
             ready = select.select([self._kernel.fileno(), self._woken], [], [], patience)[0]
             if self._woken in ready:
                 os.read(self._woken, 4096)
                 self._reap()
             elif not ready:
-                self._fork_spares()
+                if not (self._ranks or self._has_huge_pages):
+                    self._drop_spares()
+                    self._has_huge_pages = use_huge_pages(lambda: _is_readable(self._kernel))
+                self._fork_spares(wanted)
             elif isinstance(request := self._kernel.receive(), Fork):
                 self._kernel.send(self._start(request))
             elif isinstance(request, ForkSpares):
                 if self._is_in_a_row:  # Otherwise it would only slow the ranks' exit.
-                    self._fork_spares()
+                    self._fork_spares(self._wanted)
             else:
                 self._retired, self._wanted = True, 0
                 self._drop_spares()
@@ -98,20 +105,21 @@ class _ForkServer:
                 elif pid in self._spares:
                     self._spares.pop(pid).close()
                     # Whatever ended it, such as a lack of memory, would end the next one too.
-                    self._wanted = len(self._spares)
+                    self._wanted = self._most = len(self._spares)
 
-    def _fork_spares(self) -> None:
+    def _fork_spares(self, count: int) -> None:
         try:
-            while len(self._spares) < self._wanted and not _is_readable(self._kernel):
+            while len(self._spares) < count and not _is_readable(self._kernel):
                 self._fork()
         except OSError:
-            self._wanted = len(self._spares)
+            self._wanted = self._most = len(self._spares)
 
     def _start(self, request: Fork) -> Forked:
         self._is_in_a_row = time.monotonic() - self._ended_at < _QUIET_SECONDS
         self._preload(request.preload)
         size = int(request.spec.environment["LOCAL_WORLD_SIZE"])
-        self._wanted = 0 if self._retired else min(max(size, _FEWEST_SPARES), _MOST_SPARES)
+        self._most = 0 if self._retired else _MOST_SPARES
+        self._wanted = min(max(size, _FEWEST_SPARES), self._most)
         while self._spares:
             with contextlib.suppress(OSError):  # It has died, and is yet to be reaped.
                 return self._hand_spec_to(next(iter(self._spares)), request.spec)

@@ -1,4 +1,4 @@
-"""Take a rank's page faults before the rank is needed.
+"""Make the fork server's memory cheap to fork, and take a rank's page faults before the rank is needed.
 
 A fork maps or copies each of the fork server's pages when it first uses it, and those faults are half of
 the time to a rank's first step. All ranks use much the same pages. So the first rank 0 to exit notes which it
@@ -11,10 +11,12 @@ import contextlib
 import ctypes
 import mmap
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 # The advice that has the same effect as reading a page, and as writing to it. Linux has them from 5.14.
 _POPULATE_READ, _POPULATE_WRITE = 22, 23
@@ -25,6 +27,29 @@ _MOST_WRITTEN = 2**26 // mmap.PAGESIZE
 _MOST_RANGES = 2**15
 # A launch waits for so many at most, which is under a millisecond.
 _RANGES_AT_ONCE = 32
+# The advice that moves memory into huge pages, from Linux 6.1, and their size with pages of 4 KiB.
+_COLLAPSE, _HUGE = 25, 2**21
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def use_huge_pages(is_needed: Callable[[], bool]) -> bool:
+    """A fork then copies one entry of the page table for 512, and takes a third as long. Writes still copy 4 KiB.
+
+    Returns False if this process `is_needed` before that is done. Forks that exist keep the old pages for themselves.
+    """
+    with contextlib.suppress(OSError, psutil.Error):
+        for region in psutil.Process().memory_maps(grouped=False) if sys.platform == "linux" else ():
+            start, end = (int(address, 16) for address in region.addr.split("-"))
+            # It would fill the gaps of one that is mostly unused, such as a stack.
+            if region.path in ("[heap]", "[anon]") and region.anonymous > 0.9 * region.size:
+                for address in range(start + -start % _HUGE, end - _HUGE + 1, _HUGE):
+                    if is_needed():
+                        return False
+                    if _madvise(address, _HUGE, _COLLAPSE):  # The system has none to give.
+                        return True
+    return True
 
 
 class UsedPages:
@@ -40,8 +65,6 @@ class UsedPages:
                     self._regions.append((start, (end - start) // mmap.PAGESIZE))
         # Rows of arguments for madvise, and then zeros.
         self._ranges = np.frombuffer(mmap.mmap(-1, _MOST_RANGES * 3 * 8), np.int64).reshape(-1, 3)
-        self._madvise = ctypes.CDLL(None).madvise
-        self._madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
     def note(self) -> None:
         """Note the pages that this process has used, unless another has done that."""
@@ -68,4 +91,4 @@ class UsedPages:
             if not self._ranges[first, 0] or is_needed():
                 return
             for arguments in self._ranges[first : first + _RANGES_AT_ONCE].tolist():
-                self._madvise(*arguments)  # If it fails, the fault is only put off.
+                _madvise(*arguments)  # If it fails, the fault is only put off.

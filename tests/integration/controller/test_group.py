@@ -47,7 +47,7 @@ def test_loading_a_launchs_values_is_shown_and_has_a_time_limit_of_its_own(capsy
     assert capsys.readouterr().err == "nbddp: Loading values in the ranks\n"
     assert nbddp.launch(time.sleep, (1.5,)) == [None, None]
     assert capsys.readouterr().err == ""
-    with pytest.raises(nbddp.RankTimeout, match="within 0.5 s"):
+    with pytest.raises(nbddp.RankTimeout, match=r"within 0\.5 s"):
         nbddp.launch(work, (LoadsBy(time.sleep, 600),), timeout=0.5)
 
 
