@@ -282,10 +282,10 @@ def is_listening(pid):
 
 
 def is_spare(process):
-    """Whether this child of a fork server is yet to become a rank, and so to lead a session of its own."""
+    """Whether this child of a fork server is yet to become a rank, and so to have output of its own."""
     try:
-        forked = any("nbddp._process.fork_server" in word for word in process.cmdline())
-        return forked and os.getsid(process.pid) == process.ppid()
+        forked = any("nbddp._process.fork_server" in word for word in psutil.Process(process.ppid()).cmdline())
+        return forked and any(each.fd == 1 and each.path.endswith("fork_server.log") for each in process.open_files())
     except (psutil.Error, OSError):
         return False
 

@@ -36,6 +36,7 @@ class Feature:
 
     def __init__(self, name: str, loss: str, *, needs: Iterable[str] = (), patches: Iterable[str] = ()) -> None:
         self.name, self.loss, self.needs, self.patches = name, loss, tuple(needs), tuple(patches)
+        self.modules = frozenset(each.partition(":")[0] for each in (*self.needs, *self.patches))
         self._is_on: bool | None = None
         self._undo = contextlib.ExitStack()
         # wrapt cannot take a hook back, so only this one acts.
@@ -118,7 +119,7 @@ def probe_all() -> None:
     """At a rank's start, for the modules that it has imported. Others are probed when they are first used."""
     _log.forward_earlier_warnings()
     for feature in list(FEATURES.values()):
-        if all(sys.modules.get(name.partition(":")[0]) for name in (*feature.needs, *feature.patches)):
+        if all(map(sys.modules.get, feature.modules)):
             _log.debug("%s is %s", feature.name, "on" if feature.is_on else "off")
 
 

@@ -165,6 +165,8 @@ class _ForkServer:
     def _become_rank(self, server: Channel) -> NoReturn:
         """In the fork."""
         try:
+            # Already now, since Linux shares the processor out by session, and spares compete with ranks that exit.
+            os.setsid()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.close(self._woken)
@@ -176,7 +178,6 @@ class _ForkServer:
                 os._exit(0)
             assert isinstance(spec, RankSpec)
             server.close()
-            os.setsid()
             if spec.environment["LOCAL_RANK"] == "0":
                 atexit.register(self._pages.note)
             self._run(spec)

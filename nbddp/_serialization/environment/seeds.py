@@ -100,13 +100,13 @@ def derive(seeds: Seeds, rank: int) -> None:
     import torch
 
     setters: tuple[Any, ...] = (torch.manual_seed, np.random.seed, random.seed)
-    for stream, (seed, _) in seeds.items():
-        at = _STREAMS.index(stream)
-        own = int(np.random.SeedSequence([seed, rank]).generate_state(3)[at])
-        # torch formats the stack for each type of device, and reading its source files is a tenth of a launch.
-        with mock.patch.object(sys, "tracebacklimit", 0, create=True):
+    # torch formats the stack for each type of device, and reading its source files is a tenth of a launch.
+    with mock.patch.object(sys, "tracebacklimit", 0, create=True):
+        for stream, (seed, _) in seeds.items():
+            at = _STREAMS.index(stream)
+            own = int(np.random.SeedSequence([seed, rank]).generate_state(3)[at])
             setters[at](own)
-        _derived[stream] = own, seed
+            _derived[stream] = own, seed
 
 
 def before_derivation(seed: int) -> int:

@@ -1,7 +1,10 @@
 """Ranks that were forked ahead of need are as good as new ones, and never in the way."""
 
+import mmap
 import os
+import re
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -42,7 +45,7 @@ def test_a_spare_has_the_state_of_its_launch_and_not_of_its_fork(tmp_path, monke
         state = os.environ.get("COMES"), "HOME" in os.environ, os.getcwd(), written_late.WORD, os.getsid(0)
         return os.getpid(), state, blas == {torch.get_num_threads()}, torch.rand(1).item()
 
-    waiting = {spare.pid for spare in spares()}
+    waiting = {spare.pid for spare in spares(4)}
     (tmp_path / "written_late.py").write_text("WORD = 'new'")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -72,7 +75,7 @@ def test_only_gloos_threads_are_given_slack():
 
 
 def test_spares_that_were_killed_are_done_without():
-    waiting = spares()
+    waiting = spares(4)
     for spare in waiting:
         spare.kill()
     assert gone(waiting)
@@ -86,6 +89,28 @@ def test_a_spare_takes_the_page_faults_of_earlier_ranks_while_it_waits():
 
     nbddp.launch(os.getpid, nprocs=len(spares()))
     assert eventually(lambda: all(map(copied, spares())))
+
+
+def test_two_launches_in_a_row_after_a_pause_both_find_spares():
+    waiting = {spare.pid for spare in spares(4)}
+    assert {*nbddp.launch(os.getpid), *nbddp.launch(os.getpid)} <= waiting
+
+
+def test_an_idle_fork_server_moves_into_huge_pages_where_the_system_gives_them():
+    def huge_bytes(pid):
+        return 1024 * int(re.search(r"AnonHugePages: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1])
+
+    with mmap.mmap(-1, 2**23, mmap.MAP_PRIVATE) as memory:
+        memory.write(b"1" * len(memory))
+        try:
+            memory.madvise(25)
+        except OSError:
+            expected = 0
+        else:
+            expected = 2**26
+    fork_client.retire()
+    assert all(huge_bytes(spare.pid) >= expected for spare in spares())
+    assert nbddp.launch(nbddp.reduce, (1,)) == [2, 2]
 
 
 @pytest.mark.parametrize("ending", ["retired", "killed"])
