@@ -78,9 +78,8 @@ class Controller:
             with contextlib.closing(view.factory()) as shown:
                 self.group = start.start_group(where, shown)
                 on_failure.callback(start.close_group, self.group, gently=False)
-                self._joining = start.join(self.group)
                 if self.lasting:
-                    start.await_join(self.group, self._joining, shown)
+                    start.await_join(self.group, shown)
             self.placement = self.group.hosts.placement
             # Through a proxy, so that dropping a Group ends its ranks at once.
             self.variables = VariableSync(self.placement.size, len(set(self.placement.gpus)), weakref.proxy(self))

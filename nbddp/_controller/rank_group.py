@@ -27,6 +27,9 @@ from .updates import Updates
 
 
 class RankGroup:
+    # The request in which the ranks first form their process group.
+    joining: Future[Outcome]
+
     def __init__(self, hosts: Hosts) -> None:
         self.hosts, self.owner = hosts, os.getpid()
         self.state = GroupState.STARTING

@@ -45,5 +45,5 @@ class SingleCall(Controller):
         """They are still connecting."""
 
     def _begin_run(self, ranks: Ranks, reads: Reads, reachable: frozenset[str], shown: View) -> Run:
-        start.await_join(self.group, self._joining, shown)
+        start.await_join(self.group, shown)
         return super()._begin_run(ranks, reads, reachable, shown)

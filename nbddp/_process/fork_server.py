@@ -165,8 +165,9 @@ class _ForkServer:
     def _become_rank(self, server: Channel) -> NoReturn:
         """In the fork."""
         try:
-            # Already now, since Linux shares the processor out by session, and spares compete with ranks that exit.
-            os.setsid()
+            # Linux shares the processor out by session, so beside ranks it needs its own already.
+            if is_beside_ranks := bool(self._ranks):
+                os.setsid()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.close(self._woken)
@@ -178,6 +179,8 @@ class _ForkServer:
                 os._exit(0)
             assert isinstance(spec, RankSpec)
             server.close()
+            if not is_beside_ranks:
+                os.setsid()
             if spec.environment["LOCAL_RANK"] == "0":
                 atexit.register(self._pages.note)
             self._run(spec)

@@ -155,8 +155,7 @@ class LocalHost(Hosts):
 
     def start(self, on_process: OnProcess) -> None:
         self._on_process = on_process
-        # "lo" on Linux and "lo0" on macOS. On Windows its name depends on the language.
-        loopback = machine.interface_with(LOOPBACK)
+        loopback = _loopback_interface()
         own = [own_environment(self.placement, rank, self._run_id, loopback) for rank in range(self.placement.size)]
         self._own_variables = frozenset(own[0] | self._hashing)
         self.environment = self._followed_variables()
@@ -210,3 +209,9 @@ class LocalHost(Hosts):
             each.wait(EXIT_LAG_SECONDS)
         _stores.pop(self.store_port, None)
         self._folders.remove()
+
+
+@functools.cache
+def _loopback_interface() -> str | None:
+    """It is "lo" on Linux and "lo0" on macOS. On Windows its name depends on the language."""
+    return machine.interface_with(LOOPBACK)

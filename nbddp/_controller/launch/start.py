@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 import threading
 import time
-from concurrent.futures import Future
 from typing import Any
 
 from ... import _settings
@@ -62,7 +60,7 @@ def choose_where(nprocs: int | None, devices: Devices, backend: str | None, **ot
 
 
 def start_group(where: Placement | HostOptions, view: View) -> RankGroup:
-    """Returns once all ranks have connected to the kernel. They have yet to `join` each other."""
+    """Returns once all ranks have connected to the kernel. `await_join` waits until they have to each other."""
     if isinstance(where, HostOptions):
         return _start(RemoteHosts(where), view)
     forks = _settings.start_method() == "template"
@@ -75,25 +73,10 @@ def start_group(where: Placement | HostOptions, view: View) -> RankGroup:
     return _start(LocalHost(where, forks=False), view)
 
 
-def join(group: RankGroup) -> Future[Outcome]:
-    async def run() -> Outcome:
-        backend = group.hosts.placement.backend
-        jobs = dict.fromkeys(range(len(group.ranks)), m.Join(group.hosts.store_port, backend))
-        options = RequestOptions(doing="Connecting the ranks", advice=_NCCL_ADVICE * (backend == "nccl"))
-        if (outcome := await PendingRequest(group, jobs, options).run()).ok:
-            group.enter(GroupState.READY)
-        return outcome
-
-    joining = event_loop.submit(run())
-    # Until the jobs are sent. Whatever this thread does next would keep the GIL from the loop.
-    event_loop.submit(asyncio.sleep(0)).result()
-    return joining
-
-
-def await_join(group: RankGroup, joining: Future[Outcome], view: View) -> None:
+def await_join(group: RankGroup, view: View) -> None:
     """If that has failed, the ranks are ended at once, since they may be where nothing else can stop them."""
     with group.updates.uninterrupted():
-        outcome = group.updates.wait(joining, view, group.interrupt)
+        outcome = group.updates.wait(group.joining, view, group.interrupt)
         if not outcome.ok:
             close_group(group, gently=False)
             raise error_report.error_for(outcome, group.name)
@@ -157,6 +140,8 @@ def _start(hosts: Hosts, view: View) -> RankGroup:
             crashes.mark()
             since = time.monotonic()
             group.updates.show_until(lambda: _have_started(group, view, time.monotonic() - since), view)
+            # In here, since closing the listener waits for the loop. So the jobs are out before this thread is busy.
+            group.joining = event_loop.submit(_join(group))
         return group
     except BaseException as error:
         close_group(group, gently=False)
@@ -175,3 +160,12 @@ def _have_started(group: RankGroup, view: View, seconds: float) -> bool:
             raise _DeviceUnusable(f"{group.name([each.rank])} cannot use its GPU: {each.hello.device_error}")
     group.hosts.while_starting(view, ready, seconds)
     return ready == len(group.ranks)
+
+
+async def _join(group: RankGroup) -> Outcome:
+    backend = group.hosts.placement.backend
+    jobs = dict.fromkeys(range(len(group.ranks)), m.Join(group.hosts.store_port, backend))
+    options = RequestOptions(doing="Connecting the ranks", advice=_NCCL_ADVICE * (backend == "nccl"))
+    if (outcome := await PendingRequest(group, jobs, options).run()).ok:
+        group.enter(GroupState.READY)
+    return outcome
