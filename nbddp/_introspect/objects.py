@@ -35,7 +35,7 @@ LINKS: dict[type, tuple[str, ...]] = {
 
 _CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
 # By id, since hashing a class runs its metaclass's code.
-_ATOM_IDS, _CONTAINER_IDS = frozenset(map(id, ATOMS)), frozenset(map(id, _CONTAINERS))
+ATOM_IDS, _CONTAINER_IDS = frozenset(map(id, ATOMS)), frozenset(map(id, _CONTAINERS))
 _LINKS_BY_ID = {id(kind): names for kind, names in LINKS.items()}
 _class_vars = vars(type)["__dict__"].__get__
 mro: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
@@ -100,11 +100,11 @@ def in_words(path: Iterable[Step]) -> str:
 
 
 def is_atom(obj: object) -> bool:
-    return id(type(obj)) in _ATOM_IDS
+    return id(type(obj)) in ATOM_IDS
 
 
 def are_atoms(values: Iterable[object]) -> bool:
-    return _ATOM_IDS.issuperset(map(id, map(type, values)))
+    return ATOM_IDS.issuperset(map(id, map(type, values)))
 
 
 def variables(obj: object) -> Mapping[str, Any]:

@@ -17,6 +17,7 @@ import xxhash
 from .._compat import stdlib_multiprocessing
 from .._introspect import bytecode, heap, notebook, objects
 from .._introspect.cell_reads import FIXED_GPU
+from .._introspect.objects import ATOM_IDS
 from . import blobs, classes, frameworks, functions, memo, object_ids
 from .explain import Unpicklable
 from .functions import Reduction
@@ -121,7 +122,9 @@ class PickleOptions:
     comparing: bool = False
     # Without the data of its tensors, a value has the same object ids, but cannot be loaded.
     with_data: bool = True
-    # Gives a reference for an object that is not to be copied, else None.
+    # Not for a pickle that is made only to learn what the value depends on, or whether it can be made.
+    with_ids: bool = True
+    # Gives a reference for an object that is not to be copied, else None. It is not asked about numbers and strings.
     refer: Callable[[Any], object] | None = None
     # By `id`: what must get an object id, since other values of this send hold it too.
     common: frozenset[int] = frozenset()
@@ -149,7 +152,7 @@ def serialize(value: object, options: PickleOptions | None = None) -> Serialized
         raise Unpicklable(value, pickler.latest) from error
     pickled, dependencies = stream.getvalue(), pickler.dependencies
     known, names_gpu = memo.Memo(), not options.stand_in and b"cuda:" in pickled
-    if names_gpu or not options.comparing:
+    if names_gpu or (options.with_ids and not options.comparing):
         is_large = len(pickled) >= memo.LARGE_PICKLE and not names_gpu and not options.common
         known = memo.outline(pickler, value, pickler.reduced) if is_large else pickler.memo.copy()
     # Who else refers to an object decides whether it gets an id.
@@ -254,8 +257,8 @@ class _ReferringPickler(_ValuePickler):
     """Slower, since pickle calls persistent_id for every number and string too."""
 
     def persistent_id(self, obj: Any) -> object:
-        assert self.options.refer
-        return self.options.refer(obj)
+        # Not `is_atom`, since one more call for each would double the time.
+        return None if id(type(obj)) in ATOM_IDS else self.options.refer(obj)  # type: ignore[misc]
 
 
 def _is_plain_class(kind: type) -> bool:

@@ -123,7 +123,7 @@ class Plan:
             obj = shared.handle.get()
             values = [edits.value_at(obj, path) for path in changed if paths.label(path) != paths.DATA]
             try:
-                found = serialize(values, self._options(with_data=False)).dependencies
+                found = serialize(values, self._options(with_data=False, with_ids=False)).dependencies
             except explain.Unpicklable as problem:
                 self.unsendable[shared] = problem
                 continue
