@@ -15,7 +15,7 @@ from .._introspect import notebook
 from .._monitor import current
 from .._monitor.boundary_counter import BoundaryCounter
 from .._monitor.collect import hooks
-from .._protocol.messages import Boundary
+from .._protocol.stop_messages import Boundary
 
 _STOP_SECONDS = 5.0
 

@@ -106,11 +106,7 @@ class Controller:
             touched, may_pause = reachable if self.lasting else None, not _PAUSING.isdisjoint(reachable)
             job = m.Call(self.variables.table.shared_names(), self.next_cell(), touched, may_pause)
             run = self._begin_run(chosen, Reads(), reachable, shown)
-            if background:
-                return self._run_in_background(job, chosen, shown, results, run=run).result
-            with shown.following(run):
-                answers = self.ask(dict.fromkeys(sorted(chosen), job), shown, run=run)
-            return results(answers)
+            return self._run(job, chosen, shown, results, background=background, run=run)
 
     def execute(
         self,
@@ -145,11 +141,7 @@ class Controller:
             may_pause = not _PAUSING.isdisjoint(touched.union(reads.attributes, *reads.deferred.values()) - reads.binds)
             job = m.Execute(code, source, contested, is_cell, seeds, notebook.futures(), touched, may_pause)
             run = self._begin_run(chosen, reads, reachable, shown)
-            if background:
-                self._run_in_background(job, chosen, shown, lambda _: None, name, run=run, output=output)
-            else:
-                with shown.following(run, name):
-                    self.ask(dict.fromkeys(sorted(chosen), job), shown, run=run, output=output)
+            self._run(job, chosen, shown, lambda _: None, name, background=background, run=run, output=output)
             return True
 
     def wait(self, **how: bool) -> None:
@@ -390,23 +382,30 @@ class Controller:
             doctor.forget_replicas()
         return Run({rank: self.group.ranks[rank].hostname for rank in sorted(ranks)}, self.placement.size)
 
-    def _run_in_background(
+    def _run(
         self,
         job: m.Execute | m.Call,
         ranks: Ranks,
         shown: View,
         results: Callable[[Mapping[int, m.Done]], Any],
         name: str | None = None,
+        *,
+        background: bool,
         **options: Any,
-    ) -> BackgroundRun:
+    ) -> Any:
+        """Returns the `results` of the ranks' answers, or in the `background` a future of them."""
         jobs, chosen = dict.fromkeys(sorted(ranks), job), RequestOptions(self._timeout, **options)
+        if not background:
+            with shown.following(chosen.run, name):
+                answers = self.ask(jobs, shown, **options)
+            return results(answers)
         reads, _ = self._background_reads = self._last_reads
         with self.uninterrupted():
             in_use = (job.touched or frozenset()).union(*reads.deferred.values())
             self.variables.table.begin_background_run(in_use, reads.binds)
             run = self.background = BackgroundRun(self.group, jobs, chosen, self._follow_up)
             run.show(shown.detached(run.interrupt), name, lambda outcome: results(self._answers(outcome, chosen)))
-            return run
+            return run.result
 
     def _take_answers(self) -> None:
         run = self.background

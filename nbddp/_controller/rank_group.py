@@ -17,6 +17,7 @@ from .._protocol.connection import Connection
 from .._protocol.keyboard_messages import Found
 from .._protocol.output_messages import Output
 from .._protocol.process_messages import Hello
+from .._protocol.stop_messages import Assigned
 from .._wording import name_ranks, on_hosts
 from .launch import node
 from .launch.hosts import Hosts
@@ -156,7 +157,7 @@ class RankGroup:
                 asked.set_result(event)
             case ProcessExit() if self.state is GroupState.READY:
                 self.enter(GroupState.FAULTED)
-            case m.Assigned(serial, names):
+            case Assigned(serial, names):
                 self.answers.append((handle.rank, m.Done(serial, assigned=names)))
             case m.Done() if event is handle.answer or self.on_paused_event:
                 self.answers.append((handle.rank, event))

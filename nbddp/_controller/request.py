@@ -22,6 +22,7 @@ from .._protocol import event_loop
 from .._protocol import messages as m
 from .._protocol.keyboard_messages import LeftDebugger, Prompt
 from .._protocol.output_messages import Clear, Display, Text
+from .._protocol.stop_messages import Abort, NextBoundary, Pause, Paused, Preserved
 from .._wording import name_ranks
 from ..errors import NbddpError
 from . import prompts
@@ -202,9 +203,9 @@ class PendingRequest:
                 pass
             case m.Loaded(lines=lines):
                 self._on_loaded(rank, lines)
-            case m.NextBoundary() | m.Paused() if isinstance(stage, BoundaryPause):
+            case NextBoundary() | Paused() if isinstance(stage, BoundaryPause):
                 stage.hear(rank, event)
-            case m.Preserved() if isinstance(stage, ReleaseControl):
+            case Preserved() if isinstance(stage, ReleaseControl):
                 stage.hear(rank, event)
             case Prompt() if self._state is not RequestState.STOPPING:
                 self._on_prompt(rank, event)
@@ -261,13 +262,13 @@ class PendingRequest:
             return
         if isinstance(stage, ReleaseControl):
             if not stage.is_preserving:
-                self._outcome.killed |= (blocking := self._blocking_ranks())
+                self._outcome.killed |= (blocking := self._polls.blocking(self._awaited))
                 self._since = time.monotonic()
                 for rank in blocking:
                     self._group.ranks[rank].kill()
         elif not stage and self._outcome.ran_code and not self._prompts.is_in_use:
             self._outcome.stopped = StopReason.INTERRUPT
-            self._enter(RequestState.PAUSING, BoundaryPause(m.Pause(self._outcome.serial), self._awaited, self._post))
+            self._enter(RequestState.PAUSING, BoundaryPause(Pause(self._outcome.serial), self._awaited, self._post))
         else:
             self._stop(StopReason.INTERRUPT)
             if isinstance(job, m.Join):  # New ranks have nothing to lose, and may be where nothing can stop them.
@@ -289,7 +290,9 @@ class PendingRequest:
             if stage.has_met or stage.has_failed or self._outcome.missed_boundary:
                 self._stop(StopReason.INTERRUPT)
         elif stage and stage.gives_up_on(self._awaited):
-            self._outcome.stuck_places = deadlock.describe(self._answering(), {}, polls.unanswering & self._awaited)
+            self._outcome.stuck_places = deadlock.describe(
+                polls.answering(self._awaited), {}, polls.unanswering & self._awaited
+            )
             self._awaited.clear()
         elif self._awaited and now >= self._deadline:
             # One more poll, so that the error can say where the ranks were.
@@ -415,24 +418,13 @@ class PendingRequest:
             release = ReleaseControl(self._outcome.serial, self._awaited, len(self._group.ranks), self._post)
             self._enter(RequestState.STOPPING, release)
             for rank in self._awaited:
-                self._post(rank, m.Abort(self._outcome.serial, delay))
+                self._post(rank, Abort(self._outcome.serial, delay))
 
     def _stop_at_positions(self, reason: StopReason) -> None:
         self._outcome.places = self._places(self._polls.asked & self._awaited)
         waited_for = [rank for wait in deadlock.waits(self._polls.positions).values() for rank in wait.ranks]
         self._outcome.culprit = min(waited_for or self._awaited or self._jobs)
         self._stop(reason)
-
-    def _answering(self) -> dict[int, m.Position]:
-        """Where the ranks were last seen that are still in the request and say where they are."""
-        ranks = self._awaited - self._polls.unanswering
-        return {rank: position for rank, position in self._polls.latest.items() if rank in ranks}
-
-    def _blocking_ranks(self) -> set[int]:
-        """The ranks that hold up a stop, without those that only wait for them."""
-        positions = self._answering()
-        held = {rank for rank, position in positions.items() if position.phase is m.Phase.HELD and not position.busy}
-        return self._awaited - held - deadlock.waits(positions).keys() or set(self._awaited)
 
     # --- Wording ---
 
@@ -454,7 +446,7 @@ class PendingRequest:
             if stage.is_preserving:
                 return "Copying the weights, before the collectives are aborted."
             what = "finish the work that is queued on the GPU" if stage.verdict is Verdict.AWAIT_GPU else "stop"
-            ranks = group.name(self._blocking_ranks())
+            ranks = group.name(self._polls.blocking(self._awaited))
             return f"Waiting for {ranks} to {what}. An interrupt now ends the process, and its variables are lost."
         if self._prompts.is_in_use:
             return ""

@@ -14,6 +14,7 @@ from .._protocol import event_loop
 from .._protocol import messages as m
 from .._protocol.keyboard_messages import Prompt, Typed
 from .._protocol.output_messages import Output
+from .._protocol.stop_messages import NextBoundary, Pause, Paused, Proceed
 from . import prompts
 from .outcome import StopReason
 from .rank_group import RankGroup
@@ -41,7 +42,7 @@ class SteerableRequest(PendingRequest):
         if self._state is not RequestState.RUNNING:
             return False
         has_met = event_loop.get().create_future()
-        self._meeting = BoundaryPause(m.Pause(self.serial, steers=True), self._awaited, self._post), has_met
+        self._meeting = BoundaryPause(Pause(self.serial, steers=True), self._awaited, self._post), has_met
         return bool(await has_met)
 
     async def proceed(self, *, is_broken: bool = False) -> None:
@@ -78,7 +79,7 @@ class SteerableRequest(PendingRequest):
 
     def _tell_to_proceed(self) -> None:
         for rank in self._awaited:
-            self._post(rank, m.Proceed(self.serial))
+            self._post(rank, Proceed(self.serial))
 
     def _end_meeting(self, has_met: bool) -> bool:
         """Returns whether there was one."""
@@ -114,7 +115,7 @@ class SteerableRequest(PendingRequest):
         super()._enter(state, stage)
 
     def _on_event(self, rank: int, event: object) -> None:
-        if self._meeting and isinstance(event, m.NextBoundary | m.Paused):
+        if self._meeting and isinstance(event, NextBoundary | Paused):
             self._meeting[0].hear(rank, event)
         else:
             super()._on_event(rank, event)

@@ -25,7 +25,7 @@ import torch
 
 from .. import _model_registry
 from .._compat import torch_training
-from .._protocol.messages import Boundary
+from .._protocol.stop_messages import Boundary
 from .._step_hooks import step_hooks
 
 # A loop that has done nothing for this long is not waited for.

@@ -18,7 +18,7 @@ import psutil
 from .._compat import torch_distributed, torch_loader, torch_training
 from .._fail_soft import fail_soft
 from .._process.fork_hooks import in_each_fork
-from .._protocol.messages import Phase
+from .._protocol.stop_messages import Phase
 from . import background, main_thread
 
 _T = TypeVar("_T")

@@ -9,15 +9,13 @@ import itertools
 import os
 import queue
 import threading
-import time
 import traceback
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from .. import _log
 from .._compat import registry, stdlib_process
 from .._data import cell_state
-from .._fail_soft import cause, fail_soft
+from .._fail_soft import cause
 from .._introspect import assignments, cell_sources, lookup, notebook, user_modules
 from .._monitor import current
 from .._process import crashes
@@ -25,11 +23,13 @@ from .._protocol import messages as m
 from .._protocol.channel import Channel
 from .._protocol.keyboard_messages import Found, Lookup, Typed
 from .._protocol.process_messages import RankSpec
+from .._protocol.stop_messages import Abort, Assigned, Pause, Preserve, Proceed, Release
 from .._serialization import classes, receivers, return_values
 from .._serialization.environment import kernel_state
 from .._step_hooks import step_hooks
 from ..errors import SendError
 from . import background, failures, gpu, loop_state, weights
+from .attempts import attempt, clear_frames, described, guarded
 from .collectives.position import PositionTracker
 from .collectives.process_groups import ProcessGroups
 from .debugging.breakpoints import Breakpoints
@@ -48,7 +48,6 @@ from .reporting import Reporter
 from .step_boundaries import StepBoundaries
 from .variables import Variables
 
-_T = TypeVar("_T")
 _NOTING = "note which variables were assigned"
 _DIGESTING = "note what the ranks agree on"
 
@@ -87,7 +86,7 @@ class Server:
     def serve(self) -> NoReturn:
         threading.Thread(target=self._listen, name="nbddp-listen", daemon=True).start()
         self._reporter.start()
-        while not _guarded("finish a request", lambda: self._handle(self._requests.get())):
+        while not guarded("finish a request", lambda: self._handle(self._requests.get())):
             pass
         try:
             # As at a script's end: files that were left open are flushed, and loggers finish.
@@ -101,9 +100,9 @@ class Server:
         if not self._releaser.is_settled():
             return False
         with self._interrupter.suspended():
-            _guarded("send the last of the output", self._capture.drain)
-            self._send(m.Assigned(self._boundaries.serial, _guarded(_NOTING, self._variables.take_assigned) or {}))
-            _guarded(_NOTING, self._variables.note_bindings)
+            guarded("send the last of the output", self._capture.drain)
+            self._send(Assigned(self._boundaries.serial, guarded(_NOTING, self._variables.take_assigned) or {}))
+            guarded(_NOTING, self._variables.note_bindings)
         return True
 
     def serve_nested(self) -> None:
@@ -111,17 +110,17 @@ class Server:
         if self._requests.empty():
             return
         with self._interrupter.suspended(), self._reporter.suspended(), contextlib.ExitStack() as stack:
-            _guarded("set the run's random streams aside", stack.enter_context, loop_state.own_random_streams())
+            guarded("set the run's random streams aside", stack.enter_context, loop_state.own_random_streams())
             # Or the run's limit on output would hold for the nested cell.
-            _guarded("send the last of the output", self._capture.finish)
-            self._paused_optimizers = _guarded("list the run's optimizers", self._boundaries.optimizers) or []
+            guarded("send the last of the output", self._capture.finish)
+            self._paused_optimizers = guarded("list the run's optimizers", self._boundaries.optimizers) or []
             self._is_mid_pass = not self._boundaries.has_batches
             # Only an idle rank is told to exit, so each is a request.
             while not self._requests.empty() and (request := self._requests.get()):
                 with self._boundaries.nested(request.serial):
-                    _guarded("finish a request", self._handle, request)
+                    guarded("finish a request", self._handle, request)
             self._paused_optimizers = None
-            _guarded(_NOTING, self._variables.note_bindings)
+            guarded(_NOTING, self._variables.note_bindings)
 
     @property
     def _is_nested(self) -> bool:
@@ -142,7 +141,7 @@ class Server:
                     done = self._end(done, runs_code)
                 finally:
                     self._keyboard.serial = outer
-                    _guarded("finish a request", self._interrupter.finish)
+                    guarded("finish a request", self._interrupter.finish)
                     self._send_done(done)
         return request is None
 
@@ -150,24 +149,24 @@ class Server:
         runs_code = isinstance(job, m.Execute | m.Call)
         # Each of these may need the memory that they hold.
         if runs_code or isinstance(job, m.Deliver | m.Survey):
-            _guarded("release the last error's frames", self._frames.release)
+            guarded("release the last error's frames", self._frames.release)
         elif isinstance(job, m.Recover) and job.lacks_memory:
-            _guarded("keep the last error's frames", self._frames.move_to_host)
-        _guarded("bring the tensors back to the GPU", self._parked.restore)
-        _guarded("finish the last abort", self._releaser.begin)
+            guarded("keep the last error's frames", self._frames.move_to_host)
+        guarded("bring the tensors back to the GPU", self._parked.restore)
+        guarded("finish the last abort", self._releaser.begin)
         if not self._is_nested:
-            _guarded("start recording steps", self._steps.begin)
-            _guarded("start counting step boundaries", self._boundaries.begin, serial)
-        _guarded("start watching the cell", self._reporter.begin, serial, runs_code)
+            guarded("start recording steps", self._steps.begin)
+            guarded("start counting step boundaries", self._boundaries.begin, serial)
+        guarded("start watching the cell", self._reporter.begin, serial, runs_code)
 
     def _run(self, serial: int, job: m.Job) -> m.Done:
         # Those of launch() end with their first request.
         keeps_frames = getattr(job, "touched", None) is not None
-        done = _attempt(
+        done = attempt(
             serial,
             lambda: self._interrupter.run(serial, lambda: self._do(job)),
             self._after_raise,
-            self._keep_frames if keeps_frames else _clear_frames,
+            self._keep_frames if keeps_frames else clear_frames,
         )
         if os.getpid() != self._pid:
             os._exit(bool(done.failure))  # The user's own os.fork() ran off the end of the cell.
@@ -175,58 +174,58 @@ class Server:
         return done
 
     def _run_code(self, serial: int, job: m.Job) -> m.Done:
-        _guarded("name the cell's classes", classes.set_scope, f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{serial}")
+        guarded("name the cell's classes", classes.set_scope, f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{serial}")
         if not self._is_nested:
-            _guarded("give the loaders their seed", cell_state.enter, getattr(job, "cell", None))
-            _guarded("count the kills for lack of memory", crashes.mark, 1.0)
-            _guarded("look at the wrapped models", self._recovery.begin, serial)
-        _guarded(_NOTING, self._variables.note_bindings)
+            guarded("give the loaders their seed", cell_state.enter, getattr(job, "cell", None))
+            guarded("count the kills for lack of memory", crashes.mark, 1.0)
+            guarded("look at the wrapped models", self._recovery.begin, serial)
+        guarded(_NOTING, self._variables.note_bindings)
         digests = self._digests if not self._is_nested else self._nested_digests
-        _guarded(_DIGESTING, digests.begin, job)
+        guarded(_DIGESTING, digests.begin, job)
         self._reserve.fill()
         if getattr(job, "may_pause", False):
-            _guarded("lift the process groups' timeouts", self._groups.timeouts.lift)
-            _guarded("load the debugger", self._breakpoints.get_ready)
+            guarded("lift the process groups' timeouts", self._groups.timeouts.lift)
+            guarded("load the debugger", self._breakpoints.get_ready)
         done = self._run(serial, job)
-        _guarded("leave the debugger", self._breakpoints.end_cell)
-        _guarded("set the process groups' timeouts again", self._groups.timeouts.restore)
-        assigned = _guarded(_NOTING, self._variables.take_assigned) or {}
-        found = _guarded(_DIGESTING, digests.end, assigned, done.failure is None)
+        guarded("leave the debugger", self._breakpoints.end_cell)
+        guarded("set the process groups' timeouts again", self._groups.timeouts.restore)
+        assigned = guarded(_NOTING, self._variables.take_assigned) or {}
+        found = guarded(_DIGESTING, digests.end, assigned, done.failure is None)
         self._recovery.raised = bool(done.failure and done.failure.kind == "own") and not self._is_nested
         return dataclasses.replace(done, assigned=assigned, digests=found or {})
 
     def _debug(self, serial: int, job: m.Job) -> m.Done:
         """The user can assign names in the debugger too."""
-        _guarded(_NOTING, self._variables.note_bindings)
+        guarded(_NOTING, self._variables.note_bindings)
         done = self._run(serial, job)
-        return dataclasses.replace(done, assigned=_guarded(_NOTING, self._variables.take_assigned) or {})
+        return dataclasses.replace(done, assigned=guarded(_NOTING, self._variables.take_assigned) or {})
 
     def _end(self, done: m.Done, runs_code: bool) -> m.Done:
         """Send the last output and progress, and add to the Done what the kernel must know of this rank."""
-        if not (is_lost := bool(done.failure and _guarded("look at the GPU", gpu.is_lost))):
+        if not (is_lost := bool(done.failure and guarded("look at the GPU", gpu.is_lost))):
             step_hooks().catch_up()
         ends_cell = runs_code and not self._is_nested
-        unsaved = ends_cell and _guarded("save a checkpoint", self._boundaries.end, done.failure is not None)
-        _guarded("stop watching the cell", self._reporter.pause)
-        _guarded("send the last of the output", self._capture.finish)
+        unsaved = ends_cell and guarded("save a checkpoint", self._boundaries.end, done.failure is not None)
+        guarded("stop watching the cell", self._reporter.pause)
+        guarded("send the last of the output", self._capture.finish)
         modules = None
         if ends_cell:
-            _guarded("reset the process group's timeout", self._groups.end_cell)
+            guarded("reset the process group's timeout", self._groups.end_cell)
         if runs_code:
-            _guarded("report on the cell's training", self._reporter.conclude, done.failure is not None)
-            _guarded("let go of deleted variables", self._variables.tidy)
-            modules = _guarded("list the modules of yours that were imported", user_modules.imported_files)
-        collectives = None if is_lost else _guarded("count the collectives", self._positions.at_end)
-        names = _guarded("list the spoiled variables", spoiled.names) or ()
+            guarded("report on the cell's training", self._reporter.conclude, done.failure is not None)
+            guarded("let go of deleted variables", self._variables.tidy)
+            modules = guarded("list the modules of yours that were imported", user_modules.imported_files)
+        collectives = None if is_lost else guarded("count the collectives", self._positions.at_end)
+        names = guarded("list the spoiled variables", spoiled.names) or ()
         return dataclasses.replace(
             done,
             modules=modules or {},
             collectives=collectives or {},
             damage=dataclasses.replace(self._releaser.damage, device_lost=is_lost, spoiled=names),
-            epochs=_guarded("report the loaders' epochs", cell_state.take_reports) or {},
+            epochs=guarded("report the loaders' epochs", cell_state.take_reports) or {},
             boundary=self._boundaries.stopped_at,
             unsaved=bool(unsaved),
-            how_to_resume=_guarded("look at the loaders", self._boundaries.how_to_resume) or (),
+            how_to_resume=guarded("look at the loaders", self._boundaries.how_to_resume) or (),
         )
 
     def _keep_frames(self, serial: int, error: BaseException, failure: m.Failure) -> None:
@@ -236,7 +235,7 @@ class Server:
 
     def _before_prompt(self) -> None:
         self._interrupter.raise_if_aborted()
-        _guarded("look at the process groups' timeouts", self._groups.timeouts.warn_of_pause)
+        guarded("look at the process groups' timeouts", self._groups.timeouts.warn_of_pause)
         self._capture.drain()
 
     def _after_raise(self, serial: int, error: BaseException | None) -> None:
@@ -244,7 +243,7 @@ class Server:
         self._reserve.release()
         if not self._releaser.is_settled() and os.getpid() == self._pid:
             if error is not None:
-                self._send(m.Failed(serial, _described(failures.outline, error)))
+                self._send(m.Failed(serial, described(failures.outline, error)))
             self._interrupter.hold(self._releaser.is_settled)
         self._steps.drop_partial_state()
 
@@ -332,7 +331,7 @@ class Server:
     def _call(self, job: m.Call) -> object:
         if job.preceding:
             answers: list[Any] = [self._do(each) or () for each in job.preceding]
-            _guarded(_NOTING, self._variables.note_bindings)
+            guarded(_NOTING, self._variables.note_bindings)
             self._send(m.Loaded(self._keyboard.serial, tuple(itertools.chain(*answers))))
         call, self._variables.call = self._variables.call, None
         try:
@@ -348,7 +347,7 @@ class Server:
     def _listen(self) -> None:
         try:
             while True:
-                _guarded("act on a message from the kernel", self._on_message, self._channel.receive())
+                guarded("act on a message from the kernel", self._on_message, self._channel.receive())
         except EOFError:
             pass
         except BaseException:
@@ -359,23 +358,23 @@ class Server:
     def _on_message(self, message: object) -> None:
         match message:
             case m.Request(serial, job, aside=True):
-                background.start("aside", lambda: self._send_done(_attempt(serial, lambda: self._do(job))))
+                background.start("aside", lambda: self._send_done(attempt(serial, lambda: self._do(job))))
             case m.Request():
                 self._requests.put(message)
                 self._boundaries.wake()
-            case m.Pause():
+            case Pause():
                 self._boundaries.pause(message)
-            case m.Proceed(serial):
+            case Proceed(serial):
                 self._boundaries.proceed(serial)
-            case m.Preserve() | m.Release():
+            case Preserve() | Release():
                 self._releaser.receive(message)
-            case m.Abort(serial, delay):
+            case Abort(serial, delay):
                 self._boundaries.cancel(serial)
                 self._interrupter.abort(serial, delay)
             case Typed():
                 self._keyboard.hear(message)
             case Lookup(number, kind, expression):
-                self._send(Found(number, _guarded("look up a variable", lookup.find, kind, expression)))
+                self._send(Found(number, guarded("look up a variable", lookup.find, kind, expression)))
             case m.Where(poll):
                 self._send(self._position(poll))
             case m.Stop():
@@ -393,49 +392,8 @@ class Server:
         try:
             self._send(done)
         except Exception as error:  # It cannot be pickled.
-            self._send(m.Done(done.serial, failure=_described(failures.outline, error)))
+            self._send(m.Done(done.serial, failure=described(failures.outline, error)))
 
     def _send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # The listening thread sees that the kernel has gone.
             self._channel.send(message)
-
-
-def _guarded(what: str, step: Callable[..., _T], *args: Any) -> _T | None:
-    """Between jobs no code of the user's could take an exception, so not even that of a signal's handler gets out."""
-    with contextlib.suppress(BaseException), fail_soft(what):
-        return step(*args)
-    return None
-
-
-def _clear_frames(serial: int, error: BaseException, failure: m.Failure) -> None:
-    """Their variables may be all that fills the GPU."""
-    traceback.clear_frames(failures.frames_of(error))
-
-
-def _attempt(
-    serial: int,
-    job: Callable[[], object],
-    on_raise: Callable[..., None] = lambda *_: None,
-    once_described: Callable[[int, BaseException, m.Failure], None] = _clear_frames,
-) -> m.Done:
-    """The job's value, or its failure, or that it ended with a successful `sys.exit`."""
-    try:
-        return m.Done(serial, job())
-    except BaseException as error:
-        when, exited = time.time(), _guarded("read an exit code", _is_clean_exit, error)
-        _guarded("clean up after an error", on_raise, serial, None if exited else error)
-        if exited:
-            return m.Done(serial, exited=True)
-        failure = _described(failures.describe, error, when)
-        _guarded("keep the error's frames", once_described, serial, error, failure)
-        return m.Done(serial, failure=failure)
-
-
-def _is_clean_exit(error: BaseException) -> bool:
-    # Scripts end with sys.exit(main()). If others still need this rank, that shows as a deadlock.
-    return isinstance(error, SystemExit) and not error.code and error.__context__ is None
-
-
-def _described(describe: Callable[..., m.Failure], error: BaseException, *args: object) -> m.Failure:
-    bare = m.Failure(type(error).__name__, "", time.time(), "own", None, None)
-    return _guarded("describe an error", describe, error, *args) or bare

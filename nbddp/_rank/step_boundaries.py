@@ -12,7 +12,7 @@ from typing import Protocol
 from .._introspect import notebook
 from .._monitor.boundary_counter import BoundaryCounter
 from .._monitor.collect import batch_requests
-from .._protocol.messages import Boundary, NextBoundary, Pause, Paused
+from .._protocol.stop_messages import Boundary, NextBoundary, Pause, Paused
 from .._wording import counted
 from .recovery import spoiled
 

@@ -11,7 +11,8 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import replace
 
-from ..._protocol.messages import Boundary, NextBoundary, Pause, Paused, Position
+from ..._protocol.messages import Position
+from ..._protocol.stop_messages import Boundary, NextBoundary, Pause, Paused
 from . import deadlock
 
 SECONDS = 5.0

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Set
 
 from ..._protocol.messages import Position, Where
+from ..._protocol.stop_messages import Phase
 from . import deadlock
 
 # A listening thread that gets to run answers well within this.
@@ -36,6 +37,17 @@ class Polls:
         """The ranks whose listening threads do not get to run."""
         is_overdue = time.monotonic() - self.started_at > _ANSWER_SECONDS
         return set(self.asked) if is_overdue else self.asked & self._missed_last
+
+    def answering(self, working: Set[int]) -> dict[int, Position]:
+        """Where those of these ranks were last seen that say where they are."""
+        ranks = working - self.unanswering
+        return {rank: position for rank, position in self.latest.items() if rank in ranks}
+
+    def blocking(self, working: Set[int]) -> set[int]:
+        """Those of these ranks that hold up a stop, without the ones that only wait for them."""
+        positions = self.answering(working)
+        held = {rank for rank, position in positions.items() if position.phase is Phase.HELD and not position.busy}
+        return set(working - held - deadlock.waits(positions).keys() or working)
 
     def start(self, ranks: Set[int], working: Set[int]) -> None:
         self._number += 1

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from enum import Enum, auto
 
 from ..._protocol import messages as m
+from ..._protocol.stop_messages import Phase, Preserve, Preserved, Release
 from . import deadlock
 
 # Closing gloo's connections in the middle of a transfer can strand a peer, so traffic gets this long to drain.
@@ -36,9 +37,9 @@ class Verdict(Enum):
 def judge(positions: Mapping[int, m.Position], finished: Set[int]) -> Verdict:
     """`finished` are the ranks that will issue nothing more. Pure."""
     live = {rank: position for rank, position in positions.items() if rank not in finished}
-    if any(position.phase is m.Phase.RUNNING for position in live.values()):
+    if any(position.phase is Phase.RUNNING for position in live.values()):
         return Verdict.AWAIT_RANK
-    halted = {rank for rank, position in live.items() if position.phase is not m.Phase.INTERRUPTED}
+    halted = {rank for rank, position in live.items() if position.phase is not Phase.INTERRUPTED}
     waiting = deadlock.waits(positions).keys() & live.keys()
     stuck = deadlock.stuck_ranks(positions, finished, halted) & live.keys()
     if any(position.busy for rank, position in live.items() if rank not in waiting):
@@ -47,7 +48,7 @@ def judge(positions: Mapping[int, m.Position], finished: Set[int]) -> Verdict:
         is_saving = any(position.shielded for rank, position in live.items() if rank not in waiting)
         return Verdict.AWAIT_RANK if is_saving else Verdict.AWAIT_COLLECTIVE
     # A rank that does not heed the signal may be in a wait that torch keeps no record of.
-    ignores_signal = any(each.phase is m.Phase.SIGNALLED and not each.shielded for each in live.values())
+    ignores_signal = any(each.phase is Phase.SIGNALLED and not each.shielded for each in live.values())
     return Verdict.ABORT if stuck or ignores_signal else Verdict.PROCEED
 
 
@@ -97,12 +98,12 @@ class ReleaseControl:
             self._seen, self._since = seen, now
         if self.verdict is Verdict.PROCEED and not self._has_proceeded:
             self._has_proceeded = True
-            self._tell(m.Release(self._serial))
+            self._tell(Release(self._serial))
         elif now - self._since >= _PATIENCE.get(self.verdict, float("inf")):
             self._in_gloo = {rank for rank in deadlock.waits(positions) if not positions[rank].busy}
             self._preserve(set(positions))
 
-    def hear(self, rank: int, message: m.Preserved) -> None:
+    def hear(self, rank: int, message: Preserved) -> None:
         if self._preserving is not None:
             self._preserved.add(rank)
             self._has_cut |= message.in_flight
@@ -129,12 +130,12 @@ class ReleaseControl:
 
     def _preserve(self, answering: set[int]) -> None:
         self._preserving, self._since = answering, time.monotonic()
-        self._tell(m.Preserve(self._serial))
+        self._tell(Preserve(self._serial))
 
     def _abort(self) -> None:
         for rank in self._ranks:
             is_late = self._has_cut and rank not in self._preserved and not self.has_aborted
-            self._post(rank, m.Release(self._serial, abort=True, late=is_late))
+            self._post(rank, Release(self._serial, abort=True, late=is_late))
         self._preserving, self._since, self.has_aborted = None, time.monotonic(), True
 
     def _tell(self, message: object) -> None:

@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 from ..._compat import torch_distributed
 from ..._compat.torch_distributed import Operation
-from ..._protocol.messages import Collectives, Phase, Position
+from ..._protocol.messages import Collectives, Position
+from ..._protocol.stop_messages import Phase
 from .. import failures, gpu, main_thread
 from .process_groups import ProcessGroups
 

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable
 
 from ..._fail_soft import fail_soft
-from ..._protocol.messages import Damage, Phase, Preserve, Preserved, Release
+from ..._protocol.messages import Damage
+from ..._protocol.stop_messages import Phase, Preserve, Preserved, Release
 from .. import background, gpu
 from ..collectives import process_groups
 from ..collectives.process_groups import ProcessGroups
