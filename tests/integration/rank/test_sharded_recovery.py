@@ -41,19 +41,22 @@ def assert_trains_on(notebook, is_exact=True):
 
 
 def test_a_step_is_made_up_only_from_the_very_gradients_for_it(notebook):
+    # Rank 1 fails only once rank 0 has stepped, which on a busy machine takes longer than a failure leaves it.
+    store = "torch.distributed.distributed_c10d._get_default_store()"
+    fail, step = f"{FAIL} or {store}.wait(['stepped'])", f"optimizer.step(); {store}.set('stepped', '')"
     begin(notebook, "fully_shard")
-    assert UNEVEN in fault(notebook, BACKWARD, FAIL, CLIP, "optimizer.step()")
+    assert UNEVEN in fault(notebook, BACKWARD, fail, CLIP, step)
     assert_trains_on(notebook, is_exact=False)
-    assert MADE_UP in fault(notebook, BACKWARD, CLIP, FAIL, "optimizer.step()")
+    assert MADE_UP in fault(notebook, BACKWARD, CLIP, fail, step)
     assert_trains_on(notebook, is_exact=False)
 
     # The learning rate that the others used, though this rank never came to set it.
     set_rate = "for group in optimizer.param_groups: group['lr'] = 0.5"
-    assert MADE_UP in fault(notebook, BACKWARD, FAIL, set_rate, "optimizer.step()")
+    assert MADE_UP in fault(notebook, BACKWARD, fail, set_rate, step)
     notebook.run("%%ddp\nstart['lr'] = 0.5\nassert check(start)[1] == 1")
 
     scale = "scaler = torch.amp.GradScaler('cpu'); scaler.scale(loss_of(model, 'cpu', *share)).backward()"
-    assert UNEVEN in fault(notebook, scale, FAIL, "optimizer.step()")
+    assert UNEVEN in fault(notebook, scale, fail, step)
 
 
 def test_a_new_optimizer_after_a_fault_trains_what_is_saved(notebook):

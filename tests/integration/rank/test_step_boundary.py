@@ -5,7 +5,7 @@ from gpu_training import SET_UP, TRAINING, agreed
 from harness import eventually, shown
 
 from nbddp._controller.stop.pause import BoundaryPause
-from nbddp._protocol.messages import Boundary, NextBoundary, Pause, Paused
+from nbddp._protocol.stop_messages import Boundary, NextBoundary, Pause, Paused
 
 AT_BOUNDARY = ["KeyboardInterrupt", "All ranks stopped between the same two steps.", "The ranks keep their variables."]
 MODEL = """

@@ -11,7 +11,8 @@ from nbddp._controller.stop.deadlock import is_deadlock
 from nbddp._controller.stop.release import Verdict, judge
 from nbddp._introspect import heap
 from nbddp._process import crashes
-from nbddp._protocol.messages import Collectives, Phase, Position
+from nbddp._protocol.messages import Collectives, Position
+from nbddp._protocol.stop_messages import Phase
 from nbddp._rank.recovery.choose_source_replica import ReplicaStatus, choose_source
 
 ALL = (0, 1, 2)
