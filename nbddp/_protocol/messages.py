@@ -152,7 +152,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Loaded:
-    """Rank to kernel: a Call's preceding jobs are done, with these lines for the user."""
+    """Rank to kernel: all ranks have done a Call's preceding jobs, with these lines from this one."""
 
     serial: int
     lines: tuple[str, ...]

@@ -332,6 +332,8 @@ class Server:
         if job.preceding:
             answers: list[Any] = [self._do(each) or () for each in job.preceding]
             guarded(_NOTING, self._variables.note_bindings)
+            # The function must not begin on one rank while it may yet fail to load on another.
+            self._groups.wait_until_all_have_loaded()
             self._send(m.Loaded(self._keyboard.serial, tuple(itertools.chain(*answers))))
         call, self._variables.call = self._variables.call, None
         try:

@@ -72,9 +72,10 @@ def warm_up() -> None:
 
 
 def run(spec: RankSpec) -> None:
-    for name in os.environ.keys() - spec.environment.keys():
+    inherited = dict(os.environ)
+    for name in inherited.keys() - spec.environment.keys():
         del os.environ[name]
-    os.environ.update(spec.environment.items() - os.environ.items())
+    os.environ.update(spec.environment.items() - inherited.items())
     output.redirect(spec)
     reserve = DescriptorReserve()
     _log.forward = lambda *line: None  # Warnings are forwarded once the rank has joined.

@@ -16,8 +16,14 @@ from .records import VariableTable
 
 
 def record_delivery(
-    table: VariableTable, plan: Plan, merge: Merge, packed: Mapping[str, Packed], drops: Mapping[str, Ranks]
+    table: VariableTable,
+    plan: Plan,
+    merge: Merge,
+    packed: Mapping[str, Packed],
+    drops: Mapping[str, Ranks],
+    is_final: bool,
 ) -> None:
+    """No edit can follow one that `is_final`, so its values need no base."""
     _keep_blobs(table, plan, merge, packed)
     added = _add_objects(table, plan, packed)
     sent = {key: item for key, item in plan.items.items() if key in packed and key != CALL}
@@ -29,7 +35,8 @@ def record_delivery(
         record.carried, record.advice = record.carried if record.state.own else frozenset(), None
         record.absent = {rank: why for rank, why in record.absent.items() if rank not in ranks}
     merge.remember()
-    _track(table, plan, [item.record.key for item in sent.values()])
+    if not is_final:
+        _track(table, plan, [item.record.key for item in sent.values()])
     for shared in added:
         shared.verified, shared.checked = table.runs, plan.epoch
     table.objects.drop_untracked(added)

@@ -128,7 +128,7 @@ class VariableSync:
                 *remarks,
             ]
             self._forget_digests(plan, packed, bool(edits))
-            record_delivery(self.table, plan, merge, packed, drops)
+            record_delivery(self.table, plan, merge, packed, drops, job.is_final)
             self._carry(frozenset(plan.needed_by_edits), self.table.records)
             self._pushes += bool(plan.copied_anew)
             view.status("")

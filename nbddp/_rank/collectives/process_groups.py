@@ -46,6 +46,7 @@ class ProcessGroups:
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._backend = ""
         self._master, self._port = os.environ["MASTER_ADDR"], 0
+        self._store: Any = None
         self._timeout_was_set = False
         self._aborts: dict[Any, futures.Future[None]] = {}
         # In ns. The flight recorder's entries before this time belong to groups that were released.
@@ -68,6 +69,13 @@ class ProcessGroups:
         if not is_late:
             self.form(0)
         return lines
+
+    def wait_until_all_have_loaded(self) -> None:
+        """Once in a rank's life. It is no collective, and the last to come does not wait."""
+        if self._store.add("nbddp/loaded", 1) == self._size:
+            self._store.set("nbddp/all loaded", "yes")
+        else:
+            self.creation.interruptibly(self._store.wait, ["nbddp/all loaded"])
 
     def end_cell(self) -> None:
         if self._timeout_was_set:
@@ -110,13 +118,13 @@ class ProcessGroups:
         # Otherwise the groups' threads may still wait for peers, and could never be joined.
         self.release()
         futures.wait(self._aborts.values())
-        self._aborts = {}
+        self._aborts, self._store = {}, None
         torch_distributed.forget_groups()
         if dist.is_initialized():  # That feature is off.
             self._stock_destroy()
 
     def form(self, generation: int) -> None:
-        store = self.creation.interruptibly(torch_store.connect, self._master, self._port)
+        store = self._store = self.creation.interruptibly(torch_store.connect, self._master, self._port)
         # With the device given, NCCL connects now. Connecting at a first collective could not be aborted.
         device = distributed.device() if self.uses_nccl else None
         hook = sys.excepthook

@@ -51,12 +51,14 @@ def test_loading_a_launchs_values_is_shown_and_has_a_time_limit_of_its_own(capsy
         nbddp.launch(work, (LoadsBy(time.sleep, 600),), timeout=0.5)
 
 
-def test_a_launch_ends_when_one_rank_cannot_load_its_values():
+def test_no_rank_begins_a_launch_unless_all_have_loaded_its_values(tmp_path):
     def fail_on_one():
+        time.sleep(nbddp.rank() / 2)
         return 1 / (nbddp.rank() - 1)
 
     with pytest.raises(nbddp.RankError, match="rank 1 raised ZeroDivisionError"):
-        nbddp.launch(lambda _: torch.distributed.barrier(), (LoadsBy(fail_on_one),))
+        nbddp.launch(lambda _: (tmp_path / "begun").touch(), (LoadsBy(fail_on_one),))
+    assert not (tmp_path / "begun").exists()
 
 
 def test_a_ranks_exception_is_the_cause_with_its_frames():
