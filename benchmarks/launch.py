@@ -110,7 +110,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-def warm(rounds=5, launches=4):
+def warm(rounds=5, launches=6):
     """From the call. Launches follow a pause, as when a person runs a cell, or each other, as in a sweep."""
     with new_job() as job, kernel() as ours, new_kernel(**ON_LOOPBACK) as theirs:
         ours.run(f"{IMPORTS}\n{job.definitions}")
@@ -129,8 +129,8 @@ def warm(rounds=5, launches=4):
             scripts.append(job.under_torchrun())
             for name, times in in_turns(launches, ways, pause=0.5).items():
                 paused[name] += times
-            for name, (times,) in in_turns(1, runs, pause=0.5).items():
-                in_a_row[name] += times
+            for name, rows in in_turns(launches, runs, pause=0.5).items():
+                in_a_row[name] += [each for row in rows for each in row]
             for name, (times,) in in_turns(1, sweeps, pause=0.5).items():
                 in_a_sweep[name] += times
 
