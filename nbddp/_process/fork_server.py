@@ -61,7 +61,7 @@ class _ForkServer:
         # By pid. A spare exits when its channel closes, and so never outlives the fork server.
         self._spares: dict[int, Channel] = {}
         # The spares for one launch, and how many there may be in all.
-        self._wanted, self._most = _FEWEST_SPARES, _MOST_SPARES
+        self._per_launch, self._most = _FEWEST_SPARES, _MOST_SPARES
         self._retired = self._has_huge_pages = False
         # When a rank last ended, and whether the latest started just after such an end, as in a sweep.
         self._ended_at, self._is_in_a_row = -math.inf, False
@@ -74,7 +74,7 @@ class _ForkServer:
         while self._ranks or not self._retired:
             # Between groups, there are enough for two launches in a row. Any later ones have spares forked for them.
             is_between = not self._ranks and self._ended_at > -math.inf
-            wanted = min(self._wanted * 2, self._most) if is_between else self._wanted
+            wanted = self._spares_for(launches=2 if is_between else 1)
             patience = _QUIET_SECONDS if len(self._spares) < wanted else None
             ready = select.select([self._kernel.fileno(), self._woken], [], [], patience)[0]
             if self._woken in ready:
@@ -89,9 +89,9 @@ class _ForkServer:
                 self._kernel.send(self._start(request))
             elif isinstance(request, ForkSpares):
                 if self._is_in_a_row:  # Otherwise it would only slow the ranks' exit.
-                    self._fork_spares(self._wanted)
+                    self._fork_spares(self._spares_for(launches=1))
             else:
-                self._retired, self._wanted = True, 0
+                self._retired, self._most = True, 0
                 self._drop_spares()
 
     def _reap(self) -> None:
@@ -105,21 +105,23 @@ class _ForkServer:
                 elif pid in self._spares:
                     self._spares.pop(pid).close()
                     # Whatever ended it, such as a lack of memory, would end the next one too.
-                    self._wanted = self._most = len(self._spares)
+                    self._most = len(self._spares)
+
+    def _spares_for(self, launches: int) -> int:
+        return min(launches * self._per_launch, self._most)
 
     def _fork_spares(self, count: int) -> None:
         try:
             while len(self._spares) < count and not _is_readable(self._kernel):
                 self._fork()
         except OSError:
-            self._wanted = self._most = len(self._spares)
+            self._most = len(self._spares)
 
     def _start(self, request: Fork) -> Forked:
         self._is_in_a_row = time.monotonic() - self._ended_at < _QUIET_SECONDS
         self._preload(request.preload)
-        size = int(request.spec.environment["LOCAL_WORLD_SIZE"])
+        self._per_launch = max(int(request.spec.environment["LOCAL_WORLD_SIZE"]), _FEWEST_SPARES)
         self._most = 0 if self._retired else _MOST_SPARES
-        self._wanted = min(max(size, _FEWEST_SPARES), self._most)
         while self._spares:
             with contextlib.suppress(OSError):  # It has died, and is yet to be reaped.
                 return self._hand_spec_to(next(iter(self._spares)), request.spec)

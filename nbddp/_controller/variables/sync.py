@@ -213,8 +213,9 @@ class VariableSync:
             answers = self._sender.ask(jobs, view, doing=LOADING)
             return list(dict.fromkeys(line for rank in sorted(answers) for line in answers[rank].value))
         finally:
-            for rank in (rank for rank, job in jobs.items() if not job.is_final):
-                self._sender.group.ranks[rank].post(Request(0, Settle(keep=answers is not None)))
+            for rank, job in jobs.items():
+                if not job.is_final:
+                    self._sender.group.ranks[rank].post(Request(0, Settle(keep=answers is not None)))
 
     def _decide(self, plan: Plan, view: View) -> dict[str, Ranks]:
         """Set each item's decision. Returns which ranks are to drop which outdated copies."""
