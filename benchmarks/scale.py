@@ -136,7 +136,7 @@ class Simulation:
             case n.Start(node_rank=number, own=own):
                 for rank in range(number * len(own), (number + 1) * len(own)):
                     connection.post(RankStarted(rank, rank + 1))
-                    self.connect(functools.partial(self.as_rank, rank, connection)).post(Hello(rank, "", 1, None))
+                    self.connect(functools.partial(self.as_rank, rank, connection)).post(Hello(rank, "", None))
             case n.Shutdown():
                 connection.close()
 
