@@ -271,8 +271,9 @@ def our_processes():
 
 
 def has_ended(process):
+    """It counts as a zombie once its first thread has ended, but its parent is told only after the last."""
     try:
-        return process.status() == psutil.STATUS_ZOMBIE
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
     except psutil.NoSuchProcess:
         return True
 

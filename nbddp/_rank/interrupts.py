@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import signal
 import threading
@@ -95,8 +96,7 @@ class Interrupter:
         self._newest = 0
         self._abort = _Abort(-1, 0)
         if hasattr(signal, "SIGCHLD") and callable(torchs := torch_loader.install_child_handler()):
-            # torch's handler raises when a worker has died, which between requests would hit our own loop.
-            signal.signal(signal.SIGCHLD, lambda *args: torchs(*args) if self._is_running else None)
+            signal.signal(signal.SIGCHLD, functools.partial(self._on_child_exit, torchs))
         self._set_handlers()
         in_each_fork(lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
 
@@ -219,6 +219,19 @@ class Interrupter:
     def _on_interrupt(self, _: int, frame: FrameType | None) -> None:
         if self._is_running:
             raise KeyboardInterrupt
+
+    def _on_child_exit(self, torchs: Callable[..., object], *arguments: object) -> None:
+        """torch's handler raises once for each loader with a dead worker, which between requests would hit our loop.
+
+        It is called even then, or it would raise in a later cell, when any child ends. The loader notices by itself.
+        """
+        while True:
+            try:
+                torchs(*arguments)
+                return
+            except RuntimeError:
+                if self._is_running:
+                    raise
 
     def _is_shielded(self, frame: FrameType | None) -> bool:
         waited = time.monotonic() - self._abort.since

@@ -371,13 +371,16 @@ def test_when_all_ranks_have_died_the_next_cell_starts_new_ones(notebook):
 
 
 def test_a_worker_that_dies_between_cells_harms_nothing(notebook):
-    notebook.run("%%ddp -n 1\nbatches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))")
-    # Not the rank's own child, where a fork server starts it.
-    ((pid,),) = notebook.by_rank("[child.pid for child in __import__('multiprocessing').active_children()]")
-    worker = psutil.Process(pid)
-    worker.kill()
-    assert eventually(lambda: has_ended(worker))
-    assert notebook.by_rank("1") == [1]
+    notebook.run("%%ddp -n 1\nbatches = [iter(torch.utils.data.DataLoader(range(9), num_workers=1)) for _ in 'ab']")
+    # Not the rank's own children, where a fork server starts them.
+    (pids,) = notebook.by_rank("[child.pid for child in __import__('multiprocessing').active_children()]")
+    workers = [psutil.Process(pid) for pid in pids]
+    for worker in workers:
+        worker.kill()
+    assert len(workers) == 2 and eventually(lambda: all(map(has_ended, workers)))
+    # torch looks for dead workers whenever any child ends.
+    assert notebook.by_rank("__import__('subprocess').call('true')") == [0]
+    assert "exited unexpectedly" in notebook.fail("%%ddp\nlist(batches[0])", "RankError").traceback
 
 
 def test_an_error_that_a_signal_follows_is_raised_once(notebook):
