@@ -118,9 +118,9 @@ class Feature:
 def probe_all() -> None:
     """At a rank's start, for the modules that it has imported. Others are probed when they are first used."""
     _log.forward_earlier_warnings()
-    for feature in list(FEATURES.values()):
-        if all(map(sys.modules.get, feature.modules)):
-            _log.debug("%s is %s", feature.name, "on" if feature.is_on else "off")
+    found = {each.name: each.is_on for each in list(FEATURES.values()) if all(map(sys.modules.get, each.modules))}
+    for name, is_on in found.items() if _log.is_debugging() else ():
+        _log.debug("%s is %s", name, "on" if is_on else "off")
 
 
 def _owner_of(name: str) -> tuple[Any, str]:

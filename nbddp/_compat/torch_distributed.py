@@ -113,30 +113,37 @@ def _intercept(feature: Feature, name: str, ours: Callable[..., Any]) -> None:
     feature.patch(name, lambda stock: functools.wraps(stock)(lambda *args, **kwargs: ours(stock, *args, **kwargs)))
 
 
-def wrap_group_creation(create: Callable[..., Any], methods: dict[str, Callable[..., Any]]) -> None:
-    """Intercept any new group, also on ranks that are not members, and methods such as "ProcessGroup.split_group".
+def wrap_group_creation(create: Callable[..., Any]) -> None:
+    """Intercept any new group, also on ranks that are not members.
 
     The `stock` of `create(stock, ranks, backend, store, name)` takes only the arguments that are to be changed.
     """
 
-    def creating(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (parsed := _parse_creation(stock, args, kwargs)):
-            return stock(*args, **kwargs)
-        return create(functools.partial(stock, **parsed[0]), *parsed[1])
+    def wrap(stock: Any) -> Any:
+        names = tuple(inspect.signature(stock).parameters)
 
-    _intercept(GROUPS, _CREATE, creating)
-    for name, ours in methods.items():
-        owner, _, method = name.partition(".")
-        # Builds without NCCL and older versions lack some, which are therefore not probed.
-        if hasattr(_c10d(), owner) and hasattr(getattr(_c10d(), owner), method):
-            GROUPS.patches = tuple(dict.fromkeys([*GROUPS.patches, f"{_C10D}:{name}"]))
-            _intercept(GROUPS, f"{_C10D}:{name}", ours)
+        @functools.wraps(stock)
+        def creating(*args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(names, args, strict=False)) | kwargs
+            needed = _creation_arguments(given)
+            return create(functools.partial(stock, **given), *needed) if needed else stock(*args, **kwargs)
+
+        return creating
+
+    GROUPS.patch(_CREATE, wrap)
 
 
 @GROUPS.or_else(None)
-def _parse_creation(stock: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[Any]]:
-    given = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs
-    return given, [given[name] for name in ("global_ranks_in_group", "backend", "store", "group_name")]
+def _creation_arguments(given: dict[str, Any]) -> list[Any]:
+    return [given[name] for name in ("global_ranks_in_group", "backend", "store", "group_name")]
+
+
+def wrap_group_method(name: str, ours: Callable[..., Any]) -> None:
+    """Such as "ProcessGroup.split_group". Builds without NCCL and older versions lack some, so none is probed."""
+    owner, _, method = name.partition(".")
+    if hasattr(_c10d(), owner) and hasattr(getattr(_c10d(), owner), method):
+        GROUPS.patches = tuple(dict.fromkeys([*GROUPS.patches, f"{_C10D}:{name}"]))
+        _intercept(GROUPS, f"{_C10D}:{name}", ours)
 
 
 def wrap_transfers(ours: Callable[..., Any]) -> None:

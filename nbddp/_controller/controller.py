@@ -68,8 +68,7 @@ class Controller:
         # What the last code could read, for an answer that comes late, and what the background run can.
         self._last_reads = self._background_reads = (Reads(), frozenset[str]())
         self.background: BackgroundRun | None = None
-        # The user's modules: the kernel's, those that the ranks have imported, and those that they have yet to reload.
-        self._modules = user_modules.Watcher()
+        # The user's modules that the ranks have imported, and those that they have yet to reload.
         self._ranks_modules: dict[str, tuple[str, int | None]] = {}
         self._reloaded: list[str] = []
         # The kernel's state as last read, by the epoch of that reading.
@@ -80,6 +79,7 @@ class Controller:
                 on_failure.callback(start.close_group, self.group, gently=False)
                 if self.lasting:
                     start.await_join(self.group, shown)
+            self._modules = user_modules.Watcher()
             self.placement = self.group.hosts.placement
             # Through a proxy, so that dropping a Group ends its ranks at once.
             self.variables = VariableSync(self.placement.size, len(set(self.placement.gpus)), weakref.proxy(self))

@@ -105,7 +105,7 @@ def _signal_name(exitcode: int) -> str:
 
 def _memory_kills() -> int:
     for path in _KILL_COUNTERS:
-        with contextlib.suppress(OSError):
-            if found := re.search(r"^oom_kill (\d+)", Path(path).read_text(), re.MULTILINE):
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+            if found := re.search(rb"^oom_kill (\d+)", file.read(), re.MULTILINE):
                 return int(found[1])
     return 0

@@ -54,7 +54,7 @@ def main(descriptor: str, entry: str) -> None:
 
 
 class _ForkServer:
-    def __init__(self, kernel: Channel, run: Callable[[RankSpec], None]) -> None:
+    def __init__(self, kernel: Channel, run: Callable[[Callable[[], RankSpec]], None]) -> None:
         self._run = run
         self._kernel, self._pages = kernel, UsedPages()
         self._ranks: set[int] = set()
@@ -86,7 +86,7 @@ class _ForkServer:
                     self._has_huge_pages = use_huge_pages(lambda: _is_readable(self._kernel))
                 self._fork_spares(wanted)
             elif isinstance(request := self._kernel.receive(), Fork):
-                self._kernel.send(self._start(request))
+                self._start_all(request)
             elif isinstance(request, ForkSpares):
                 if self._is_in_a_row:  # Otherwise it would only slow the ranks' exit.
                     self._fork_spares(self._spares_for(launches=1))
@@ -117,16 +117,21 @@ class _ForkServer:
         except OSError:
             self._most = len(self._spares)
 
-    def _start(self, request: Fork) -> Forked:
+    def _start_all(self, request: Fork) -> None:
         self._is_in_a_row = time.monotonic() - self._ended_at < _QUIET_SECONDS
         self._preload(request.preload)
-        self._per_launch = max(int(request.spec.environment["LOCAL_WORLD_SIZE"]), _FEWEST_SPARES)
+        self._per_launch = max(int(request.specs[0].environment["LOCAL_WORLD_SIZE"]), _FEWEST_SPARES)
         self._most = 0 if self._retired else _MOST_SPARES
+        # The answers come last, or the kernel would take the processor before the other ranks have started.
+        for answer in [self._start(spec) for spec in request.specs]:
+            self._kernel.send(answer)
+
+    def _start(self, spec: RankSpec) -> Forked:
         while self._spares:
             with contextlib.suppress(OSError):  # It has died, and is yet to be reaped.
-                return self._hand_spec_to(next(iter(self._spares)), request.spec)
+                return self._hand_spec_to(next(iter(self._spares)), spec)
         try:
-            return self._hand_spec_to(self._fork(), request.spec)
+            return self._hand_spec_to(self._fork(), spec)
         except OSError as error:
             return Forked(None, str(error))
 
@@ -175,21 +180,24 @@ class _ForkServer:
             os.close(self._woken)
             os.close(self._wake)
             self._pages.fault_in(lambda: _is_readable(server))
-            try:
-                spec = server.receive()
-            except EOFError:
-                os._exit(0)
-            assert isinstance(spec, RankSpec)
-            server.close()
-            if not is_beside_ranks:
-                os.setsid()
-            if spec.environment["LOCAL_RANK"] == "0":
-                atexit.register(self._pages.note)
-            self._run(spec)
+            self._run(lambda: self._await_spec(server, is_beside_ranks))
         except BaseException:
             traceback.print_exc()
             sys.stderr.flush()
         os._exit(1)
+
+    def _await_spec(self, server: Channel, has_session: bool) -> RankSpec:
+        try:
+            spec = server.receive()
+        except EOFError:
+            os._exit(0)
+        assert isinstance(spec, RankSpec)
+        server.close()
+        if not has_session:
+            os.setsid()
+        if spec.environment["LOCAL_RANK"] == "0":
+            atexit.register(self._pages.note)
+        return spec
 
 
 def _is_readable(channel: Channel) -> bool:

@@ -45,9 +45,9 @@ class RankSpec:
 
 @dataclass(frozen=True)
 class Fork:
-    """Kernel to fork server: import `preload`, then fork one rank."""
+    """Kernel to fork server: import `preload`, then fork these ranks."""
 
-    spec: RankSpec
+    specs: tuple[RankSpec, ...]
     preload: tuple[str, ...]
 
 
@@ -63,7 +63,7 @@ class Retire:
 
 @dataclass(frozen=True)
 class Forked:
-    """Fork server to kernel, for each Fork in order: the new rank's pid, or why there is none."""
+    """Fork server to kernel, for each rank of each Fork in order: the new rank's pid, or why there is none."""
 
     pid: int | None
     error: str = ""

@@ -95,6 +95,9 @@ class Interrupter:
         self._open: set[int] = set()
         self._newest = 0
         self._abort = _Abort(-1, 0)
+
+    def install(self) -> None:
+        """Take over this process's signals."""
         if hasattr(signal, "SIGCHLD") and callable(torchs := torch_loader.install_child_handler()):
             signal.signal(signal.SIGCHLD, functools.partial(self._on_child_exit, torchs))
         self._set_handlers()

@@ -53,22 +53,18 @@ _DIGESTING = "note what the ranks agree on"
 
 
 class Server:
-    def __init__(self, spec: RankSpec, channel: Channel, shell: Any, reserve: DescriptorReserve) -> None:
-        self._rank, self._channel, self._shell, self._reserve = spec.rank, channel, shell, reserve
-        self._pid = os.getpid()
-        self._kernel = receivers.RemoteReceivers() if spec.is_remote else receivers.Receivers()
+    """The fork server makes one for all its forks, so only `serve` may look at the process or its environment."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell, self._variables = shell, Variables()
         self._requests: queue.SimpleQueue[m.Request | None] = queue.SimpleQueue()
-        _log.forward = lambda *line: self._send(m.Log(*line))
-        self._capture, self._variables = Capture(spec, self._send), Variables()
         self._groups, self._steps = ProcessGroups(), QueuedSteps()
         self._positions = PositionTracker(self._groups)
         self._recovery = Recovery(self._groups)
-        self._digests, self._is_remote = DigestReporter(self._send), spec.is_remote
-        self._nested_digests = DigestReporter(lambda _: None)
+        self._digests, self._nested_digests = DigestReporter(self._send), DigestReporter(lambda _: None)
         self._boundaries = current.boundaries = StepBoundaries(self._send, self)
         self._releaser = Releaser(self._groups, self._steps, self._send)
         self._interrupter = self._releaser.interrupter
-        self._reporter = Reporter(spec, self._capture, self._groups, self._send)
         self._parked = ParkedTensors()
         # While a request is nested in a background run: that run's optimizers. Otherwise None.
         self._paused_optimizers: list[Any] | None = None
@@ -78,12 +74,19 @@ class Server:
         self._marker = assignments.Marker(lambda: self._contested)
         self._keyboard, self._frames = Keyboard(self._send, self._before_prompt), KeptFrames()
         self._breakpoints = Breakpoints(self._keyboard)
-        if shell:
+
+    def serve(self, spec: RankSpec, channel: Channel, reserve: DescriptorReserve) -> NoReturn:
+        self._rank, self._is_remote, self._channel, self._reserve = spec.rank, spec.is_remote, channel, reserve
+        self._pid = self._keyboard.pid = os.getpid()
+        self._kernel = receivers.RemoteReceivers() if spec.is_remote else receivers.Receivers()
+        _log.forward = lambda *line: self._send(m.Log(*line))
+        self._capture = Capture(spec, self._send)
+        self._reporter = Reporter(spec, self._capture, self._groups, self._send)
+        self._releaser.install()
+        if shell := self._shell:
             shell.on_output, shell.on_statement = self._capture.publish, self._reporter.note_statement
             shell.after_command = self._interrupter.raise_if_aborted
             shell.ast_transformers.append(self._marker)
-
-    def serve(self) -> NoReturn:
         threading.Thread(target=self._listen, name="nbddp-listen", daemon=True).start()
         self._reporter.start()
         while not guarded("finish a request", lambda: self._handle(self._requests.get())):
@@ -138,7 +141,7 @@ class Server:
                     self._begin(serial, job)
                     run = self._run_code if runs_code else self._debug if isinstance(job, m.PostMortem) else self._run
                     done = run(serial, job)
-                    done = self._end(done, runs_code)
+                    done = self._end(done, job)
                 finally:
                     self._keyboard.serial = outer
                     guarded("finish a request", self._interrupter.finish)
@@ -200,14 +203,17 @@ class Server:
         done = self._run(serial, job)
         return dataclasses.replace(done, assigned=guarded(_NOTING, self._variables.take_assigned) or {})
 
-    def _end(self, done: m.Done, runs_code: bool) -> m.Done:
+    def _end(self, done: m.Done, job: m.Job) -> m.Done:
         """Send the last output and progress, and add to the Done what the kernel must know of this rank."""
+        runs_code = isinstance(job, m.Execute | m.Call)
         if not (is_lost := bool(done.failure and guarded("look at the GPU", gpu.is_lost))):
             step_hooks().catch_up()
         ends_cell = runs_code and not self._is_nested
         unsaved = ends_cell and guarded("save a checkpoint", self._boundaries.end, done.failure is not None)
         guarded("stop watching the cell", self._reporter.pause)
         guarded("send the last of the output", self._capture.finish)
+        if isinstance(job, m.Join) and not done.failure:  # A new rank has nothing more to tell.
+            return done
         modules = None
         if ends_cell:
             guarded("reset the process group's timeout", self._groups.end_cell)

@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 import threadpoolctl
@@ -45,7 +46,8 @@ _LATE_IMPORTS = (
 
 def main() -> None:
     """The entry point of a rank that starts as a fresh interpreter."""
-    run(pickle.load(sys.stdin.buffer))
+    spec = pickle.load(sys.stdin.buffer)
+    run(lambda: spec)
 
 
 def warm_up() -> None:
@@ -56,23 +58,26 @@ def warm_up() -> None:
     process_groups.find_backends()
     # Any change after a fork makes OpenBLAS start all its threads, which spin for a while. One thread needs none.
     _limit_blas(1)
-    _notebook()
-    _install_patches()
+    _server()
     # Their first calls fill caches or empty them, which touches hundreds of pages.
     crashes.mark()
     torch.profiler.record_function("")
     proof(b"", b"", b"")
     torch_compile.clear_rule_caches()
-    # Only to fill the probes' cache. A rank reports what they find, since nobody reads this process's output.
+    # A rank repeats what the probes find, since nobody reads this process's output.
     for feature in list(registry.FEATURES.values()):
         if sys.modules.get(feature.library):
             feature.probe()
+    registry.probe_all()
     # Last, since any import makes it go through all modules again.
     user_modules.imported_files()
 
 
-def run(spec: RankSpec) -> None:
+def run(await_spec: Callable[[], RankSpec]) -> None:
+    """A spare does the first lines before it is needed."""
     inherited = dict(os.environ)
+    pickling.enable()  # Not in the fork server, whose own forks need no guard.
+    spec = await_spec()
     for name in inherited.keys() - spec.environment.keys():
         del os.environ[name]
     os.environ.update(spec.environment.items() - inherited.items())
@@ -89,29 +94,28 @@ def run(spec: RankSpec) -> None:
     with contextlib.suppress(ValueError):
         torch.set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"])))
     _limit_blas(torch.get_num_threads())
-    shell, warning = _notebook()
+    server, warning = _server()
     # The ranks on one machine have the same IPython, so only the first says so.
     if warning and os.environ["LOCAL_RANK"] == "0":
         print(warning, file=sys.stderr)
-    _install_patches()
-    pickling.enable()  # Not in the fork server, whose own forks need no guard.
 
     channel = dial(spec.address, spec.key)
     channel.send(Hello(spec.rank, socket.gethostname(), _claim_device()))
-    Server(spec, channel, shell, reserve).serve()
+    server.serve(spec, channel, reserve)
 
 
 @functools.cache
-def _install_patches() -> None:
-    """Those that are the same for every rank."""
+def _server() -> tuple[Server, str | None]:
+    """With all the patches that are the same for every rank, and what to tell of its shell."""
+    shell, warning = _notebook()
     module_settings.listen()
     frameworks.install(in_rank=True)
     hooks.install()
     tqdm_bars.adopt_tqdm()
     framework_metrics.adopt()
+    return Server(shell), warning
 
 
-@functools.cache
 def _notebook() -> tuple[Any, str | None]:
     """Make an empty `__main__` and, if IPython is installed, a shell on it. Returns the shell, or what to tell."""
     # The old module must live on: its code is what is running.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..._process.fork_hooks import in_each_fork
 from ..._process.interpreter import hash_seed
@@ -39,8 +40,9 @@ class ForkClient:
         self.server = Service("nbddp._process.fork_server", "nbddp._rank.startup")
         self._connection = Connection(self.server.channel, self._on_message)
 
-    def fork(self, spec: RankSpec, tell: _Tell) -> None:
-        event_loop.call(self._ask, Fork(spec, tuple(name for name in _FORK_SAFE if name in sys.modules)), tell)
+    def fork(self, specs: Sequence[RankSpec], tell: Callable[[RankSpec, Forked | Exited], None]) -> None:
+        request = Fork(tuple(specs), tuple(name for name in _FORK_SAFE if name in sys.modules))
+        event_loop.call(self._ask, request, [functools.partial(tell, spec) for spec in specs])
 
     def fork_spares(self) -> None:
         self._connection.post(ForkSpares())
@@ -55,8 +57,8 @@ class ForkClient:
         self._connection.post(Retire())
         return not self._asked and not self._forked
 
-    def _ask(self, request: Fork, tell: _Tell) -> None:
-        self._asked.append(tell)
+    def _ask(self, request: Fork, tells: list[_Tell]) -> None:
+        self._asked.extend(tells)
         self._on_message(self._connection, None) if self.has_ended.is_set() else self._connection.post(request)
 
     def _on_message(self, _: Connection, message: object) -> None:

@@ -183,10 +183,12 @@ class LocalHost(Hosts):
             self._fork_server = None
         self._spawn(specs)
 
-    def _spawn(self, specs: Iterable[RankSpec]) -> None:
-        start_rank = self._fork_server.fork if self._fork_server else spawn_rank
-        for spec in specs:
-            start_rank(spec, functools.partial(self._supervisor.hear, spec))
+    def _spawn(self, specs: Sequence[RankSpec]) -> None:
+        if self._fork_server and specs:
+            self._fork_server.fork(specs, self._supervisor.hear)
+        else:
+            for spec in specs:
+                spawn_rank(spec, functools.partial(self._supervisor.hear, spec))
 
     def while_starting(self, view: View, ready: int, seconds: float) -> None:
         if seconds > _USUAL_START_SECONDS:

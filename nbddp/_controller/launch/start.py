@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from typing import Any
@@ -48,14 +49,16 @@ def choose_where(nprocs: int | None, devices: Devices, backend: str | None, **ot
     if options := choose_hosts(nprocs, devices, backend, **others):
         return options
     check_rank_count(nprocs)
-    if _settings.start_method() == "template":
+    if _settings.start_method() == "template" and "torch" not in sys.modules:
         fork_client.warm()  # Its imports then run beside the kernel's.
     import torch
 
     if not torch.distributed.is_available():
         raise NbddpError("This torch was built without torch.distributed, which ranks need. Install one from PyPI.")
     variable, visible = visible_gpus(os.environ, bool(torch.version.hip))
-    gpus, has_nccl = torch.cuda.device_count(), torch.distributed.is_nccl_available()
+    # Until CUDA is in use, torch starts NVIDIA's management library for each count.
+    gpus = 0 if isinstance(devices, str) and devices == "cpu" else torch.cuda.device_count()
+    has_nccl = torch.distributed.is_nccl_available()
     return place(nprocs, devices, backend, gpu_count=gpus, visible=visible, variable=variable, has_nccl=has_nccl)
 
 

@@ -48,6 +48,9 @@ class GroupCreation:
         self._barrier_store: Any = None
         # The call of `interruptibly` that has not returned, or that an interrupt left behind.
         self._wait: futures.Future[Any] | None = None
+        torch_distributed.wrap_group_creation(self._create)
+        # gloo waits for its peers in the store and then on its own sockets, and nothing can end the second wait.
+        torch_distributed.wrap_group_method("ProcessGroupGloo.__init__", self.interruptibly)
 
     @property
     def is_under_way(self) -> bool:
@@ -55,16 +58,11 @@ class GroupCreation:
         in_new_group = not torch_distributed.NEW_GROUP_FRAMES.isdisjoint(main_thread.places(main_thread.main_frame()))
         return in_new_group or (self._splitting is not None and self._splitting is dist.group.WORLD)
 
-    def install(self, uses_nccl: bool) -> list[str]:
+    def use_nccl(self) -> list[str]:
         """Returns lines for the user."""
-        self._uses_nccl = uses_nccl
-        # gloo waits for its peers in the store and then on its own sockets, and nothing can end the second wait.
-        methods: dict[str, Callable[..., Any]] = {"ProcessGroupGloo.__init__": self.interruptibly}
-        if uses_nccl:
-            methods |= {"ProcessGroupNCCL.__init__": self._init_nccl, "ProcessGroup.split_group": self._split}
-        torch_distributed.wrap_group_creation(self._create, methods)
-        if not uses_nccl:
-            return []
+        self._uses_nccl = True
+        torch_distributed.wrap_group_method("ProcessGroupNCCL.__init__", self._init_nccl)
+        torch_distributed.wrap_group_method("ProcessGroup.split_group", self._split)
         for name, value in nccl_defaults(torch.cuda.nccl.version()).items():
             os.environ.setdefault(name, value)
         if dist.get_debug_level() != dist.DebugLevel.DETAIL:

@@ -43,9 +43,8 @@ class ProcessGroups:
 
     def __init__(self) -> None:
         self._stock_init, self._stock_destroy = dist.init_process_group, dist.destroy_process_group
-        self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        self._backend = ""
-        self._master, self._port = os.environ["MASTER_ADDR"], 0
+        # These are known once it has joined.
+        self._rank, self._size, self._backend, self._master, self._port = 0, 0, "", "", 0
         self._store: Any = None
         self._timeout_was_set = False
         self._aborts: dict[Any, futures.Future[None]] = {}
@@ -53,6 +52,8 @@ class ProcessGroups:
         self._formed_at = math.inf
         self.timeouts = GroupTimeouts()
         self.creation = GroupCreation(self.timeouts.follow)
+        torch_distributed.replace_init_and_destroy(self._init, _destroy_subgroup, FOR_EVER)
+        torch_loader.note_sampler_epochs()
 
     @property
     def uses_nccl(self) -> bool:
@@ -60,12 +61,11 @@ class ProcessGroups:
 
     def join(self, port: int, backend: str, is_late: bool) -> list[str]:
         """Returns lines for the user. A rank that `is_late` forms its groups when the others form theirs again."""
-        self._port, self._backend = port, backend
+        self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self._backend, self._master, self._port = backend, os.environ["MASTER_ADDR"], port
         os.environ["MASTER_PORT"] = str(port)
-        torch_distributed.replace_init_and_destroy(self._init, _destroy_subgroup, FOR_EVER)
         torch_distributed.size_older_recorder()
-        torch_loader.note_sampler_epochs()
-        lines = self.creation.install(self.uses_nccl)
+        lines = self.creation.use_nccl() if self.uses_nccl else []
         if not is_late:
             self.form(0)
         return lines

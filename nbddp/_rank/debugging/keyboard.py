@@ -18,7 +18,9 @@ class Keyboard:
     """`before_prompt` sends the output so far, and raises if the request is being stopped."""
 
     def __init__(self, send: Callable[[object], None], before_prompt: Callable[[], None]) -> None:
-        self._send, self._before_prompt, self._pid = send, before_prompt, os.getpid()
+        self._send, self._before_prompt = send, before_prompt
+        # The rank's, since its children have no keyboard.
+        self.pid = 0
         self._numbers, self._lock = itertools.count(1), threading.RLock()
         self._answers: queue.SimpleQueue[Typed] = queue.SimpleQueue()
         self.hear = self._answers.put
@@ -53,5 +55,5 @@ class Keyboard:
         self._send(LeftDebugger(self.serial, quits))
 
     def refuse_in_child(self, what: str) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self.pid:
             stdlib_process.refuse_keyboard(what)

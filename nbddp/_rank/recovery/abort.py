@@ -34,6 +34,9 @@ class Releaser:
         self._worker: object = None
         # Of this request.
         self.damage = Damage()
+
+    def install(self) -> None:
+        self.interrupter.install()
         gpu.wait_before_saving(self._prepare_save)
 
     def receive(self, message: Preserve | Release) -> None:

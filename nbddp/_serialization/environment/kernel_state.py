@@ -11,7 +11,7 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -81,7 +81,7 @@ def capture(
         environment,
         working_folder(),
         _path(),
-        recent.torch if recent else _read_settings(_settings()),
+        recent.torch if recent else _read_settings(),
         group_seeds.take(),
         recent.logging if recent else logging_setup.capture(),
         module_locations.capture() or None,
@@ -130,11 +130,8 @@ def follow(changes: Changes, rank: int) -> None:
     if changes.path is not None:
         sys.path[:] = changes.path
         importlib.invalidate_caches()
-    own = _read_settings(changes.torch) if changes.torch else {}
-    for name, setting in changes.torch.items():
-        if own[name] != setting:
-            _settings()[name][1](setting)
-            own = _read_settings(changes.torch)  # Setting one can set others.
+    if changes.torch:
+        _follow_settings(changes.torch)
     if changes.seeds:
         seeds.derive(changes.seeds, rank)
     if changes.stale:
@@ -162,10 +159,19 @@ def _path() -> tuple[str, ...]:
     return tuple(map(str, sys.path))
 
 
-def _read_settings(names: Iterable[str]) -> dict[str, object]:
+def _read_settings() -> dict[str, object]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return {name: _read(_settings()[name][0]) for name in names}
+        return {name: _read(get) for name, (get, _) in _settings().items()}
+
+
+def _follow_settings(wanted: dict[str, object]) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name, value in wanted.items():
+            get, set_ = _settings()[name]
+            if _read(get) != value:  # Read only now, since setting one can set others.
+                set_(value)
 
 
 def _read(get: Callable[[], object]) -> object:
