@@ -45,7 +45,7 @@ def with_engines():
             notebook.run("cluster.stop_cluster_sync()")
 
 
-def trip(rounds=20, cells=5):
+def trip(rounds=60, cells=5):
     """A cell that does nothing, and one that only names 1 GiB which the ranks or engines already have."""
 
     def timed(notebook, cell):

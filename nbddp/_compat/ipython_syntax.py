@@ -1,7 +1,8 @@
-"""Make an old IPython's syntax work on a new Python."""
+"""How IPython finds its own syntax in a cell."""
 
 from __future__ import annotations
 
+import re
 import tokenize
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,28 @@ SHELL_ASSIGNMENTS = Feature(
         "IPython.core.inputtransformer2:SystemAssign.find",
     ],
 )
+PLAIN_CELLS = Feature(
+    "plain cells",
+    "A %%ddp cell takes a little longer to begin.",
+    needs=[
+        "IPython.core.inputtransformer2:TransformerManager.token_transformers",
+        "IPython.core.inputtransformer2:TransformerManager.do_token_transforms",
+    ],
+)
+# A question mark, an escape at the start of a line, or the assignment of a magic's or a command's result.
+_MAYBE_NOT_PYTHON = re.compile(r"\?|^[ \t\f]*[%!,;/]|=[\s\\]*[%!]", re.MULTILINE)
+
+
+@PLAIN_CELLS.or_else(None)
+def skip_plain_cells(manager: Any) -> None:
+    """Have this TransformerManager tokenize only cells that may have IPython's syntax, since that is slow."""
+    stock, known = manager.do_token_transforms, list(manager.token_transformers)
+
+    def do_token_transforms(lines: list[str]) -> Any:
+        is_plain = manager.token_transformers == known and not _MAYBE_NOT_PYTHON.search("\n".join(lines))
+        return lines if is_plain else stock(lines)
+
+    manager.do_token_transforms = do_token_transforms
 
 
 @SHELL_ASSIGNMENTS.or_else(None)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from .._process import crashes
 from .._protocol import event_loop
 from .._protocol import messages as m
-from .._protocol.connection import Connection
+from .._protocol.connection import Connection, Encoded
 from .._protocol.output_messages import Text
 from .._protocol.process_messages import Hello, RankEnded, RankStarted
 from .._wording import on_hosts
@@ -37,6 +37,17 @@ class ProcessExit:
 
     def line(self, rank: int) -> str:
         return f"rank {rank}{on_hosts([self.host])} {self.ending}"
+
+
+def send_jobs(serial: int, jobs: Iterable[tuple[RankHandle, m.Job]]) -> None:
+    """Most requests have one job for all ranks."""
+    encoded: dict[tuple[int, bool], Encoded] = {}
+    for handle, job in jobs:
+        aside = handle.state is RankState.STUCK
+        if (key := (id(job), aside)) not in encoded:
+            encoded = {key: Encoded(m.Request(serial, job, aside))}
+        handle.post(encoded[key])
+        handle.begin(serial, job)
 
 
 class RankHandle:
@@ -87,8 +98,7 @@ class RankHandle:
         if self._connection:
             self._connection.post(message)
 
-    def send_job(self, serial: int, job: m.Job) -> None:
-        self.post(m.Request(serial, job, aside=self.state is RankState.STUCK))
+    def begin(self, serial: int, job: m.Job) -> None:
         if self.state in (RankState.IDLE, RankState.PAUSED):
             self._serial, self._runs_code = serial, isinstance(job, m.Execute | m.Call)
             if self._runs_code and not self._paused:

@@ -30,7 +30,7 @@ from .launch import node
 from .outcome import Outcome, StopReason
 from .output_order import OutputOrder
 from .rank_group import RankGroup
-from .rank_handle import ProcessExit
+from .rank_handle import ProcessExit, send_jobs
 from .states import RequestState, checked
 from .stop import deadlock, pause, stall
 from .stop.pause import BoundaryPause
@@ -107,8 +107,7 @@ class PendingRequest:
             self._since = self._started_at = self._counted_at = time.monotonic()
             group.on_event = self._hear
             try:
-                for rank, job in self._jobs.items():
-                    group.ranks[rank].send_job(serial, job)
+                send_jobs(serial, [(group.ranks[rank], job) for rank, job in self._jobs.items()])
                 self._set_timer()
                 for handle in group.ranks:
                     if handle.exit:

@@ -17,6 +17,13 @@ _SMALL = memoryview(bytearray(2**16))
 _MOST_HANDSHAKES = 256
 
 
+class Encoded:
+    """A message for many connections, which is pickled only once."""
+
+    def __init__(self, message: object) -> None:
+        self.parts = channel.encode(message)
+
+
 class Connection(asyncio.BufferedProtocol):
     """`on_message` is called on the event loop for each message, and with None at the end. It can be replaced."""
 
@@ -38,7 +45,7 @@ class Connection(asyncio.BufferedProtocol):
         elif self._transport is None:
             self._unsent.append(message)
         else:
-            for part in channel.encode(message):
+            for part in message.parts if isinstance(message, Encoded) else channel.encode(message):
                 if not self._transport.is_closing():
                     self._transport.write(part)
 

@@ -17,8 +17,11 @@ _T = TypeVar("_T")
 
 def guarded(what: str, step: Callable[..., _T], *args: Any) -> _T | None:
     """Between jobs no code of the user's could take an exception, so not even that of a signal's handler gets out."""
-    with contextlib.suppress(BaseException), fail_soft(what):
+    try:
         return step(*args)
+    except BaseException:  # Only now the two context managers, which cost more than most steps.
+        with contextlib.suppress(BaseException), fail_soft(what):
+            raise
     return None
 
 

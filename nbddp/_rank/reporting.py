@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 
-from .. import _settings, distributed
+from .. import _settings
 from .._compat import torch_distributed
 from .._fail_soft import fail_soft
 from .._introspect import cell_sources
@@ -43,7 +43,7 @@ for _module in ("watched_epoch", "training"):
 class Reporter:
     def __init__(self, spec: RankSpec, capture: Capture, groups: ProcessGroups, send: Callable[[object], None]) -> None:
         self._capture, self._groups, self._send = capture, groups, send
-        self._pid = os.getpid()
+        self._pid, self._has_peers = os.getpid(), int(spec.environment["WORLD_SIZE"]) > 1
         self._observation: Observation | None = None
         self._serial = 0
         # That of the background run, during requests that are nested in it.
@@ -64,9 +64,8 @@ class Reporter:
         if runs_code:
             self._samples.clear()
             with _SOFTLY:
-                has_peers = distributed.world_size() > 1
                 self._observation = Observation(
-                    self, doctor=_wants_doctor(), shows_all=True, has_peers=has_peers, outer=self._outer
+                    self, doctor=_wants_doctor(), shows_all=True, has_peers=self._has_peers, outer=self._outer
                 )
         self._write_line("")
         self._busy.set()

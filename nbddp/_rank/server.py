@@ -193,9 +193,9 @@ class Server:
         guarded("leave the debugger", self._breakpoints.end_cell)
         guarded("set the process groups' timeouts again", self._groups.timeouts.restore)
         assigned = guarded(_NOTING, self._variables.take_assigned) or {}
-        found = guarded(_DIGESTING, digests.end, assigned, done.failure is None)
+        found = guarded(_DIGESTING, digests.end, assigned, done.failure is None) or {}
         self._recovery.raised = bool(done.failure and done.failure.kind == "own") and not self._is_nested
-        return dataclasses.replace(done, assigned=assigned, digests=found or {})
+        return dataclasses.replace(done, assigned=assigned, digests=found) if assigned or found else done
 
     def _debug(self, serial: int, job: m.Job) -> m.Done:
         """The user can assign names in the debugger too."""
@@ -223,11 +223,12 @@ class Server:
             modules = guarded("list the modules of yours that were imported", user_modules.imported_files)
         collectives = None if is_lost else guarded("count the collectives", self._positions.at_end)
         names = guarded("list the spoiled variables", spoiled.names) or ()
+        damage = self._releaser.damage
         return dataclasses.replace(
             done,
             modules=modules or {},
             collectives=collectives or {},
-            damage=dataclasses.replace(self._releaser.damage, device_lost=is_lost, spoiled=names),
+            damage=dataclasses.replace(damage, device_lost=is_lost, spoiled=names) if is_lost or names else damage,
             epochs=guarded("report the loaders' epochs", cell_state.take_reports) or {},
             boundary=self._boundaries.stopped_at,
             unsaved=bool(unsaved),

@@ -1,4 +1,6 @@
 from harness import run_python
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from IPython.core.inputtransformer2 import TransformerManager
 
 from nbddp._compat import ipython_syntax
@@ -8,6 +10,30 @@ def test_a_shell_command_can_be_assigned():
     ipython_syntax.accept_shell_assignments(manager := TransformerManager())
     assert manager.transform_cell("files = !ls") == "files = get_ipython().getoutput('ls')\n"
     assert ipython_syntax.SHELL_ASSIGNMENTS.is_on
+
+
+PIECES = ["x", "1", " ", "\n", "\\\n", "if x:\n ", "#", '"', "(", ")", "!=", *"=%!?,;/"]
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join))
+def test_skipping_plain_cells_changes_no_cell(cell):
+    stock, ours = TransformerManager(), TransformerManager()
+    ipython_syntax.skip_plain_cells(ours)
+    try:
+        expected = stock.transform_cell(cell)
+    except SyntaxError:  # Then the compiler raises it.
+        return
+    assert ours.transform_cell(cell) == expected and ipython_syntax.PLAIN_CELLS.is_on
+
+
+def test_a_plain_cell_is_tokenized_only_for_an_extensions_own_syntax(monkeypatch):
+    ipython_syntax.skip_plain_cells(manager := TransformerManager())
+    tokenized = []
+    monkeypatch.setattr(manager, "do_one_token_transform", lambda lines: (tokenized.append(lines), lines))
+    assert manager.transform_cell("a = b % 2 != 1") == "a = b % 2 != 1\n" and not tokenized
+    manager.token_transformers.append(object())
+    assert manager.transform_cell("a") == "a\n" and tokenized == [["a\n"]]
 
 
 def test_the_mode_of_autoreload_is_seen_and_objects_get_new_code(tmp_path):

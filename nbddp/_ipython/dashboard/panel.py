@@ -11,6 +11,7 @@ outlives the run, with the output and the error in it: other pages have had it t
 from __future__ import annotations
 
 import collections
+import functools
 import time
 import uuid
 from collections.abc import Sequence
@@ -41,10 +42,13 @@ class Panel:
         self._live: Slot | None = None
         self._board: LiveWidget | None = None
         self._box: Any = None
-        # The class by which the widget hides the plain copy.
-        self.mark = f"nbddp-{uuid.uuid4().hex}"
         self._drawn_at = self._plain_at = 0.0
         self._ending = ""
+
+    @functools.cached_property
+    def mark(self) -> str:
+        """The class by which the widget hides the plain copy."""
+        return f"nbddp-{uuid.uuid4().hex}"
 
     @property
     def is_shown(self) -> bool:
