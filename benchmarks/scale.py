@@ -109,7 +109,7 @@ class Simulation:
     def __init__(self, ticket, tape):
         self.ticket = Ticket.decode(Path(ticket).read_text())
         self.tape, self.position = pickle.loads(Path(tape).read_bytes())
-        everyone = tuple(range(SIMULATED))
+        everyone = range(SIMULATED)
         self.collectives = {name: replace(each, members=everyone) for name, each in self.position.collectives.items()}
         self.timetable = sched.scheduler()
 

@@ -13,6 +13,7 @@ from ._controller.launch.host_options import HostNames
 from ._controller.launch.placement import Devices
 from ._controller.launch.start import choose_where
 from ._controller.single_call import SingleCall
+from ._controller.stop_button import debounced
 
 _T = TypeVar("_T")
 
@@ -127,7 +128,7 @@ def launch(
     """
     call = _checked_call(fn, args, kwargs)
     check_timeout(timeout)
-    with contextlib.closing(SingleCall(choose_where(nprocs, devices, backend))) as controller:
+    with debounced(), contextlib.closing(SingleCall(choose_where(nprocs, devices, backend))) as controller:
         results: list[_T] = controller.call(call, ranks=None, timeout=timeout)
         return results
 

@@ -46,6 +46,7 @@ _handler: _Handler | None = None
 def debounced(*, in_cell: bool = False) -> Iterator[_Handler | None]:
     """Around all of one command. Signals only reach the main thread, so in others it does nothing.
 
+    The interrupt that ends a command is shown without our frames.
     `in_cell`, the handler stays after a press, or the next could hit the kernel while that shows the cell's error.
     ipykernel puts its own handler back after each cell.
     """
@@ -61,6 +62,9 @@ def debounced(*, in_cell: bool = False) -> Iterator[_Handler | None]:
             _handler = handler
             signal.signal(signal.SIGINT, handler)
             yield handler
+        except KeyboardInterrupt as error:
+            vars(error).update(vars(interrupt()) | vars(error))
+            raise
         finally:
             _handler = None
             if not (in_cell and handler.was_just_pressed):

@@ -237,8 +237,6 @@ class DdpMagics(Magics):
                 yield
         except OptionError as error:
             raise UsageError(str(error)) from None
-        except KeyboardInterrupt as error:
-            raise error if hasattr(error, "_render_traceback_") else interrupt() from None
 
     def _existing(self) -> Controller:
         if self._group is None:

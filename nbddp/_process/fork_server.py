@@ -1,6 +1,6 @@
 """The fork server: a clean interpreter with torch imported, which forks the ranks.
 
-    kernel ── Fork ──> fork server ── RankSpec ──> a spare, which is a fork that has done nothing yet
+    kernel ── Fork ──> fork server ── RankSpec ──> a spare, which is a fork that is no rank yet
 
 It must stay fit to fork. So it has one thread, runs no tensor code, and never asks CUDA anything:
 even `torch.cuda.is_available()` would spoil CUDA for every later child.

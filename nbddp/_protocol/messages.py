@@ -396,7 +396,8 @@ class Failure:
 class Collectives:
     """A rank's use of one process group: how many collectives it has issued, and those not yet over."""
 
-    members: tuple[int, ...]
+    # A range for the default group, or what the kernel gets from all ranks would grow with the square of their number.
+    members: tuple[int, ...] | range
     issued: int
     pending: tuple[str, ...] = ()
     # Whether `pending` may lack some, which then show only as a lead over the other members.

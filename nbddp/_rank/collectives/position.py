@@ -65,8 +65,9 @@ class PositionTracker:
         found = {}
         # The main thread may be making or destroying a group.
         with contextlib.suppress(RuntimeError, ValueError, KeyError):
+            everyone = range(dist.get_world_size())
             for name, group in torch_distributed.process_groups().items():
-                members = tuple(dist.get_process_group_ranks(group))
+                members = everyone if group is dist.group.WORLD else tuple(dist.get_process_group_ranks(group))
                 counts = self._counts.get(group) or _Counts()
                 for kind, backend in torch_distributed.backends(group).items():
                     own = pending.get((name, kind), [])
@@ -83,7 +84,6 @@ class PositionTracker:
                     waiting = (_MONITORED,) * (self._in_barrier == name)
                     found[f"{_MONITORED} {name}"] = Collectives(members, counts.monitored_barriers, waiting)
             # Every rank must take part in creating every group, so that is counted like a collective.
-            everyone = tuple(range(dist.get_world_size()))
             making = unfinished is not None and self._groups.creation.is_under_way
             found[_NEW_GROUP] = Collectives(everyone, torch_distributed.groups_created(), (_NEW_GROUP,) * making)
         return found

@@ -167,6 +167,12 @@ def test_a_start_that_was_interrupted_or_failed_is_repeated_with_its_options(new
     assert result.notes == ["The last start did not finish, so it runs again: `%ddp start -n 3`."]
 
 
+@pytest.mark.parametrize("call", ["nbddp.launch(id, [Slow()])", "with nbddp.Group(1) as group: group.push(x=Slow())"])
+def test_a_press_while_the_kernel_packs_values_shows_none_of_its_frames(notebook, call):
+    notebook.run("import signal\nclass Slow:\n    def __reduce__(self): signal.raise_signal(signal.SIGINT)")
+    assert notebook.fail(call, "KeyboardInterrupt").traceback == "KeyboardInterrupt"
+
+
 # --- Presses in quick succession ---
 
 PRESS = """
