@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 import sys
 import traceback
 import warnings
@@ -292,7 +293,9 @@ class IterableIterator(EpochIterator):
         ranks = self.stats.shard.world_size
         share = -(-self._reported // ranks)
         # At the first sample too many, and also whenever torch would, which counts batches.
-        if before <= share < self._samples or self._mark[0] >= self._reported:
+        # The dataset may have grown since, and its length with it.
+        is_first = before <= share < self._samples and operator.length_hint(self._loader.dataset) <= self._reported
+        if is_first or self._mark[0] >= self._reported:
             hint = " Each worker runs through all of it, unless it splits itself by get_worker_info()."
             # At the user's loop, however many of our wrappers lie between.
             modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -167,6 +167,7 @@ class DataLoader(data.DataLoader[_T_co]):
         if running.seed is None:
             epoch = self._epochs.upcoming(self.seed, self.generator)
             running.seed = derive(epoch.seed, epoch.number, "no pass yet")  # Other words would give other batches.
+            fast_path.check_anew(self.dataset)
         executor, _ = self._choose(running.seed, Depth.FETCH)
         running.fetches += 1
         seed = derive(running.seed, distributed.rank(), "fetch", running.fetches)
@@ -193,6 +194,7 @@ class DataLoader(data.DataLoader[_T_co]):
         order = samplers.EpochOrder(samplers.Batching.of(self, self._own_shard(), bool(epoch.resumes)), epoch)
         running = self._process_state()
         running.seed, running.fetches = order.own_seed, epoch.resumes.fetches if epoch.resumes else 0
+        fast_path.check_anew(self.dataset)
         return MapIterator(self, functools.partial(self._choose, order.own_seed, Depth.EPOCH), order, running.epochs)
 
     def __len__(self) -> int:

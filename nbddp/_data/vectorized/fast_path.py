@@ -23,7 +23,7 @@ from ..._fail_soft import cause, raise_if_from_handler
 from .. import random_streams
 from . import pipelines, sources
 from .pipelines import Pipeline, Transform
-from .recognition import Unrecognised, is_stock, remembered, require_plain_torch, same
+from .recognition import Unrecognised, forget, is_stock, remembered, require_plain_torch, same
 from .sources import ImageSource, Indices, Source
 
 _CHECKED_SAMPLES = 8
@@ -50,6 +50,15 @@ def assess(dataset: Any, collate_fn: Any, batch_size: int | None) -> Assessment:
         return Assessment(None, is_light)
     except Exception as error:
         return Assessment(_obstacle(error))
+
+
+def check_anew(dataset: Any) -> None:
+    """Have images checked at their next use. A patch of torchvision's private code shows only in the samples."""
+    try:
+        if any(isinstance(part, ImageSource) for part in sources.recognise(dataset).parts()):
+            forget()
+    except Exception as error:
+        _obstacle(error)
 
 
 def whole_batch(

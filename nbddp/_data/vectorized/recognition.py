@@ -28,9 +28,13 @@ class Unrecognised(Exception):
 def remembered(key: Hashable, find: Callable[[], _T]) -> _T:
     if (found := _remembered.get(key)) is None:
         if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
+            forget()
         found = _remembered[key] = find()
     return found
+
+
+def forget() -> None:
+    _remembered.clear()
 
 
 def require_known_version(library: str) -> None:

@@ -103,7 +103,11 @@ class ImageSource(Source):
 
     def targets(self, indices: Indices) -> torch.Tensor:
         if type(targets := self.arrays[1]) is list:
-            return torch.tensor(_pick(targets, indices))
+            picked = [targets[at] for at in indices.tolist()]
+            # A batch that has only these would be collated as int32.
+            if not self.calls_int and np.int32 in map(type, picked):
+                raise Unrecognised("a list of targets with int32 in it")
+            return torch.tensor(as_indices(picked))
         return rows(targets, indices).long() if self.calls_int else rows(targets, indices)
 
 

@@ -28,7 +28,7 @@ FLOATS = [torch.float32, torch.float32, torch.float64, torch.float16, torch.bflo
 
 @pytest.fixture(autouse=True)
 def nothing_remembered():
-    recognition._remembered.clear()
+    recognition.forget()
 
 
 def usual(T=transforms, *more):
@@ -158,8 +158,11 @@ def test_drawn_datasets_give_the_same_bits_both_ways(kind, seed, monkeypatch):
 def test_the_usual_pipeline_reads_no_sample_by_itself_after_the_check(name, T):
     dataset = images(name, usual(T), 300)
     assert obstacle(dataset) is None and require_alike(dataset, 256)
-    with mock.patch("PIL.Image.fromarray", side_effect=AssertionError):
-        assert outcome(dataset)[0] is list
+    batches = iter(loader := nbddp.DataLoader(dataset, 16))
+    with mock.patch("PIL.Image.Image.__init__", side_effect=AssertionError):
+        assert len([*batches, loader.fetch([3, 0])]) == 20
+        with pytest.raises(AssertionError):
+            dataset[0]
 
 
 def test_datasets_that_draw_differently_can_be_joined():
@@ -258,6 +261,33 @@ def test_what_is_not_as_its_library_made_it_is_named_and_read_the_ordinary_way(c
     with change(dataset):
         assert named in obstacle(dataset) and require_alike(dataset)
     assert obstacle(dataset) is None
+
+
+@pytest.mark.parametrize("is_used_before", [False, True])
+@pytest.mark.parametrize(
+    ("T", "name", "replacement"),
+    [
+        (transforms, "torchvision.transforms._functional_tensor.normalize", lambda image, *_, **__: image),
+        (transforms, "torchvision.transforms._functional_pil.hflip", lambda image: image),
+        (v2, "torchvision.transforms.v2.RandomHorizontalFlip._needs_transform_list", lambda _, inputs: [False]),
+    ],
+)
+def test_a_patch_of_private_code_counts_from_the_next_epoch_until_it_is_undone(T, name, replacement, is_used_before):
+    dataset = images(transform=usual(T))
+    assert not is_used_before or require_alike(dataset)
+    with mock.patch(name, replacement):
+        assert require_alike(dataset)
+        patched = outcome(dataset)
+    fetched = described(nbddp.DataLoader(dataset, seed=1).fetch([3, 0]))
+    with sample_by_sample():
+        assert fetched == described(nbddp.DataLoader(dataset, seed=1).fetch([3, 0]))
+    assert require_alike(dataset) and outcome(dataset) != patched and obstacle(dataset) is None
+
+
+def test_a_list_of_targets_of_mixed_types_is_collated_as_usual():
+    dataset = images("CIFAR10", usual(), 50)
+    dataset.targets[20:] = [np.int32(3)] * 30
+    assert require_alike(dataset, shuffle=False)
 
 
 def test_other_datasets_are_named_and_read_the_ordinary_way():
@@ -380,3 +410,15 @@ def test_a_stream_in_batches_warns_at_the_first_sample_too_many(shard, fetched):
         loader = nbddp.DataLoader(Understated(20), 4, shard=shard)
         assert len(loader) < len(list(loader))
     assert [str(each.message).endswith(fetched) for each in caught] == [True]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_stream_that_has_grown_with_its_length_does_not_warn():
+    class Growing(Counting):
+        def __len__(self):
+            return self.size
+
+    loader = nbddp.DataLoader(Growing(10), 4)
+    assert len(loader) == 3
+    loader.dataset.size = 20
+    assert len(list(loader)) == 5
