@@ -22,7 +22,7 @@ _Tell = Callable[[Forked | Exited], None]
 _READ_AT_IMPORT = (
     *("ATEN_", "CUDA_MODULE", "DNNL_", "GLIBC_", "GOMP_", "KMP_", "LD_", "MALLOC_", "MKL_", "NPY_", "NUMPY_"),
     *("OMP_", "ONEDNN_", "OPENBLAS_", "PYTHON", "PYTORCH_", "TMPDIR", "TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_"),
-    "TRITON_",
+    *("TQDM_", "TRITON_"),
 )
 # Known to touch neither CUDA nor threads on import. The fork server follows the kernel in importing them.
 _FORK_SAFE = ("torchvision",)

@@ -57,6 +57,15 @@ def test_a_spare_has_the_state_of_its_launch_and_not_of_its_fork(tmp_path, monke
     assert results[0][-1] != results[1][-1]
 
 
+def test_a_variable_that_tqdm_reads_on_import_reaches_later_ranks(monkeypatch):
+    def is_disabled():
+        return bool(__import__("tqdm").tqdm(total=1, file=open(os.devnull, "w")).disable)
+
+    assert nbddp.launch(is_disabled, nprocs=1) == [False]
+    monkeypatch.setenv("TQDM_DISABLE", "1")
+    assert nbddp.launch(is_disabled, nprocs=1) == [True]
+
+
 def test_numpy_gets_its_share_of_threads_in_a_lone_rank():
     def threads():
         import threadpoolctl
