@@ -25,8 +25,26 @@ PLAIN_CELLS = Feature(
         "IPython.core.inputtransformer2:TransformerManager.do_token_transforms",
     ],
 )
+LINE_NUMBERS = Feature(
+    "line numbers after magics",
+    "After a magic that goes on over several lines, errors may name an earlier line.",
+    needs=["IPython.core.inputtransformer2:TransformerManager.do_one_token_transform"],
+)
 # A question mark, an escape at the start of a line, or the assignment of a magic's or a command's result.
 _MAYBE_NOT_PYTHON = re.compile(r"\?|^[ \t\f]*[%!,;/]|=[\s\\]*[%!]", re.MULTILINE)
+
+
+@LINE_NUMBERS.or_else(None)
+def keep_line_numbers(manager: Any) -> None:
+    """It joins the lines of a continued magic. Blank ones must take their place, since errors quote the cell's text."""
+    stock = manager.do_one_token_transform
+
+    def do_one_token_transform(lines: list[str]) -> tuple[bool, list[str]]:
+        changed, new = stock(lines)
+        after = next((at + 1 for at, (old, line) in enumerate(zip(lines, new, strict=False)) if old != line), len(new))
+        return changed, [*new[:after], *["\n"] * (len(lines) - len(new)), *new[after:]]
+
+    manager.do_one_token_transform = do_one_token_transform
 
 
 @PLAIN_CELLS.or_else(None)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 
@@ -39,6 +40,15 @@ def uses(code: CodeType) -> Uses:
             frozenset(constant for each in codes for constant in each.co_consts if type(constant) is str),
         )
     return found
+
+
+def calls_with_text(code: CodeType, methods: Container[str]) -> Iterator[tuple[str, list[str]]]:
+    """Its own calls of methods with these names, each with the constant strings that its arguments begin with."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for at, step in enumerate(steps):
+        if step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in methods:
+            constants = itertools.takewhile(lambda each: each.opname == "LOAD_CONST", steps[at + 1 :])
+            yield step.argval, [each.argval for each in constants if type(each.argval) is str]
 
 
 def nested(code: CodeType) -> list[CodeType]:

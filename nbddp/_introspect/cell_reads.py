@@ -17,6 +17,8 @@ from . import bytecode
 FIXED_GPU = re.compile(r"cuda:\d+")
 # Magics whose argument is Python code.
 _CODE_MAGICS = frozenset({"capture", "prun", "time", "timeit"})
+# Those whose argument names an object. The first three are what `?` and `??` become.
+_HELP_MAGICS = frozenset({"pinfo", "pinfo2", "psearch", "pdef", "pdoc", "pfile", "psource"})
 _SHELL_CALLS = frozenset({"getoutput", "run_cell_magic", "run_line_magic", "system"})
 
 
@@ -40,6 +42,17 @@ def find_reads(source: str) -> Reads:
     finder.reads.doubtful |= finder.indirect & finder.reads.binds
     finder.reads.doubtful -= finder.certain
     return finder.reads
+
+
+def names_in_commands(code: CodeType) -> set[str]:
+    """The globals in a function's magics and shell commands, which its code has only as text."""
+    found: set[str] = set()
+    for each in bytecode.nested(code) if "get_ipython" in bytecode.uses(code).reads else ():
+        finder = _ReadFinder()
+        for method, texts in bytecode.calls_with_text(each, _SHELL_CALLS):
+            finder.command(method, texts)
+        found |= finder.reads.names.keys() - {*each.co_varnames, *each.co_cellvars, *each.co_freevars}
+    return found
 
 
 class _ReadFinder(ast.NodeVisitor):
@@ -98,8 +111,9 @@ class _ReadFinder(ast.NodeVisitor):
         except (SyntaxError, ValueError):
             return set()
         found: set[str] = set()
-        for uses in (bytecode.uses(inner) for inner in compiled.co_consts if isinstance(inner, CodeType)):
-            found.update(uses.reads)
+        for inner in (each for each in compiled.co_consts if isinstance(each, CodeType)):
+            uses = bytecode.uses(inner)
+            found.update(uses.reads, names_in_commands(inner))
             self.reads.binds |= uses.writes
             self.reads.attributes |= uses.attributes
             self.reads.gpu_literals.update(filter(FIXED_GPU.fullmatch, uses.strings))
@@ -219,19 +233,22 @@ class _ReadFinder(ast.NodeVisitor):
 
     def visit_Call(self, node: ast.Call) -> None:
         super().generic_visit(node)
-        texts = [arg.value for arg in node.args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
         call = node.func
-        if not (texts and isinstance(call, ast.Attribute) and call.attr in _SHELL_CALLS):
+        if isinstance(call, ast.Attribute) and call.attr in _SHELL_CALLS and ast.unparse(call.value) == "get_ipython()":
+            texts = [arg.value for arg in node.args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
+            self.command(call.attr, texts)
+
+    def command(self, method: str, texts: list[str]) -> None:
+        """A magic or a shell command, which is a call of this method of the shell's."""
+        magic, line, *body = (*texts, "", "") if method.endswith("_magic") else ("", *texts, "")
+        argument = re.sub(r"^(\s*-[nrplsTD]\s*\S+|\s*-\S+)*\s*", "", line)
+        if magic in _CODE_MAGICS:
+            statements = [
+                node for text in (argument * (magic != "capture"), *body) for node in parse(plain_python(text))
+            ]
+            self._paths(statements, *([[]] if magic == "timeit" else []))
             return
-        if ast.unparse(call.value) != "get_ipython()":
-            return
-        if call.attr.endswith("_magic") and texts[0] in _CODE_MAGICS:
-            line, *body = texts[1:]
-            statements = parse(re.sub(r"^(\s*-[nrplsTD]\s*\S+|\s*-\S+)*\s*", "", line)) if texts[0] != "capture" else []
-            statements += [node for text in body for node in parse(plain_python(text))]
-            self._paths(statements, *([[]] if texts[0] == "timeit" else []))
-            return
-        for expression in _expansions(texts[1] if call.attr.endswith("_magic") else texts[0]):
+        for expression in re.findall(r"^\w+", argument) if magic in _HELP_MAGICS else _expansions(line):
             for inner in (inner for tree in parse(expression) for inner in ast.walk(tree)):
                 if isinstance(inner, ast.Name):
                     self._read(inner.id, doubtful=True)
@@ -251,6 +268,7 @@ def without_magics(cell: str) -> str:
     from IPython.core.inputtransformer2 import TransformerManager
 
     ipython_syntax.accept_shell_assignments(manager := TransformerManager())
+    ipython_syntax.keep_line_numbers(manager)
     return str(manager.transform_cell(cell))
 
 

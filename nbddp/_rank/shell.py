@@ -83,6 +83,7 @@ class RankShell(InteractiveShell):
         )
         shell.loop_runner = shell._run_to_end
         ipython_syntax.accept_shell_assignments(shell.input_transformer_manager)
+        ipython_syntax.keep_line_numbers(shell.input_transformer_manager)
         ipython_syntax.skip_plain_cells(shell.input_transformer_manager)
         ipython.stop_recording_output(shell)
         shell.builtin_trap.__enter__()

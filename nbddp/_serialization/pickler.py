@@ -16,7 +16,7 @@ import xxhash
 
 from .._compat import stdlib_multiprocessing
 from .._introspect import bytecode, heap, notebook, objects
-from .._introspect.cell_reads import FIXED_GPU
+from .._introspect.cell_reads import FIXED_GPU, names_in_commands
 from .._introspect.objects import ATOM_IDS
 from . import blobs, classes, frameworks, functions, memo, object_ids
 from .explain import Unpicklable
@@ -39,6 +39,8 @@ class Dependencies:
     reads: dict[str, str] = field(default_factory=dict)
     # Names under which pickle and torch.save will look for its classes and functions.
     names: set[str] = field(default_factory=set)
+    # The globals in its magics and shell commands. Only ranks can run those.
+    in_commands: set[str] = field(default_factory=set)
     writes: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
     modules: set[str] = field(default_factory=set)
@@ -54,6 +56,7 @@ class Dependencies:
             for name in uses.reads:
                 self.reads.setdefault(name, function.__qualname__)
             self.names |= functions.names_in_annotations(function)
+            self.in_commands |= names_in_commands(function.__code__)
             self.writes |= uses.writes
             self.attributes |= uses.attributes
             self.gpu_literals.update(filter(FIXED_GPU.fullmatch, uses.strings))

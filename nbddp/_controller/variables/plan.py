@@ -127,7 +127,9 @@ class Plan:
             except explain.Unpicklable as problem:
                 self.unsendable[shared] = problem
                 continue
-            self.needed_by_edits.update(keys := [*found.classes, *found.reads, *sorted(found.names)])
+            self.needed_by_edits.update(
+                keys := [*found.classes, *found.reads, *sorted(found.names | found.in_commands)]
+            )
             for key in keys:
                 self._visit(_Use(key, frozenset(self._binds), False)) if key not in self._binds else None
         self.reachable |= self.needed_by_edits
@@ -158,7 +160,8 @@ class Plan:
         for name, reader in item.dependencies.reads.items():
             if name not in assigned:
                 yield _Use(name, assigned, use.required and name not in self._binds, reader)
-        yield from (_Use(name, assigned, False) for name in sorted(item.dependencies.names - assigned))
+        optional = item.dependencies.names | item.dependencies.in_commands
+        yield from (_Use(name, assigned, False) for name in sorted(optional - assigned))
         if record.state.behind != self._table.everyone and not item.forced:
             self.reachable |= record.carried
             yield from (_Use(name, assigned, False) for name in sorted(record.carried - assigned))

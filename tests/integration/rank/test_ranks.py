@@ -178,6 +178,30 @@ def test_magics_shell_commands_and_await(notebook):
     assert "ZeroDivisionError" in notebook.fail("%%ddp\n%time 1 / 0").traceback
 
 
+def test_commands_in_functions_and_help_have_the_kernels_variables(notebook):
+    notebook.run("""
+        folder, name, count, layer = "runs", "model", 3, torch.nn.Identity()
+        def from_kernel():
+            !echo {name}.pt
+    """)
+    result = notebook.run("""
+        %%ddp -n 1
+        def save():
+            !echo $folder/
+            %time print(count)
+        save()
+        from_kernel()
+        layer?
+    """)
+    assert {"runs/", "3", "model.pt"} <= set(result.lines) and "placeholder identity operator" in result.stdout
+    assert notebook.run("nbddp.launch(from_kernel, nprocs=1);").lines == ["model.pt"]
+
+
+def test_an_error_after_a_continued_command_names_its_own_line(notebook):
+    result = notebook.fail("%%ddp -n 1\nfound = !echo a \\\n b\n%time y = 1 + \\\n 2\n1 / 0")
+    assert "line 6" in result.traceback and "1 / 0" in result.traceback
+
+
 def test_a_flood_of_output_keeps_its_head_and_tail(notebook):
     result = notebook.run("%%ddp -n 2\nfor n in range(300_000): print('line', n)")
     assert len(result.stdout) < 2_000_000 and len(result.messages) < 300

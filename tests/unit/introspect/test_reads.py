@@ -39,6 +39,13 @@ CELLS = {
     "%time a = f(b)\na": "get_ipython f b",
     "%timeit -n 3 -r1 f()": "get_ipython f",
     "%%time\na = b\n!echo {c}": "get_ipython b c",
+    "%time !echo $a": "get_ipython a",
+    "def f(v):\n !cp $a {v} {b.c}\n %time g(v)\nf(1)": "get_ipython a b g",
+    "class C:\n def m(self):\n  def inner():\n   x = !ls $a\nC()": "get_ipython a",
+    "def f(): os.system('ls $a')\nf()": "os",
+    "a?": "get_ipython a",
+    "??a.b": "get_ipython a",
+    "a.b*?": "get_ipython a",
     "this is not ( python": "",
 }
 
