@@ -62,7 +62,7 @@ class Server:
         self._positions = PositionTracker(self._groups)
         self._recovery = Recovery(self._groups)
         self._digests, self._nested_digests = DigestReporter(self._send), DigestReporter(lambda _: None)
-        self._boundaries = current.boundaries = StepBoundaries(self._send, self)
+        self._boundaries = StepBoundaries(self._send, self)
         self._releaser = Releaser(self._groups, self._steps, self._send)
         self._interrupter = self._releaser.interrupter
         self._parked = ParkedTensors()
@@ -82,6 +82,7 @@ class Server:
         _log.forward = lambda *line: self._send(m.Log(*line))
         self._capture = Capture(spec, self._send)
         self._reporter = Reporter(spec, self._capture, self._groups, self._send)
+        current.boundaries = self._boundaries  # Each fork clears it.
         self._releaser.install()
         if shell := self._shell:
             shell.on_output, shell.on_statement = self._capture.publish, self._reporter.note_statement
