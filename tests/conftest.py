@@ -40,9 +40,12 @@ NEWER_TORCH = {
 
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if EXHAUSTIVE or not item.get_closest_marker("exhaustive")]
-    # Files with a few long tests or very many first, and the unit tests last, so that the workers end together.
+    # Long files first and the unit tests last, so that the workers end together. Those with few tests have long ones.
     sizes = collections.Counter(item.path for item in items)
-    items.sort(key=lambda item: ("unit" in item.path.parts, item.path.suffix == ".py" and 10 < sizes[item.path] < 80))
+    short = {
+        path for path, size in sizes.items() if 10 < size < 80 and path.suffix == ".py" and path.stem != "test_docs"
+    }
+    items.sort(key=lambda item: ("unit" in item.path.parts, item.path in short))
     installed = Version(Version(version("torch")).base_version)
     for part, (least, reason) in NEWER_TORCH.items():
         for item in items if installed < Version(least) else ():
