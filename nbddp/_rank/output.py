@@ -185,8 +185,8 @@ class _Reader:
 class Capture:
     """Takes over `sys.stdout` and `sys.stderr`, and sends text and rich output in the order in which they were made."""
 
-    def __init__(self, spec: RankSpec, send: Callable[[Output], None]) -> None:
-        self._send, self._folder = send, spec.folders.disk
+    def __init__(self, spec: RankSpec, send: Callable[[Output], None], clean: Callable[[str], str]) -> None:
+        self._send, self._clean, self._folder = send, clean, spec.folders.disk
         self._readers: dict[str, _Reader] = {}
         for name, descriptor in _STREAMS.items():
             raw = _Writer(descriptor)
@@ -208,7 +208,7 @@ class Capture:
             is_full = self._warn_if_full()
             for name, reader in self._readers.items():
                 for text in reader.read():
-                    if admitted := self._budgets[name].admit(text):
+                    if admitted := self._budgets[name].admit(self._clean(text)):
                         self._send(Text(name, admitted))
                     self._note_sent()
                     reader.free(is_full)

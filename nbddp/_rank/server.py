@@ -80,7 +80,7 @@ class Server:
         self._pid = self._keyboard.pid = os.getpid()
         self._kernel = receivers.RemoteReceivers() if spec.is_remote else receivers.Receivers()
         _log.forward = lambda *line: self._send(m.Log(*line))
-        self._capture = Capture(spec, self._send)
+        self._capture = Capture(spec, self._send, self._groups.without_abort_reports)
         self._reporter = Reporter(spec, self._capture, self._groups, self._send)
         current.boundaries = self._boundaries  # Each fork clears it.
         self._releaser.install()

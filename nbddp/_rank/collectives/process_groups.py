@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import math
 import os
+import re
 import sys
 import time
 import warnings
@@ -27,6 +28,10 @@ _UNUSED_TAG = 2**31 - 7
 # gloo's thread wakes every 10 ms, which is all that an idle rank does, so it is allowed to wake later. But closing
 # a connection can wait for that thread, so large groups get no such slack.
 _SLACK_SECONDS, _MOST_WITH_SLACK = 0.01, 8
+# One entry of torch's log, down to the end of its C++ stack.
+_WATCHDOG_REPORT = re.compile(
+    r"(\[rank\d+\]:)?\[E.*ProcessGroupNCCL\.cpp:\d+\].* raised the following async exception: (?s:.*?)\nframe #.*\n\n"
+)
 
 # Elsewhere gloo runs on libuv, where neither a timeout nor a closed socket wakes another waiter.
 CAN_CLOSE_GLOO = sys.platform == "linux"
@@ -111,6 +116,13 @@ class ProcessGroups:
                 self._aborts[group] = background.start("nccl-abort", nccl.abort)
         self._formed_at = math.inf
         self.creation.release(self._port)
+
+    def without_abort_reports(self, output: str) -> str:
+        """If torch's watchdog looks just as we abort NCCL, it logs that as an error. That goes to the debug log."""
+        for found in _WATCHDOG_REPORT.finditer(output) if self._aborts else ():
+            _log.debug("after the abort: %s", found[0])
+            output = output.replace(found[0], "")
+        return output
 
     def destroy(self) -> None:
         """Destroy all groups, in whatever state a fault or an earlier call has left them."""

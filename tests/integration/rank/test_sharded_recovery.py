@@ -164,6 +164,19 @@ def test_an_abort_spares_running_statistics_and_marks_a_copy_on_all_ranks(notebo
     assert "`best` is spoiled" in notebook.fail("%ddp pull best --rank 1").traceback
 
 
+@pytest.mark.gpu(2)
+def test_what_the_watchdog_logs_is_shown_unless_it_follows_our_own_abort(notebook):
+    # Planted, since the watchdog logs it only if it looks at the very moment of the abort.
+    report = (
+        "[rank0]:[E0101 00:00:00.0 ProcessGroupNCCL.cpp:1] [PG GUID 0(default_pg) Rank 0] Collective WorkNCCL(SeqNum=1)"
+        " raised the following async exception: NCCL error\n\nException raised from x:\nframe #0: a\nframe #1: b\n\n"
+    )
+    log = f"__import__('os').write(2, {report.encode()} + b'own\\n')"
+    assert "frame #1" in notebook.run(f"%%ddp --ranks 0\n{log};").stderr
+    waits = "torch.distributed.all_reduce(torch.ones(1).cuda()); torch.cuda.synchronize()"
+    assert notebook.fail(f"%%ddp\n{FAIL}\ntry: {waits}\nfinally: {log}", "RankError").stderr == "own\n"
+
+
 def test_what_cannot_be_recovered_is_refused_and_can_be_pulled(notebook):
     begin(notebook, "fully_shard")
     notebook.run("""
