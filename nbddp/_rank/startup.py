@@ -64,11 +64,11 @@ def warm_up() -> None:
     torch.profiler.record_function("")
     proof(b"", b"", b"")
     torch_compile.clear_rule_caches()
-    # A rank repeats what the probes find, since nobody reads this process's output.
+    # This fills the probes' cache, also for features whose modules are yet to be imported.
     for feature in list(registry.FEATURES.values()):
         if sys.modules.get(feature.library):
             feature.probe()
-    registry.probe_all()
+    registry.probe_all()  # A rank repeats its warnings, since nobody reads this process's output.
     # Last, since any import makes it go through all modules again.
     user_modules.imported_files()
 
